@@ -1,0 +1,9 @@
+"""Write attention as plain PyTorch, import this, and `torch.compile` turns it into a fused kernel.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from compiled_attn.kernels.choice import use_kernel
+from compiled_attn.ops.functional import flash, flash_with_lse
+
+__all__ = ["flash", "flash_with_lse", "use_kernel"]

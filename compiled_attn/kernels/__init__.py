@@ -1,0 +1,1 @@
+"""The kernels, the choice among them, and their launches."""

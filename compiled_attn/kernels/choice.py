@@ -1,0 +1,46 @@
+"""`use_kernel`, and how a backward learns what its forward was made to use."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+
+from compiled_attn.kernels.plan import REQUIREMENTS
+
+_forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("compiled_attn_kernel", default=None)
+
+# The choice rides on a saved tensor's storage. As an argument of the op it would be frozen into compiled graphs.
+_choices: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def use_kernel(name: Literal["hopper", "triton", "reference"]) -> Iterator[None]:
+    """Runs attention inside the block on one kernel; a call that it cannot take raises with the reason.
+
+    This holds for compiled models too. A backward follows its forward's choice, wherever it is called.
+    """
+    if name not in REQUIREMENTS:
+        raise ValueError(f"name must be one of {', '.join(map(repr, REQUIREMENTS))}, got {name!r}")
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def forced_kernel() -> str | None:
+    return _forced.get()
+
+
+def remember_choice(saved: torch.Tensor) -> None:
+    if (name := _forced.get()) is not None:
+        _choices[saved.untyped_storage()] = name
+
+
+def recall_choice(saved: torch.Tensor) -> str | None:
+    return _choices.get(saved.untyped_storage()) if _choices else None

@@ -1,0 +1,66 @@
+// The structs of kernels/arguments.py, member for member, and the positions that index them.
+#pragma once
+#include "types.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct Head {
+  int outer, batch, head;
+};
+
+struct Position {
+  int outer, batch, head, i, j;
+};
+
+template <typename T>
+struct Matrix {
+  T* data;
+  i64 outer_stride, batch_stride, head_stride;
+  int row_stride;
+
+  INLINE T* row(Head at, int row) const {
+    return data + at.outer * outer_stride + at.batch * batch_stride + at.head * head_stride + i64(row) * row_stride;
+  }
+};
+
+struct Sizes {
+  int outer, batch, heads, queries, keys;
+  int band_low, band_high;
+  int group_size, heads_per_section;
+
+  INLINE i64 flat_index(Head at) const { return (i64(at.outer) * batch + at.batch) * heads + at.head; }
+};
+
+struct Dropout {
+  const u64* seed;
+  u32 keep_threshold;
+  float keep_scale;
+};
+
+template <typename VariantOperands>
+struct ScoringWith {
+  Sizes sizes;
+  float scale;
+  Dropout dropout;
+  VariantOperands operands;
+};
+
+template <typename T, int RANK, bool UNIT_LAST_STRIDE>
+struct Strided {
+  struct Strides {
+    i64 values[RANK];
+
+    INLINE i64 operator[](int dim) const { return UNIT_LAST_STRIDE && dim == RANK - 1 ? 1 : values[dim]; }
+  };
+
+  const T* data;
+  Strides strides;
+  int sizes[RANK];
+};
+
+template <typename T>
+struct Strided<T, 0, false> {
+  const T* data;
+};

@@ -1,0 +1,83 @@
+// Rings of shared-memory slots that one thread fills and others drain.
+#pragma once
+#include "types.cuh"
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+struct Barrier {
+  u64 state;
+
+  INLINE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+
+  // Predicated rather than branched, so that the warp stays converged around its wgmmas.
+  INLINE void arrive_if(bool condition) {
+    asm volatile(
+        "{ .reg .pred go; setp.ne.u32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            shared_address(this)),
+        "r"(u32(condition))
+        : "memory");
+  }
+
+  // The phase then ends when copies have delivered this many bytes.
+  INLINE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  INLINE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry; }" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+template <int STAGES>
+struct ChannelBarriers {
+  Barrier full[STAGES], empty[STAGES];
+
+  INLINE void init(u32 readers) {
+    for (int stage = 0; stage < STAGES; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(readers);
+    }
+  }
+};
+
+// One thread's end of a ring.
+template <typename Slot, int STAGES>
+class Channel {
+ public:
+  INLINE Channel(Slot (&slots)[STAGES], ChannelBarriers<STAGES>& barriers) : slots_(slots), barriers_(barriers) {}
+
+  // Writer: waits for a free slot and calls fill(slot, barrier), which must arrive on the barrier once.
+  template <typename Fill>
+  INLINE void send(Fill fill) {
+    barriers_.empty[stage()].wait(parity() ^ 1);
+    fill(slots_[stage()], barriers_.full[stage()]);
+    ++passed_;
+  }
+
+  // Reader: the oldest slot that it has not released.
+  INLINE const Slot& receive() {
+    barriers_.full[stage()].wait(parity());
+    return slots_[stage()];
+  }
+
+  // Called by all of a reader's threads, of which one `signals`.
+  INLINE void release(bool signals) {
+    barriers_.empty[stage()].arrive_if(signals);
+    ++passed_;
+  }
+
+ private:
+  INLINE u32 stage() const { return passed_ % STAGES; }
+  INLINE u32 parity() const { return passed_ / STAGES % 2; }
+
+  Slot (&slots_)[STAGES];
+  ChannelBarriers<STAGES>& barriers_;
+  u32 passed_ = 0;
+};

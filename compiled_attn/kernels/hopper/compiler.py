@@ -1,0 +1,57 @@
+"""Compiles this folder's CUDA sources with the NVRTC that torch installs. Needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from compiled_attn.kernels.cache import cached
+
+_FLAGS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    log: str  # with ptxas's report of registers and spills
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The last value of a cuda.bindings call, whose first is a status."""
+    if int(result[0]):
+        raise RuntimeError(f"a CUDA call failed with {result[0].name}")
+    return result[-1]
+
+
+@functools.cache
+def compile_cuda(source: str, generated: str) -> Binary:
+    """Compiles the file named `source`, with `generated` as the text of "generated.cuh"."""
+    files = _source_files() | {"generated.cuh": generated}
+    key = json.dumps([source, files, _FLAGS, nvrtc.nvrtcVersion()[1:]])
+    log, _, cubin = cached(key, lambda: _run_nvrtc(source, files)).partition(b"\0")
+    return Binary(cubin, log.decode())
+
+
+@functools.cache
+def _source_files() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.cu*"))}
+
+
+def _run_nvrtc(source: str, files: dict[str, str]) -> bytes:
+    """The log, a null byte, and the cubin."""
+    names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
+    program = checked(nvrtc.nvrtcCreateProgram(files[source].encode(), b"kernel.cu", len(files), texts, names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(_FLAGS), [flag.encode() for flag in _FLAGS])
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        if int(status):
+            raise RuntimeError(f"NVRTC could not compile {source}:\n{log.decode()}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(log.replace(b"\0", b"") + b"\0" + cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,56 @@
+// What the CUDA spellings of the primitives call.
+#pragma once
+#include "types.cuh"
+
+template <typename T>
+INLINE T read(const T* address) {
+  return __ldg(address);
+}
+
+INLINE float read(const Bfloat16* address) { return __uint_as_float(u32(__ldg(&address->bits)) << 16); }
+
+INLINE float read(const Float16* address) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(__ldg(&address->bits)));
+  return value;
+}
+
+template <typename Int>
+INLINE Int floor_remainder(Int a, Int b) {
+  const Int rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <typename Int>
+INLINE Int floor_divide(Int a, Int b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+// As in torch, and unlike fminf and fmaxf, NaN wins.
+template <typename T>
+INLINE T minimum(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+
+template <typename T>
+INLINE T maximum(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
+template <typename Int>
+INLINE int clamp_index(Int index, int size) {
+  return min(max(index, Int(0)), Int(size - 1));
+}
+
+// Good to 11 bits, which is all that a 16-bit score has.
+INLINE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+INLINE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}

@@ -1,0 +1,34 @@
+// Scalar types. NVRTC has no standard library, and the kernels need no CUDA headers either.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define INF __int_as_float(0x7f800000)
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 WHOLE_WARP = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+struct Float16 {
+  unsigned short bits;
+
+  static INLINE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+};
+
+struct Bfloat16 {
+  unsigned short bits;
+
+  static INLINE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+};

@@ -1,0 +1,110 @@
+"""A launch as data: buffers to allocate, then kernels with their grids and arguments.
+
+Arguments are nested tuples, which reach a kernel as structs. Their leaves are the classes below, Python ints (int32)
+and Python floats (float32). Tensors appear by name, so one description serves every call with the same layouts.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.problem import Layout
+
+Tensors = dict[str, torch.Tensor]
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of a named tensor, or with no name a null pointer."""
+
+    tensor: str | None
+    dtype: torch.dtype
+    aligned: bool = False
+
+
+@dataclass(frozen=True)
+class Integer:
+    value: int
+    bits: int = 32
+    multiple_of: int = 1  # a promise to the compiler, and so part of the kernel's identity
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A value that the kernel is compiled for."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor that copies boxes of rows × columns into swizzled shared memory."""
+
+    tensor: str
+    layout: Layout
+    rows: int
+    columns: int
+
+
+class Kernel(Protocol):
+    def compile(self, args: tuple[Any, ...], device: Device) -> Any:
+        """The binary for arguments of these types. Needs no GPU."""
+
+    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
+        """A function that launches the kernel on the current stream."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: int
+    args: tuple[Any, ...]
+
+
+@dataclass
+class Program:
+    device: Device
+    buffers: dict[str, Layout] = field(default_factory=dict)
+    zeroed: list[str] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+
+    def allocate(self, name: str, layout: Layout, zeroed: bool = False) -> Pointer:
+        self.buffers[name] = layout
+        if zeroed:
+            self.zeroed.append(name)
+        return Pointer(name, layout.dtype, aligned=True)
+
+    def run(self, inputs: Tensors, device: torch.device) -> Tensors:
+        """The inputs and all buffers, by name, once the launches are queued."""
+        tensors = inputs | {name: layout.empty(device) for name, layout in self.buffers.items()}
+        for name in self.zeroed:
+            tensors[name].zero_()
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            for launch in self._bound_launches:
+                launch(tensors)
+        return tensors
+
+    @functools.cached_property
+    def _bound_launches(self) -> list[Callable[[Tensors], None]]:
+        return [launch.kernel.bind(launch.blocks, launch.args, self.device) for launch in self.launches]
+
+
+def leaves(args: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(args, tuple):
+        for position, arg in enumerate(args):
+            yield from leaves(arg, (*path, position))
+    else:
+        yield path, args
+
+
+def map_leaves(function: Callable[[Any], Any], args: Any) -> Any:
+    if not isinstance(args, tuple):
+        return function(args)
+    return getattr(type(args), "_make", tuple)([map_leaves(function, arg) for arg in args])

@@ -1,0 +1,143 @@
+"""One call, without its data: everything that choosing and describing a launch depends on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from compiled_attn.kernels.device import Device
+from compiled_attn.variant.band import Band, evaluate_band
+from compiled_attn.variant.expression import AXES, SCORE
+from compiled_attn.variant.variant import Variant
+
+# Kernels see (outer, batch, head, row, column); tensors of lower rank count as padded on the left.
+RANK = len(AXES)
+# The widest load, and what TMA asks of addresses and strides, in bytes.
+ALIGNMENT = 16
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def padded_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    return (1,) * (RANK - len(shape)) + tuple(shape)
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    starts_aligned: bool = True
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0)
+
+    @classmethod
+    def packed(cls, dtype: torch.dtype, shape: Sequence[int], heads_inner: bool = False) -> Layout:
+        """Contiguous; with `heads_inner`, contiguous once heads and rows are swapped."""
+        order = list(range(len(shape)))
+        if heads_inner:
+            order[-3], order[-2] = order[-2], order[-3]
+        strides = [math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+        return cls(dtype, tuple(shape), tuple(strides))
+
+    @property
+    def broadcast_strides(self) -> tuple[int, ...]:
+        """Strides with 0 for each dimension of size 1, whose own stride is arbitrary."""
+        return tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def padded_strides(self) -> tuple[int, ...]:
+        return (0,) * (RANK - len(self.shape)) + self.broadcast_strides
+
+    @property
+    def has_aligned_rows(self) -> bool:
+        row_starts = self.broadcast_strides[:-1]
+        return self.starts_aligned and all(stride * self.dtype.itemsize % ALIGNMENT == 0 for stride in row_starts)
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+class Scores(NamedTuple):
+    """The (..., heads, queries, keys) matrix that is never stored, and the variant that shapes it."""
+
+    variant: Variant
+    shape: tuple[int, ...]
+    tensors: tuple[Layout | None, ...]
+    ints: tuple[int, ...]
+    floats: tuple[float, ...]
+    device: Device
+
+    @property
+    def band(self) -> Band:
+        return evaluate_band(self.variant.limits, self.ints, *self.shape[-2:])
+
+
+class Problem(NamedTuple):
+    scores: Scores
+    query: Layout
+    key: Layout
+    value: Layout
+    scale: float
+    dropout_p: float
+    has_sinks: bool
+    heads_inner: bool  # the layout of the output and the gradients
+    allow_tf32: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.query.dtype
+
+    @property
+    def head_dim(self) -> int:
+        return self.query.shape[-1]
+
+    @property
+    def value_dim(self) -> int:
+        return self.value.shape[-1]
+
+    @property
+    def group_size(self) -> int:
+        """Query heads per key head."""
+        return self.query.shape[-3] // max(self.key.shape[-3], 1)
+
+    @property
+    def out(self) -> Layout:
+        return Layout.packed(self.dtype, (*self.query.shape[:-1], self.value_dim), self.heads_inner)
+
+    @property
+    def row_statistic(self) -> Layout:
+        return Layout.packed(statistic_dtype(self.dtype), self.query.shape[:-1])
+
+    @property
+    def folds_scale(self) -> bool:
+        """Whether clear tiles may take exp2(q·k * c - max * c) in one multiply-add.
+
+        That rounds the maximum's product, an error that only 16-bit results can absorb. It also needs scores of
+        ordinary size, which a bias does not promise, and a scale that keeps their order.
+        """
+        return self.scores.variant.clear_score is SCORE and self.scale > 0 and self.dtype.itemsize == 2
+
+    @property
+    def heads_per_section(self) -> int:
+        """How many query heads to work on at once, so that their keys and values stay in half of the L2 cache."""
+        key_head_bytes = self.key.shape[-2] * (self.head_dim + self.value_dim) * self.dtype.itemsize
+        return max(self.scores.device.l2_cache // 2 // key_head_bytes, 1) * self.group_size
+
+
+class BackwardProblem(NamedTuple):
+    forward: Problem
+    out: Layout
+    grad_out: Layout
+    has_grad_lse: bool
+    grad_slots: tuple[int, ...]  # the variant's tensors that need a gradient
+
+
+def statistic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32

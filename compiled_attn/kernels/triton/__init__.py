@@ -1,0 +1,1 @@
+"""The Triton kernels, for any GPU that Triton supports."""

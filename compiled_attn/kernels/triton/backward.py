@@ -1,0 +1,209 @@
+"""The backward kernels. Each gradient has one writer and no atomics, so results are the same from run to run.
+
+That costs recomputing the scores in each: one kernel for the queries, one for keys and values, and one per tensor
+of the variant.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels.arguments import Matrix, Scoring
+from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser, backward_tile
+from compiled_attn.kernels.triton.tile_map import is_hidden
+from compiled_attn.kernels.triton.tiles import (
+    Head,
+    Position,
+    flat_index,
+    head_at,
+    key_head_of,
+    key_visits,
+    load_tile,
+    own_tile,
+    query_visits,
+    row_address,
+    store_tile,
+    visited_tile,
+)
+
+
+class Saved(NamedTuple):
+    """What every backward kernel reads. The query kernel runs first, and writes `rows`."""
+
+    query: Any
+    key: Any
+    value: Any
+    grad_out: Any
+    rows: Any  # per head, the `Normaliser`'s three vectors and delta, padded to whole tiles so that loads need no mask
+
+
+class Grid(NamedTuple):
+    outer: Any
+    batch: Any
+    head: Any
+    query_tile: Any
+    key_tile: Any
+
+
+@triton.jit
+def triton_attention_query_gradient(
+    saved: Saved,
+    out: Matrix,
+    row_max: tl.tensor,
+    log_sum: tl.tensor,
+    grad_lse: tl.tensor,
+    delta_out: tl.tensor,
+    grad_query: Matrix,
+    tile_lists: Matrix,
+    scoring: Scoring,
+    spec: tl.constexpr,
+) -> None:
+    sizes = scoring.sizes
+    tile_count = tl.cdiv(sizes.queries, spec.queries)
+    head, rank = own_tile(sizes, sizes.heads, sizes.heads_per_section, tile_count)
+    tile = tile_count - 1 - rank
+    key_head = key_head_of(head, sizes)
+    first_query = tile * spec.queries
+    q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
+    grad_o = load_tile(saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
+    o = load_tile(out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
+
+    i = first_query + tl.arange(0, spec.queries)
+    row, exists = flat_index(head, sizes) * sizes.queries + i, i < sizes.queries
+    delta = tl.sum(o.to(tl.float32) * grad_o.to(tl.float32), 1)
+    if grad_lse is not None:
+        delta -= tl.load(grad_lse + row, exists, 0.0)
+    tl.store(delta_out + row, delta, exists)
+    statistics = tl.load(row_max + row, exists, 0.0), tl.load(log_sum + row, exists, -INF)
+    normaliser, delta = _store_rows(saved.rows, head, i, statistics[0], statistics[1], delta)
+    total = tl.zeros(q.shape, tl.float32)
+
+    visits = key_visits(tile_lists, head, tile, sizes, spec)
+    for CLEAR in tl.static_range(2):
+        for step in range(visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed):
+            first_key = visited_tile(visits, step, not CLEAR, spec) * spec.keys
+            at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
+            k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
+            v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim, not CLEAR)
+            products = tl.dot(q, k.T, input_precision=spec.precision)
+            grad_weights = tl.dot(grad_o, v.T, input_precision=spec.precision)
+            _, grad_scores = backward_tile(
+                products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, not CLEAR, spec
+            )
+            total = tl.dot(grad_scores.to(k.dtype), k, total, input_precision=spec.precision)
+
+    store_tile(grad_query, head, first_query, sizes.queries, total * scoring.scale, spec.head_dim)
+
+
+@triton.jit
+def triton_attention_key_gradient(
+    saved: Saved, grad_key: Matrix, grad_value: Matrix, tile_lists: Matrix, scoring: Scoring, spec: tl.constexpr
+) -> None:
+    """Works on transposed scores, so that both gradients are plain products of them."""
+    sizes = scoring.sizes
+    key_heads, section_heads = sizes.heads // sizes.group_size, sizes.heads_per_section // sizes.group_size
+    key_head, tile = own_tile(sizes, key_heads, section_heads, tl.cdiv(sizes.keys, spec.keys))
+    first_key = tile * spec.keys
+    j = first_key + tl.arange(0, spec.keys)
+    k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim)
+    v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
+    key_total, value_total = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+
+    for member in range(sizes.group_size):
+        head = Head(key_head.outer, key_head.batch, key_head.head * sizes.group_size + member)
+        visits = query_visits(tile_lists, head, tile, sizes, spec)
+        for CLEAR in tl.static_range(2):
+            for step in range(visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed):
+                first_query = visited_tile(visits, step, not CLEAR, spec) * spec.queries
+                i = first_query + tl.arange(0, spec.queries)
+                at = Position(head.outer, head.batch, head.head, i[None, :], j[:, None])
+                q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim, not CLEAR)
+                grad_o = load_tile(
+                    saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim, not CLEAR
+                )
+                normaliser, delta = _load_rows(saved.rows, head, i, 0)
+                products = tl.dot(k, q.T, input_precision=spec.precision)
+                grad_weights = tl.dot(v, grad_o.T, input_precision=spec.precision)
+                weights, grad_scores = backward_tile(
+                    products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, not CLEAR, spec
+                )
+                value_total = tl.dot(weights.to(q.dtype), grad_o, value_total, input_precision=spec.precision)
+                key_total = tl.dot(grad_scores.to(q.dtype), q, key_total, input_precision=spec.precision)
+
+    store_tile(grad_key, key_head, first_key, sizes.keys, key_total * scoring.scale, spec.head_dim)
+    store_tile(grad_value, key_head, first_key, sizes.keys, value_total * scoring.dropout.keep_scale, spec.value_dim)
+
+
+@triton.jit
+def triton_attention_tensor_gradient(
+    saved: Saved, sums: Matrix, owned: Grid, summed: Grid, tile_map: Matrix, scoring: Scoring, spec: tl.constexpr
+) -> None:
+    """Sums the gradient of one of the variant's loads over the axes along which it is broadcast.
+
+    Along each axis, either programs own a tile each, or each program sums over all; the other count is 1.
+    """
+    sizes = scoring.sizes
+    own = _unravel(tl.program_id(0), owned)
+    total = tl.zeros([spec.queries, spec.keys], tl.float32)
+    for step in range(summed.outer * summed.batch * summed.head * summed.query_tile * summed.key_tile):
+        other = _unravel(step, summed)
+        head = Head(own.outer + other.outer, own.batch + other.batch, own.head + other.head)
+        first_query = (own.query_tile + other.query_tile) * spec.queries
+        first_key = (own.key_tile + other.key_tile) * spec.keys
+        if not is_hidden(tile_map, head, first_query, first_key, sizes, spec):
+            total += _load_gradient_tile(saved, head, first_query, first_key, scoring, spec)
+
+    head = Head(own.outer, own.batch, own.head)
+    i = own.query_tile * spec.queries + tl.arange(0, spec.queries)[:, None]
+    j = own.key_tile * spec.keys + tl.arange(0, spec.keys)[None, :]
+    if not spec.varies_by_key:
+        tl.store(row_address(sums, head, i), tl.sum(total, 1, keep_dims=True), i < sizes.queries)
+    elif not spec.varies_by_query:
+        tl.store(row_address(sums, head, own.query_tile) + j, tl.sum(total, 0, keep_dims=True), j < sizes.keys)
+    else:
+        tl.store(row_address(sums, head, i) + j, total, (i < sizes.queries) & (j < sizes.keys))
+
+
+@triton.jit
+def _load_gradient_tile(
+    saved: Saved, head: Head, first_query: tl.tensor, first_key: tl.tensor, scoring: Scoring, spec: tl.constexpr
+) -> tl.tensor:
+    sizes = scoring.sizes
+    key_head = key_head_of(head, sizes)
+    q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
+    grad_o = load_tile(saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
+    k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim)
+    v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
+    i, j = first_query + tl.arange(0, spec.queries), first_key + tl.arange(0, spec.keys)
+    at = Position(head.outer, head.batch, head.head, i[:, None], j[None, :])
+    normaliser, delta = _load_rows(saved.rows, head, i, 1)
+    products = tl.dot(q, k.T, input_precision=spec.precision)
+    grad_weights = tl.dot(grad_o, v.T, input_precision=spec.precision)
+    return backward_tile(products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, True, spec)[1]
+
+
+@triton.jit
+def _unravel(flat: tl.tensor, counts: Grid) -> Grid:
+    head = head_at(flat // counts.key_tile // counts.query_tile, counts.batch, counts.head)
+    return Grid(head.outer, head.batch, head.head, flat // counts.key_tile % counts.query_tile, flat % counts.key_tile)
+
+
+@triton.jit
+def _store_rows(
+    rows: Matrix, head: Head, i: tl.tensor, row_max: tl.tensor, log_sum: tl.tensor, delta: tl.tensor
+) -> tuple[Normaliser, tl.tensor]:
+    log2_sum = tl.where(log_sum == -INF, INF, log_sum * LOG2_E)
+    vectors = row_max, log2_sum, row_max * LOG2_E + log2_sum, delta
+    for which in tl.static_range(4):
+        tl.store(row_address(rows, head, tl.full([], which, tl.int32)) + i, vectors[which])
+    return Normaliser(vectors[0][:, None], vectors[1][:, None], vectors[2][:, None]), delta[:, None]
+
+
+@triton.jit
+def _load_rows(rows: Matrix, head: Head, i: tl.tensor, KEY_AXIS: tl.constexpr) -> tuple[Normaliser, tl.tensor]:
+    first = row_address(rows, head, tl.full([], 0, tl.int32)) + i
+    row_max = tl.load(first).expand_dims(KEY_AXIS)
+    log2_sum = tl.load(first + rows.row_stride).expand_dims(KEY_AXIS)
+    log2_total = tl.load(first + 2 * rows.row_stride).expand_dims(KEY_AXIS)
+    return Normaliser(row_max, log2_sum, log2_total), tl.load(first + 3 * rows.row_stride).expand_dims(KEY_AXIS)

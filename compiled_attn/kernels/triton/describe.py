@@ -1,0 +1,197 @@
+"""Launch descriptions for the Triton kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from compiled_attn.kernels import arguments
+from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, matrix
+from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
+from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, ceil_div, padded_shape
+from compiled_attn.kernels.tile_map import tile_map_shape
+from compiled_attn.kernels.triton.backward import (
+    Grid,
+    Saved,
+    triton_attention_key_gradient,
+    triton_attention_query_gradient,
+    triton_attention_tensor_gradient,
+)
+from compiled_attn.kernels.triton.forward import triton_attention_forward
+from compiled_attn.kernels.triton.runtime import TritonKernel
+from compiled_attn.kernels.triton.spec import Spec, jit_expression
+from compiled_attn.kernels.triton.tile_map import triton_tile_lists, triton_tile_map
+from compiled_attn.kernels.tuning import TritonConfig, TritonTiles
+from compiled_attn.variant.derivative import gradient
+from compiled_attn.variant.expression import AXES, GRAD, KEY, QUERY, SCORE, Expr
+
+
+def forward(problem: Problem, tiles: TritonTiles) -> Program:
+    program = Program(problem.scores.device)
+    program.allocate("out", problem.out)
+    args = (
+        *_inputs(problem),
+        matrix("out", problem.out),
+        program.allocate("row_max", problem.row_statistic),
+        program.allocate("log_sum", problem.row_statistic),
+        arguments.sinks(problem),
+        add_tile_lists(program, problem.scores, tiles.queries, tiles.keys),
+    )
+    _add_launch(program, triton_attention_forward, problem, tiles, _tile_count(problem.query, tiles.queries), args)
+    return program
+
+
+def backward(task: BackwardProblem, config: TritonConfig) -> Program:
+    problem, scores = task.forward, task.forward.scores
+    program = Program(scores.device)
+
+    def gradient_of(name: str, layout: Layout) -> Matrix:
+        packed = Layout.packed(layout.dtype, layout.shape, problem.heads_inner)
+        program.allocate(f"grad_{name}", packed)
+        return matrix(f"grad_{name}", packed)
+
+    tiles = config.query_gradient
+    assert tiles.queries >= max(config.key_gradient.queries, config.tensor_gradient.queries), "they read its padding"
+    padded_queries = ceil_div(scores.shape[-2], tiles.queries) * tiles.queries
+    rows = Layout.packed(torch.float32, (*scores.shape[:-2], 4, padded_queries))
+    program.allocate("rows", rows)
+    saved = Saved(*_inputs(problem), matrix("grad_out", task.grad_out), matrix("rows", rows))
+    args: tuple[Any, ...] = (
+        saved,
+        matrix("out", task.out),
+        Pointer("row_max", torch.float32),
+        Pointer("log_sum", torch.float32),
+        Pointer("grad_lse" if task.has_grad_lse else None, torch.float32),
+        program.allocate("delta", problem.row_statistic),
+        gradient_of("query", problem.query),
+        add_tile_lists(program, scores, tiles.queries, tiles.keys),
+    )
+    blocks = _tile_count(problem.query, tiles.queries)
+    _add_launch(program, triton_attention_query_gradient, problem, tiles, blocks, args, SCORE)
+
+    tiles = config.key_gradient
+    lists = add_tile_lists(program, scores, tiles.keys, tiles.queries, by_key=True)
+    args = saved, gradient_of("key", problem.key), gradient_of("value", problem.value), lists
+    blocks = _tile_count(problem.key, tiles.keys)
+    _add_launch(program, triton_attention_key_gradient, problem, tiles, blocks, args, SCORE)
+
+    for slot in task.grad_slots:
+        _add_tensor_gradient(program, problem, config.tensor_gradient, saved, slot)
+    return program
+
+
+def tile_map(scores: Scores) -> Program:
+    assert scores.variant.masking is not None
+    program = Program(scores.device)
+    layout = _tile_map_layout(scores)
+    program.allocate("tile_map", layout)
+    conditions = scores.variant.masking._asdict()
+    spec = Spec(keys=256, **{name: None if root is None else jit_expression(root) for name, root in conditions.items()})
+    args = (
+        matrix("tile_map", layout, aligned=False),
+        _tile_map_sizes(scores),
+        arguments.operands(scores),
+        Constant(spec),
+    )
+    program.launches.append(Launch(TritonKernel(triton_tile_map), math.prod(layout.shape[:-1]), args))
+    return program
+
+
+def add_tile_lists(program: Program, scores: Scores, own: int, step: int, by_key: bool = False) -> Matrix:
+    """For each tile of `own` queries, lists the tiles of `step` keys to visit; with `by_key`, the other way round."""
+    if scores.variant.masking is None:
+        return NO_MATRIX
+    states = _tile_map_layout(scores)
+    own_length, length = reversed(scores.shape[-2:]) if by_key else scores.shape[-2:]
+    layout = Layout.packed(torch.int32, (*states.shape[:3], ceil_div(own_length, own), 2 + ceil_div(length, step)))
+    name = "query_lists" if by_key else "key_lists"
+    program.allocate(name, layout)
+    lists = matrix(name, layout, aligned=False)
+    spec = Spec(own=own, step=step, by_key=by_key, chunk=32)
+    args = matrix("tile_map", states, aligned=False), lists, _tile_map_sizes(scores), Constant(spec)
+    program.launches.append(Launch(TritonKernel(triton_tile_lists), math.prod(layout.shape[:-1]), args))
+    return lists
+
+
+def _add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, saved: Saved, slot: int) -> None:
+    """Leaves "sums<slot>", with the scores' axes. Summed to the tensor's own shape, that is its gradient."""
+    scores = problem.scores
+    node, layout = scores.variant.differentiable_load(slot), scores.tensors[slot]
+    assert layout is not None
+    if QUERY in node.args and KEY in node.args:
+        kept, dtype = node.args, layout.dtype
+    else:  # a tensor this small would give too few programs, and sums per head are small too
+        kept, dtype = (*AXES[:3], KEY if KEY in node.args else QUERY), torch.float32
+    *leading, queries, keys = shape = padded_shape(scores.shape)
+    counts = (*leading, ceil_div(queries, tiles.queries), ceil_div(keys, tiles.keys))
+    owned = Grid._make(count if axis in kept else 1 for axis, count in zip(AXES, counts, strict=True))
+    summed = Grid._make(1 if axis in kept else count for axis, count in zip(AXES, counts, strict=True))
+    sums = Layout.packed(dtype, [size if axis in kept else 1 for axis, size in zip(AXES, shape, strict=True)])
+    program.allocate(f"sums{slot}", sums)
+    states = (
+        NO_MATRIX if scores.variant.masking is None else matrix("tile_map", _tile_map_layout(scores), aligned=False)
+    )
+    _add_launch(
+        program,
+        triton_attention_tensor_gradient,
+        problem,
+        tiles,
+        math.prod(owned),
+        (saved, matrix(f"sums{slot}", sums, aligned=False), owned, summed, states),
+        node,
+        varies_by_query=QUERY in kept,
+        varies_by_key=KEY in kept,
+        has_band=bool(scores.variant.limits),
+    )
+
+
+def _add_launch(
+    program: Program,
+    function: Any,
+    problem: Problem,
+    tiles: TritonTiles,
+    blocks: int,
+    args: tuple[Any, ...],
+    differentiated: Expr | None = None,
+    **switches: bool,
+) -> None:
+    """Appends the last two arguments of every attention kernel: its `Scoring` and its `Spec`."""
+    variant = problem.scores.variant
+    is_nvidia = problem.scores.device.arch.startswith("sm")
+    nvidia_precision = "tf32x3" if problem.dtype == torch.float32 and not problem.allow_tf32 else "tf32"
+    roots = {"mixed_score": variant.mixed_score, "clear_score": variant.clear_score}
+    if differentiated is not None:
+        roots["mixed_gradient"] = gradient(variant.mixed_score, differentiated)
+        roots["clear_gradient"] = gradient(variant.clear_score, differentiated)
+        switches["gradient_is_identity"] = roots["mixed_gradient"] is GRAD
+    spec = Spec(
+        queries=tiles.queries,
+        keys=tiles.keys,
+        head_dim=problem.head_dim,
+        value_dim=problem.value_dim,
+        precision=nvidia_precision if is_nvidia else "ieee",
+        folds_scale=problem.folds_scale,
+        has_tile_map=variant.masking is not None,
+        **switches,
+        **{name: jit_expression(root, is_nvidia and problem.dtype.itemsize == 2) for name, root in roots.items()},
+    )
+    kernel = TritonKernel(function, tiles.warps, tiles.stages)
+    program.launches.append(Launch(kernel, blocks, (*args, arguments.scoring(problem), Constant(spec))))
+
+
+def _inputs(problem: Problem) -> tuple[Matrix, Matrix, Matrix]:
+    return matrix("query", problem.query), matrix("key", problem.key), matrix("value", problem.value)
+
+
+def _tile_count(layout: Layout, rows: int) -> int:
+    return math.prod(layout.shape[:-2]) * ceil_div(layout.shape[-2], rows)
+
+
+def _tile_map_layout(scores: Scores) -> Layout:
+    return Layout.packed(torch.uint8, tile_map_shape(scores.variant, scores.shape))
+
+
+def _tile_map_sizes(scores: Scores) -> arguments.Sizes:
+    return arguments.sizes(scores._replace(shape=(*_tile_map_layout(scores).shape[:3], *scores.shape[-2:])))

@@ -1,0 +1,85 @@
+"""The forward kernel: a program owns a tile of queries and folds in one tile of keys after another."""
+
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels.arguments import Matrix, Scoring
+from compiled_attn.kernels.triton.dropout import keep_mask
+from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, folds_scale
+from compiled_attn.kernels.triton.tiles import (
+    Position,
+    flat_index,
+    key_head_of,
+    key_visits,
+    load_tile,
+    own_tile,
+    padded_width,
+    store_tile,
+    visited_tile,
+)
+
+
+@triton.jit
+def triton_attention_forward(
+    query: Matrix,
+    key: Matrix,
+    value: Matrix,
+    out: Matrix,
+    row_max_out: tl.tensor,
+    log_sum_out: tl.tensor,
+    sinks: tl.tensor,
+    tile_lists: Matrix,
+    scoring: Scoring,
+    spec: tl.constexpr,
+) -> None:
+    sizes = scoring.sizes
+    tile_count = tl.cdiv(sizes.queries, spec.queries)
+    head, rank = own_tile(sizes, sizes.heads, sizes.heads_per_section, tile_count)
+    tile = tile_count - 1 - rank  # under a causal mask, the longest first
+    key_head = key_head_of(head, sizes)
+    first_query = tile * spec.queries
+    i = first_query + tl.arange(0, spec.queries)
+    q = load_tile(query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
+
+    row_max = tl.full([spec.queries], -INF, tl.float32)
+    if sinks is not None:
+        row_max = tl.zeros_like(row_max) + tl.load(sinks + head.head)
+    row_sum = tl.where(row_max == -INF, 0.0, 1.0)
+    total = tl.zeros([spec.queries, padded_width(spec.value_dim)], tl.float32)
+
+    visits = key_visits(tile_lists, head, tile, sizes, spec)
+    for CLEAR in tl.static_range(2):
+        for step in range(visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed):
+            first_key = visited_tile(visits, step, not CLEAR, spec) * spec.keys
+            at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
+            k = load_tile(key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
+            scores = apply_variant(tl.dot(q, k.T, input_precision=spec.precision), at, scoring, not CLEAR, spec)
+
+            weights, row_max, correction = _exponentiate(scores, row_max, scoring.scale, folds_scale(not CLEAR, spec))
+            row_sum = row_sum * correction + tl.sum(weights, 1)
+            if scoring.dropout.seed is not None:
+                weights = tl.where(keep_mask(at, first_query, first_key, scoring), weights, 0.0)
+
+            v = load_tile(value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim, not CLEAR)
+            total = tl.dot(weights.to(v.dtype), v, total * correction[:, None], input_precision=spec.precision)
+
+    factor = scoring.dropout.keep_scale / tl.where(row_sum == 0, 1.0, row_sum)
+    store_tile(out, head, first_query, sizes.queries, total * factor[:, None], spec.value_dim)
+    row = flat_index(head, sizes) * sizes.queries + i
+    tl.store(row_max_out + row, tl.where(row_max == -INF, 0.0, row_max), i < sizes.queries)
+    tl.store(log_sum_out + row, tl.log(row_sum), i < sizes.queries)
+
+
+@triton.jit
+def _exponentiate(
+    scores: tl.tensor, old_max: tl.tensor, scale: tl.tensor, FOLD_SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Weights relative to the rows' new maxima, those maxima, and the factor that brings earlier sums in line."""
+    tile_max = tl.max(scores, 1)
+    new_max = tl.maximum(old_max, tile_max * scale if FOLD_SCALE else tile_max)
+    base = tl.where(new_max == -INF, 0.0, new_max)
+    if FOLD_SCALE:
+        weights = tl.exp2(scores * (scale * LOG2_E) - (base * LOG2_E)[:, None])
+    else:  # subtracting first keeps a fill from overflowing
+        weights = tl.exp2((scores - base[:, None]) * LOG2_E)
+    return weights, new_max, tl.exp2((old_max - base) * LOG2_E)

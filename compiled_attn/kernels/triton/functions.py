@@ -1,0 +1,44 @@
+"""What the Triton spellings of the primitives call."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return (a - floor_remainder(a, b)) // b
+
+
+@triton.jit
+def floor_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = a % b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def clamp_index(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(index, 0), size - 1)
+
+
+@triton.jit
+def precise_tanh(x: tl.tensor) -> tl.tensor:
+    """The usual formula cancels near zero, where the series takes over."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def fast_tanh(x: tl.tensor) -> tl.tensor:
+    """NVIDIA's instruction, good to 11 bits. The Hopper kernel uses the same one."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)

@@ -1,0 +1,122 @@
+"""Compiles and launches a Triton kernel from a launch description.
+
+The description states each argument's type and alignment. Triton's own launcher would infer them from the values,
+and so compile again for lengths that it has not seen.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.launch import Constant, Integer, Path, Pointer, Tensors, leaves, map_leaves
+from compiled_attn.kernels.problem import ALIGNMENT
+
+_TYPE_NAMES = {
+    torch.bool: "u8",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    function: Any
+    warps: int = 4
+    stages: int = 1
+
+    def compile(self, args: tuple[Any, ...], device: Device) -> Any:
+        constants = tuple((path, _value(leaf)) for path, leaf in leaves(args) if _type_name(leaf) == "constexpr")
+        multiples = tuple((path, _multiple(leaf)) for path, leaf in leaves(args) if _multiple(leaf) > 1)
+        return _compile(self, map_leaves(_type_name, args), constants, multiples, device)
+
+    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
+        if isinstance(self.function, triton.JITFunction):
+            launch = self.compile(args, device)[blocks, 1, 1]
+            fill = _filler(args, torch.Tensor.data_ptr)
+        else:  # TRITON_INTERPRET=1
+            launch = self.function[(blocks,)]
+            fill = _filler(args, lambda tensor: tensor)
+        return lambda tensors: launch(*fill(tensors))
+
+
+@functools.cache
+def _compile(
+    kernel: TritonKernel,
+    types: tuple[Any, ...],
+    constants: tuple[tuple[Path, Any], ...],
+    multiples: tuple[tuple[Path, int], ...],
+    device: Device,
+) -> Any:
+    signature = dict(zip(kernel.function.arg_names, types, strict=True))
+    attributes = {path: [["tt.divisibility", multiple]] for path, multiple in multiples}
+    source = ASTSource(kernel.function, signature, dict(constants), attributes)
+    if device.arch.startswith("sm"):
+        target = GPUTarget("cuda", int(device.arch[2:]), 32)
+    else:
+        target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
+    # Triton also stages the variant's tensors in shared memory, so a table of tiles cannot know what will fit.
+    for stages in range(kernel.stages, 0, -1):
+        binary = triton.compile(source, target, {"num_warps": kernel.warps, "num_stages": stages})
+        if binary.metadata.shared <= device.shared_memory:
+            break
+    return binary
+
+
+def _type_name(leaf: Any) -> str:
+    match leaf:
+        case Constant() | Pointer(tensor=None):
+            return "constexpr"
+        case Pointer():
+            return f"*{_TYPE_NAMES[leaf.dtype]}"
+        case Integer():
+            return f"i{leaf.bits}"
+    return "fp32" if isinstance(leaf, float) else "i32"
+
+
+def _multiple(leaf: Any) -> int:
+    if isinstance(leaf, Pointer):
+        return ALIGNMENT if leaf.aligned else 1
+    return leaf.multiple_of if isinstance(leaf, Integer) else 1
+
+
+def _value(leaf: Any) -> Any:
+    """An argument that names no tensor. Triton takes a null pointer as None."""
+    if isinstance(leaf, Pointer):
+        return None
+    return leaf.value if isinstance(leaf, Constant | Integer) else leaf
+
+
+def _filler(args: Any, address: Callable[[torch.Tensor], Any]) -> Callable[[Tensors], Any]:
+    """A function that gives the values of `args`, rebuilding only the tuples that hold a tensor."""
+    if isinstance(args, Pointer) and (name := args.tensor) is not None:
+        return lambda tensors: address(tensors[name])
+    values = map_leaves(_value, args)
+    changing = [
+        (position, _filler(arg, address))
+        for position, arg in enumerate(args if isinstance(args, tuple) else ())
+        if any(isinstance(leaf, Pointer) and leaf.tensor for _, leaf in leaves(arg))
+    ]
+
+    def fill(tensors: Tensors) -> Any:
+        filled = list(values)
+        for position, fill_arg in changing:
+            filled[position] = fill_arg(tensors)
+        return tuple.__new__(type(values), filled)
+
+    return fill

@@ -1,0 +1,75 @@
+"""From a tile of q·k products to scores, weights and their gradients."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels.arguments import Scoring
+from compiled_attn.kernels.triton.dropout import keep_mask
+from compiled_attn.kernels.triton.tiles import Position, is_inside
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+INF = tl.constexpr(float("inf"))
+
+
+class Normaliser(NamedTuple):
+    """A row's softmax denominator, ready for exp2. Logarithms are +inf in a row with no key, so that it weighs 0."""
+
+    row_max: Any
+    log2_sum: Any
+    log2_total: Any  # both in one number, which loses the sum beside a fill
+
+
+@triton.constexpr_function
+def folds_scale(mixed: bool, spec: Any) -> bool:
+    return spec.folds_scale and not (mixed and spec.has_tile_map)
+
+
+@triton.jit
+def apply_variant(
+    products: tl.tensor, at: Position, scoring: Scoring, MIXED: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    """The scores; where `folds_scale`, still without their scale."""
+    if folds_scale(MIXED, spec):
+        scores = products
+    elif MIXED:
+        scores = spec.mixed_score(products * scoring.scale, None, at, scoring.operands)
+    else:
+        scores = spec.clear_score(products * scoring.scale, None, at, scoring.operands)
+    if MIXED:
+        scores = tl.where(is_inside(at, scoring.sizes), scores, -INF)
+    return tl.broadcast_to(scores, products.shape)
+
+
+@triton.jit
+def backward_tile(
+    products: tl.tensor,
+    grad_weights: tl.tensor,
+    normaliser: Normaliser,
+    delta: tl.tensor,
+    at: Position,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
+    scoring: Scoring,
+    MIXED: tl.constexpr,
+    spec: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights that dropout kept, not yet scaled up, and the gradient of what `spec` differentiates."""
+    scores = apply_variant(products, at, scoring, MIXED, spec)
+    if folds_scale(MIXED, spec):
+        weights = tl.exp2(scores * (scoring.scale * LOG2_E) - normaliser.log2_total)
+    else:
+        weights = tl.exp2((scores - normaliser.row_max) * LOG2_E - normaliser.log2_sum)
+    kept = weights
+    if scoring.dropout.seed is not None:
+        keep = keep_mask(at, first_query, first_key, scoring)
+        kept = tl.where(keep, weights, 0.0)
+        grad_weights = tl.where(keep, grad_weights, 0.0) * scoring.dropout.keep_scale
+    grad = weights * (grad_weights - delta)
+    if not MIXED:
+        grad = spec.clear_gradient(products * scoring.scale, grad, at, scoring.operands)
+    elif not spec.gradient_is_identity:
+        grad = spec.mixed_gradient(products * scoring.scale, grad, at, scoring.operands)
+        grad = tl.where(is_inside(at, scoring.sizes), grad, 0.0)
+    return kept, tl.broadcast_to(grad, products.shape)

@@ -1,0 +1,53 @@
+"""What a Triton kernel is compiled for: tile sizes, switches, and the variant as `triton.jit` functions."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import types
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels.triton import functions
+from compiled_attn.variant.expression import Expr
+from compiled_attn.variant.spelling import TritonPrinter
+
+
+class Spec(types.SimpleNamespace):
+    """Compile-time values, passed to a kernel as one `tl.constexpr`."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**{name: tl.constexpr(x) if isinstance(x, int | str) else x for name, x in fields.items()})
+
+    @property
+    def cache_key(self) -> str:
+        """Triton keys its disk cache by this."""
+        fields = sorted((name, getattr(value, "cache_key", value)) for name, value in vars(self).items())
+        return _digest(repr(fields))
+
+    def __repr__(self) -> str:  # Triton builds function names from it
+        return f"spec_{self.cache_key}"
+
+    def __hash__(self) -> int:
+        return hash(frozenset(vars(self).items()))
+
+
+@functools.lru_cache(maxsize=4096)
+def jit_expression(root: Expr, fast_tanh: bool = False) -> Any:
+    """`root` as a Triton function of `(score, grad, at, operands)`."""
+    body = "".join(f"    {line}\n" for line in TritonPrinter().body(root))
+    name = f"variant_{_digest(f'{body}{fast_tanh}')}"
+    source = f"def {name}(score, grad, at, operands):\n{body}"
+    # Triton reads a function's source through `inspect`, which looks here before it looks for a file.
+    filename = f"<compiled_attn {name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = vars(functions) | {"tanh": functions.fast_tanh if fast_tanh else functions.precise_tanh}
+    exec(compile(source, filename, "exec"), scope)
+    return triton.jit(scope[name])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]

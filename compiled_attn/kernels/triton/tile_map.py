@@ -1,0 +1,112 @@
+"""Makes a tile map, and from it the list of tiles that each program of an attention kernel visits."""
+
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels import tile_map as map_format
+from compiled_attn.kernels.arguments import Matrix, Operands, Sizes
+from compiled_attn.kernels.triton.tiles import Head, Position, head_at, is_inside, row_address
+
+BLOCK = tl.constexpr(map_format.BLOCK)
+HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, map_format.MIXED))
+
+
+@triton.jit
+def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.constexpr) -> None:
+    """A program classifies one row of blocks."""
+    row_blocks = tl.cdiv(sizes.queries, BLOCK)
+    head, row = head_at(tl.program_id(0) // row_blocks, sizes.batch, sizes.heads), tl.program_id(0) % row_blocks
+    i = row * BLOCK + tl.arange(0, BLOCK)[:, None]
+
+    keeps_a_key = i >= sizes.queries
+    if spec.kept is not None:
+        searched = tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
+        while (searched * spec.keys < sizes.keys) & (tl.min(keeps_a_key.to(tl.int32)) == 0):
+            at = Position(head.outer, head.batch, head.head, i, searched * spec.keys + tl.arange(0, spec.keys)[None, :])
+            kept = is_inside(at, sizes) & spec.kept(None, None, at, operands)
+            keeps_a_key |= tl.max(kept.to(tl.int32), 1, keep_dims=True) > 0
+            searched += 1
+
+    for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
+        at = Position(head.outer, head.batch, head.head, i, chunk * spec.keys + tl.arange(0, spec.keys)[None, :])
+        inside = is_inside(at, sizes)
+        hidden = ~inside | spec.hidden(None, None, at, operands)
+        if spec.filled is not None:
+            hidden |= keeps_a_key & spec.filled(None, None, at, operands)
+        clear = (inside & spec.clear(None, None, at, operands)) | (at.i >= sizes.queries) | (at.j >= sizes.keys)
+        votes = tl.where(hidden, 0, CLEAR) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
+        state = _union(_union(votes.reshape(BLOCK, spec.keys // BLOCK, BLOCK), 2), 0)
+        column = chunk * (spec.keys // BLOCK) + tl.arange(0, spec.keys // BLOCK)
+        state = tl.where(state & CLEAR == 0, HIDDEN, state)
+        tl.store(row_address(states, head, row) + column, state, column * BLOCK < sizes.keys)
+
+
+@triton.jit
+def triton_tile_lists(states: Matrix, lists: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
+    """A program writes one list: the count of mixed tiles, the count of all, the mixed ones, the clear ones."""
+    own_tiles = tl.cdiv(sizes.keys if spec.by_key else sizes.queries, spec.own)
+    length = sizes.queries if spec.by_key else sizes.keys
+    head, own = head_at(tl.program_id(0) // own_tiles, sizes.batch, sizes.heads), tl.program_id(0) % own_tiles
+    listed = row_address(lists, head, own)
+    count = 0
+    for part in tl.static_range(2):
+        for chunk in range(tl.cdiv(length, spec.step * spec.chunk)):
+            tile = chunk * spec.chunk + tl.arange(0, spec.chunk)
+            if spec.by_key:
+                state = _tile_states(states, head, tile * spec.step, own * spec.own, sizes, spec.step, spec.own)
+            else:
+                state = _tile_states(states, head, own * spec.own, tile * spec.step, sizes, spec.own, spec.step)
+            state = tl.where((state == CLEAR) & ((tile + 1) * spec.step > length), MIXED, state)
+            wanted = (state == (CLEAR if part else MIXED)).to(tl.int32)
+            tl.store(listed + 1 + count + tl.cumsum(wanted, 0), tile, wanted == 1)
+            count += tl.sum(wanted)
+        tl.store(listed + part, count)
+
+
+@triton.jit
+def is_hidden(
+    states: Matrix, head: Head, first_query: tl.tensor, first_key: tl.tensor, sizes: Sizes, spec: tl.constexpr
+) -> tl.tensor:
+    """Whether the band or the tile map hides a whole tile."""
+    if states.data is not None:
+        one = tl.zeros([1], tl.int32)
+        hidden = (
+            tl.max(_tile_states(states, head, first_query + one, first_key, sizes, spec.queries, spec.keys)) == HIDDEN
+        )
+    elif spec.has_band:
+        distance = first_key - first_query
+        hidden = (distance - spec.queries >= sizes.band_high) | (distance + spec.keys <= sizes.band_low)
+    else:
+        hidden = False
+    return hidden
+
+
+@triton.jit
+def _tile_states(
+    states: Matrix,
+    head: Head,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
+    sizes: Sizes,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """The states of a vector of tiles; 0 for a tile past the end."""
+    first_query, first_key = tl.broadcast(first_query, first_key)
+    block = tl.arange(0, _power_of_two(QUERIES // BLOCK * (KEYS // BLOCK)))[None, :]
+    row = first_query[:, None] // BLOCK + block // (KEYS // BLOCK)
+    column = first_key[:, None] // BLOCK + block % (KEYS // BLOCK)
+    exists = (
+        (block < QUERIES // BLOCK * (KEYS // BLOCK)) & (row * BLOCK < sizes.queries) & (column * BLOCK < sizes.keys)
+    )
+    return _union(tl.load(row_address(states, head, row) + column, exists, 0).to(tl.int32), 1)
+
+
+@triton.jit
+def _union(states: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.max(states & HIDDEN, AXIS) | tl.max(states & CLEAR, AXIS)
+
+
+@triton.constexpr_function
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

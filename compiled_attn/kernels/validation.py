@@ -1,0 +1,62 @@
+"""Checks that keep a kernel inside its tensors. `flash` checks more kindly, but exported programs call the ops bare."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+
+from compiled_attn.kernels.problem import RANK, Problem, Scores, padded_shape
+from compiled_attn.variant import bounds
+from compiled_attn.variant.expression import AXES, Expr
+from compiled_attn.variant.primitives import Kind
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INT_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+KINDS = {torch.bool: Kind.BOOL} | dict.fromkeys(_INT_DTYPES, Kind.INT) | dict.fromkeys(FLOAT_DTYPES, Kind.FLOAT)
+
+
+def check_problem(problem: Problem) -> None:
+    query, key, value = problem.query, problem.key, problem.value
+    if query.dtype not in FLOAT_DTYPES or not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"query, key and value must share a float dtype, got {query.dtype}, {key.dtype}, {value.dtype}")
+    fits = (
+        3 <= len(query.shape) == len(key.shape) <= RANK
+        and query.shape[:-3] == key.shape[:-3]
+        and key.shape[:-1] == value.shape[:-1]
+        and query.shape[-1] == key.shape[-1]
+        and query.shape[-3] == problem.group_size * key.shape[-3]
+    )
+    if not fits:
+        shapes = ", ".join(str(tuple(layout.shape)) for layout in (query, key, value))
+        raise ValueError(
+            f"query, key and value must be (..., H, L, D), (..., Hkv, S, D), (..., Hkv, S, Dv), got {shapes}"
+        )
+    if not 0 <= problem.dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {problem.dropout_p}")
+    check_scores(problem.scores, {node.value for node in problem.scores.variant.loads})
+
+
+def check_scores(scores: Scores, slots: Collection[int]) -> None:
+    """Checks the sizes, the scalars, and the tensors in `slots` against the variant."""
+    if len(scores.shape) > RANK or max(scores.shape) >= bounds.MAX_SIZE:
+        raise ValueError(f"scores must have at most {RANK} dims, each below {bounds.MAX_SIZE}, got {scores.shape}")
+    if any(abs(value) >= bounds.MAX_SIZE for value in scores.ints):
+        raise ValueError(f"ints must be below {bounds.MAX_SIZE} in magnitude, got {scores.ints}")
+    for node in scores.variant.scalars:
+        if node.value >= len(scores.ints if node.kind is Kind.INT else scores.floats):
+            raise ValueError(f"the variant reads {node!r}, which was not given")
+    for node in scores.variant.loads:
+        if node.value in slots:
+            _check_load(scores, node)
+
+
+def _check_load(scores: Scores, node: Expr) -> None:
+    layout = scores.tensors[node.value] if node.value < len(scores.tensors) else None
+    if layout is None or KINDS.get(layout.dtype) is not node.kind or len(layout.shape) != len(node.args):
+        given = layout and f"{layout.dtype} of shape {tuple(layout.shape)}"
+        raise ValueError(f"tensor{node.value} must be a {node.kind.value} tensor of rank {len(node.args)}, got {given}")
+    axis_sizes = dict(zip(AXES, padded_shape(scores.shape), strict=True))
+    needed = [axis_sizes.get(index, 1) for index in node.args]
+    if 0 not in scores.shape and any(size < need for size, need in zip(layout.shape, needed, strict=True)):
+        raise ValueError(f"tensor{node.value} must have shape {tuple(needed)} or larger, got {tuple(layout.shape)}")

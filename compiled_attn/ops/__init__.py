@@ -1,0 +1,1 @@
+"""The torch.library ops: schemas, checks, fakes and autograd."""

@@ -1,0 +1,158 @@
+"""The three ops that reach the kernels. `flash` and the pass both end here; exported programs hold these schemas.
+
+A variant's tensors travel in a fixed number of optional slots, each with a gradient output of its own, because
+DTensor cannot shard a list of outputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_attn.kernels import dispatch
+from compiled_attn.kernels.dispatch import Inputs
+from compiled_attn.kernels.problem import Layout, statistic_dtype
+from compiled_attn.kernels.tile_map import tile_map_shape
+from compiled_attn.ops.forward_mode import refuse_forward_mode
+from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
+
+_OPERANDS = ", ".join(f"Tensor? tensor{slot}" for slot in range(TENSOR_SLOTS)) + ", SymInt[] ints, float[] floats"
+_INPUTS = (
+    f"Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor? tile_map, {_OPERANDS}, "
+    "float scale, float dropout_p, bool heads_inner, str variant"
+)
+_FIRST_SLOT = Inputs._fields.index("tensors")
+_TENSOR_COUNT = _FIRST_SLOT + TENSOR_SLOTS
+
+
+def in_slots(tensors: Sequence[Any]) -> list[Any]:
+    return [*tensors, *[None] * (TENSOR_SLOTS - len(tensors))]
+
+
+def flatten(inputs: Inputs) -> tuple[Any, ...]:
+    """The forward op's arguments."""
+    return (*inputs[:_FIRST_SLOT], *in_slots(inputs.tensors), *inputs[_FIRST_SLOT + 1 :])
+
+
+def _unflatten(args: Sequence[Any]) -> Inputs:
+    return Inputs._make([*args[:_FIRST_SLOT], args[_FIRST_SLOT:_TENSOR_COUNT], *args[_TENSOR_COUNT:]])
+
+
+@torch.library.custom_op(
+    "compiled_attn::tile_map",
+    mutates_args=(),
+    schema=f"({_OPERANDS}, SymInt[] shape, Device device, str variant) -> Tensor",
+)
+def tile_map(*args: Any) -> Tensor:
+    """What the variant's masks do to each block of scores of `shape`. Only the masks' slots need be filled."""
+    return dispatch.tile_map(args[:TENSOR_SLOTS], *args[TENSOR_SLOTS:])
+
+
+@tile_map.register_fake
+def _fake_tile_map(*args: Any) -> Tensor:
+    *_, shape, device, variant = args
+    return torch.empty(tile_map_shape(Variant.parse(variant), shape), dtype=torch.uint8, device=device)
+
+
+@torch.library.custom_op(
+    "compiled_attn::attention_forward",
+    mutates_args=(),
+    schema=f"({_INPUTS}) -> (Tensor out, Tensor row_max, Tensor log_sum)",
+)
+def attention_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-sum-exp is `row_max + log_sum`, kept apart because float32 would lose the second beside a fill.
+
+    `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the whole gradient.
+    """
+    refuse_forward_mode()
+    return dispatch.forward(_unflatten(args))
+
+
+@attention_forward.register_fake
+def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    refuse_forward_mode()
+    inputs = _unflatten(args)
+    query, rows = inputs.query, inputs.query.shape[:-1]
+    out = Layout.packed(query.dtype, (*rows, inputs.value.shape[-1]), inputs.heads_inner).empty(query.device)
+    row_max = query.new_empty(rows, dtype=statistic_dtype(query.dtype))
+    return out, row_max, torch.empty_like(row_max)
+
+
+@torch.library.custom_op(
+    "compiled_attn::attention_backward",
+    mutates_args=(),
+    schema=(
+        "(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor log_sum, int grad_slots, "
+        f"{_INPUTS}) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor delta, "
+        f"{', '.join(f'Tensor? grad_tensor{slot}' for slot in range(TENSOR_SLOTS))})"
+    ),
+)
+def attention_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    row_max: Tensor,
+    log_sum: Tensor,
+    grad_slots: int,
+    *args: Any,
+) -> tuple[Tensor | None, ...]:
+    """`grad_slots` has a bit for each slot that needs a gradient. `delta` is each row's dO·O, less its `grad_lse`."""
+    refuse_forward_mode()
+    slots = [slot for slot in range(TENSOR_SLOTS) if grad_slots >> slot & 1]
+    results = dispatch.backward(_unflatten(args), out, row_max, log_sum, grad_out, grad_lse, slots)
+    names = ("grad_query", "grad_key", "grad_value", "delta", *(f"grad_tensor{slot}" for slot in range(TENSOR_SLOTS)))
+    return tuple(map(results.get, names))
+
+
+@attention_backward.register_fake
+def _fake_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    row_max: Tensor,
+    log_sum: Tensor,
+    grad_slots: int,
+    *args: Any,
+) -> tuple[Tensor | None, ...]:
+    inputs = _unflatten(args)
+    return (
+        *(Layout.packed(x.dtype, x.shape, inputs.heads_inner).empty(x.device) for x in inputs[:3]),
+        log_sum.new_empty(log_sum.shape),
+        *(
+            x.new_empty(x.shape) if x is not None and grad_slots >> slot & 1 else None
+            for slot, x in enumerate(inputs.tensors)
+        ),
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_TENSOR_COUNT])
+    ctx.options = inputs[_TENSOR_COUNT:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+    out, row_max, log_sum, *tensors = ctx.saved_tensors
+    args, needs_grad = (*tensors, *ctx.options), _unflatten(ctx.needs_input_grad)
+    grad_slots = sum(1 << slot for slot, needed in enumerate(needs_grad.tensors) if needed)
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    *grads, delta = (results := attention_backward(grad_out, grad_lse, out, row_max, log_sum, grad_slots, *args))[:4]
+    grad_sinks = _sink_gradient(_unflatten(args).sinks, row_max, log_sum, delta) if needs_grad.sinks else None
+    return (*grads, grad_sinks, None, None, *results[4:], *[None] * len(ctx.options))
+
+
+def _sink_gradient(sinks: Any, row_max: Tensor, log_sum: Tensor, delta: Tensor) -> Tensor:
+    weights = (sinks[:, None] - row_max - log_sum).exp().masked_fill(log_sum == float("-inf"), 0)
+    return -(weights * delta).sum(-1).sum_to_size(sinks.shape).to(sinks.dtype)
+
+
+def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError("compiled_attn has no double backward; write this attention in plain PyTorch instead")
+
+
+attention_forward.register_autograd(_differentiate, setup_context=_save)
+attention_backward.register_autograd(_refuse_double_backward)

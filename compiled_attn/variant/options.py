@@ -1,0 +1,75 @@
+"""The variant that `flash`'s options describe."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from compiled_attn.variant.expression import AXES, HIDDEN, KEY, QUERY, SCORE, TRUE, ZERO, Expr, load, scalar
+from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.variant import Variant
+
+
+class Broadcast(NamedTuple):
+    """What the variant's structure takes from a tensor."""
+
+    dtype: torch.dtype
+    varies: tuple[bool, ...]  # per dimension: is its size other than 1?
+
+
+class Options(NamedTuple):
+    """Which options are present. Their values travel beside the variant: see `ints` and `floats` below."""
+
+    attn_mask: Broadcast | None
+    bias: Broadcast | None
+    alibi_slopes: Broadcast | None  # with two more dimensions of size 1, so that it broadcasts to the scores
+    softcap: bool
+    is_causal: bool
+    window_left: bool
+    window_right: bool
+    chunk_size: bool
+
+
+# Tensor slots hold (attn_mask, bias, alibi_slopes).
+_MASK, _BIAS, _SLOPES = range(3)
+# ints: (position of the first query, window_left, window_right, chunk_size).
+_FIRST_QUERY, _WINDOW_LEFT, _WINDOW_RIGHT, _CHUNK_SIZE = (scalar(slot, Kind.INT) for slot in range(4))
+# floats: (softcap, 1 / softcap), so that the kernels need not divide.
+_SOFTCAP, _INVERSE_SOFTCAP = (scalar(slot, Kind.FLOAT) for slot in range(2))
+
+
+@functools.cache
+def variant_for(options: Options) -> Variant:
+    i, j = QUERY + _FIRST_QUERY, KEY
+    score, visible = SCORE, TRUE
+    if options.softcap:
+        score = (score * _INVERSE_SOFTCAP).apply("tanh") * _SOFTCAP
+    if options.alibi_slopes:
+        score -= _load(_SLOPES, options.alibi_slopes) * (i - j).apply("abs").to(Kind.FLOAT)
+    if options.bias:
+        score = _add(score, _load(_BIAS, options.bias), options.bias.dtype)
+    if options.attn_mask and options.attn_mask.dtype == torch.bool:
+        visible &= _load(_MASK, options.attn_mask)
+    elif options.attn_mask:
+        score = _add(score, _load(_MASK, options.attn_mask).apply("mask"), options.attn_mask.dtype)
+    if options.is_causal:
+        visible &= j <= i
+    if options.window_left:
+        visible &= i - _WINDOW_LEFT <= j
+    if options.window_right:
+        visible &= j <= i + _WINDOW_RIGHT
+    if options.chunk_size:
+        visible &= (i // _CHUNK_SIZE).apply("eq", j // _CHUNK_SIZE)
+    return Variant.of(visible.where(score, HIDDEN))
+
+
+def _load(slot: int, tensor: Broadcast) -> Expr:
+    aligned = AXES[len(AXES) - len(tensor.varies) :]
+    indices = [axis if varies else ZERO for axis, varies in zip(aligned, tensor.varies, strict=True)]
+    return load(slot, Kind.BOOL if tensor.dtype == torch.bool else Kind.FLOAT, indices)
+
+
+def _add(score: Expr, addend: Expr, dtype: torch.dtype) -> Expr:
+    return score.apply("add_half" if dtype == torch.float16 else "add", addend)

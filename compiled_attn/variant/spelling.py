@@ -1,0 +1,155 @@
+"""An expression's three spellings: evaluated with torch, and printed as Triton or CUDA statements."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+
+from compiled_attn.variant.bounds import INT32
+from compiled_attn.variant.expression import AXES, KEY, QUERY, ZERO, Expr, walk
+from compiled_attn.variant.primitives import PRIMITIVES, Kind
+
+
+def to_float32(value: float) -> float:
+    return ctypes.c_float(value).value
+
+
+def evaluate(
+    root: Expr,
+    known: Mapping[Expr, torch.Tensor],
+    read: Callable[[Expr, list[torch.Tensor]], torch.Tensor],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> torch.Tensor:
+    """`root`, given its inputs and scalars, and `read(load, indices)`. Floats are computed in `dtype`."""
+    dtypes = {Kind.BOOL: torch.bool, Kind.INT: torch.int64, Kind.FLOAT: dtype}
+    values = dict(known)
+    for node in walk(root):
+        if node in values:
+            continue
+        args = [values[arg] for arg in node.args]
+        if node.op == "constant":
+            is_single = dtypes[node.kind] == torch.float32
+            number = to_float32(node.value) if is_single else node.value
+            value = torch.full((), number, dtype=dtypes[node.kind], device=device)
+        else:
+            value = read(node, args) if node.op == "load" else PRIMITIVES[node.op].torch(*args)
+        values[node] = value.to(dtypes[node.kind])
+    return values[root]
+
+
+class Printer(abc.ABC):
+    """Prints the body of a function of `score`, `grad`, the position `at` and the run-time `operands`."""
+
+    def body(self, root: Expr) -> list[str]:
+        names: dict[Expr, str] = {}
+        lines = []
+        for node in walk(root):
+            args = [names[arg] for arg in node.args]
+            if node.op == "constant":
+                value = self.constant(to_float32(node.value) if node.kind is Kind.FLOAT else node.value, node)
+            elif node.op == "input":
+                value = f"at.{node.value}" if node in AXES else node.value
+            elif node.op == "scalar":
+                value = f"operands.{node.kind.value}s[{node.value}]"
+            elif node.op == "load":
+                value = self.load(node, args)
+            else:
+                if any(map(is_wide, (node, *node.args))):
+                    args = [self.widen(names[arg]) if arg.kind is Kind.INT else names[arg] for arg in node.args]
+                value = self.template(node.op).format(*args)
+            names[node] = f"v{len(names)}"
+            lines.append(self.assign(names[node], value, node))
+        return [*lines, self.give(names[root])]
+
+    @abc.abstractmethod
+    def template(self, op: str) -> str: ...
+
+    @abc.abstractmethod
+    def constant(self, value: float, node: Expr) -> str: ...
+
+    @abc.abstractmethod
+    def load(self, node: Expr, indices: list[str]) -> str: ...
+
+    @abc.abstractmethod
+    def widen(self, name: str) -> str: ...
+
+    @abc.abstractmethod
+    def assign(self, name: str, value: str, node: Expr) -> str: ...
+
+    @abc.abstractmethod
+    def give(self, name: str) -> str: ...
+
+    def address(self, node: Expr, indices: list[str], tensor: str) -> str:
+        """The address of a load. A computed index is clamped, so that a wrong one stays inside the tensor."""
+        terms = [f"{tensor}.data"]
+        for dim, (index, name) in enumerate(zip(node.args, indices, strict=True)):
+            if index is not ZERO:
+                inside = name if index in AXES else f"clamp_index({name}, {tensor}.sizes[{dim}])"
+                terms.append(f"{self.widen(inside)} * {tensor}.strides[{dim}]")
+        return " + ".join(terms)
+
+
+def is_wide(node: Expr) -> bool:
+    return node.kind is Kind.INT and not node.bounds.within(INT32)
+
+
+class TritonPrinter(Printer):
+    def template(self, op: str) -> str:
+        return PRIMITIVES[op].triton
+
+    def constant(self, value: float, node: Expr) -> str:
+        return f"tl.full([], {value if math.isfinite(value) else f'float({str(value)!r})'}, {self._type(node)})"
+
+    def load(self, node: Expr, indices: list[str]) -> str:
+        tensor = f"operands.tensors[{node.value}]"
+        # Tiles overhang the last query and key. A mask, unlike a clamp, leaves the load vectorised.
+        inside = " & ".join(
+            f"({name} < {tensor}.sizes[{dim}])"
+            for dim, (index, name) in enumerate(zip(node.args, indices, strict=True))
+            if index in (QUERY, KEY)
+        )
+        value = f"tl.load({self.address(node, indices, tensor)}{f', {inside}, 0' if inside else ''})"
+        return f"{value} != 0" if node.kind is Kind.BOOL else f"{value}.to({self._type(node)})"
+
+    def widen(self, name: str) -> str:
+        return f"{name}.to(tl.int64)"
+
+    def assign(self, name: str, value: str, node: Expr) -> str:
+        return f"{name} = {value}"
+
+    def give(self, name: str) -> str:
+        return f"return {name}"
+
+    @staticmethod
+    def _type(node: Expr) -> str:
+        names = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int32", Kind.FLOAT: "tl.float32"}
+        return "tl.int64" if is_wide(node) else names[node.kind]
+
+
+class CudaPrinter(Printer):
+    """The kernel keeps `at` inside the sequences, so loads need no guard."""
+
+    def template(self, op: str) -> str:
+        return PRIMITIVES[op].cuda
+
+    def constant(self, value: float, node: Expr) -> str:
+        if node.kind is not Kind.FLOAT:
+            return f"i64({int(value) % 2**64}ull)" if is_wide(node) else str(int(value))
+        return f"{value!r}f" if math.isfinite(value) else {"inf": "INF", "-inf": "-INF", "nan": "INF - INF"}[str(value)]
+
+    def load(self, node: Expr, indices: list[str]) -> str:
+        return f"read({self.address(node, indices, f'operands.tensor{node.value}')})"
+
+    def widen(self, name: str) -> str:
+        return f"i64({name})"
+
+    def assign(self, name: str, value: str, node: Expr) -> str:
+        return f"const {'i64' if is_wide(node) else node.kind.value} {name} = {value};"
+
+    def give(self, name: str) -> str:
+        return f"return {name};"

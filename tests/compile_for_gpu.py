@@ -1,0 +1,85 @@
+"""Compiles kernels for a GPU that need not be there, and prints a line of JSON about each.
+
+    python compile_for_gpu.py KERNEL ARCH DTYPE HEAD_DIM CASE [CASE ...]
+
+It is a script because the tests' own process has Triton interpreting.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+
+from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.dispatch import describe_forward
+from compiled_attn.kernels.plan import plan
+from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores
+from compiled_attn.kernels.triton import describe
+from compiled_attn.variant.options import Broadcast, Options, variant_for
+
+SHARED_MEMORY = {"sm80": 166912, "sm86": 101376, "sm90": 232448, "gfx942": 65536}
+LENGTH = 4096
+
+
+def problem_for(case, arch, dtype, dim):
+    """`case` joins features with "+"."""
+    features = case.split("+")
+    mask = Layout.packed(dtype if "fill" in features else torch.bool, (2, 1, LENGTH, LENGTH))
+    tensors = (
+        mask if {"mask", "fill"} & set(features) else None,
+        Layout.packed(dtype, (1, 8, LENGTH, LENGTH)) if "bias" in features else None,
+        Layout.packed(torch.float32, (8, 1, 1)) if "alibi" in features else None,
+    )
+    described = [x and Broadcast(x.dtype, tuple(size != 1 for size in x.shape)) for x in tensors]
+    switches = [name in features for name in ("softcap", "causal", "window", "window", "chunks")]
+    device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
+    variant = variant_for(Options(*described, *switches))
+    scores = Scores(variant, (2, 8, LENGTH, LENGTH), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
+    layout = Layout.packed(dtype, (2, 8, LENGTH, dim))
+    return Problem(
+        scores, layout, layout, layout, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False
+    )
+
+
+def programs_for(problem, kernel):
+    found = plan(problem, kernel)
+    yield describe_forward(problem, found)
+    if kernel == "triton":
+        slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot])
+        yield describe.backward(BackwardProblem(problem, problem.out, problem.out, False, slots), found.triton)
+        if problem.scores.variant.masking:
+            yield describe.tile_map(problem.scores)
+
+
+def report(launch, device):
+    binary = launch.kernel.compile(launch.args, device)
+    if hasattr(binary, "log"):
+        name, cubin, shared, log = launch.kernel.name, binary.cubin, launch.kernel.shared_memory, binary.log
+    else:
+        name, cubin, shared, log = binary.name, binary.asm.get("cubin"), binary.metadata.shared, ""
+    usage = {}
+    if cubin:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(cubin)
+            file.flush()
+            text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = {key.lower(): int(re.search(rf"{key}:(\d+)", text)[1]) for key in ("REG", "STACK")}
+    return {
+        "name": name,
+        "shared": shared,
+        "limit": device.shared_memory,
+        "warnings": re.findall(r"\(C\d+\).*", log),
+        **usage,
+    }
+
+
+if __name__ == "__main__":
+    kernel, arch, dtype, dim, *cases = sys.argv[1:]
+    for case in cases:
+        for program in programs_for(problem_for(case, arch, getattr(torch, dtype), int(dim)), kernel):
+            for launch in program.launches:
+                print(json.dumps({"case": case, **report(launch, program.device)}), flush=True)

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(COMPILED_ATTN_CHECK="1", COMPILED_ATTN_FUSE="always")
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_buffers(monkeypatch):
+    """Outputs and scratch start as NaN, or as a large integer, so that an element nobody wrote shows."""
+    from compiled_attn.kernels.problem import Layout
+
+    def poisoned(layout, device, empty=Layout.empty):
+        tensor = empty(layout, device)
+        if type(tensor) is torch.Tensor and torch._guards.detect_fake_mode() is None:
+            tensor.fill_(float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2)
+        return tensor
+
+    monkeypatch.setattr(Layout, "empty", poisoned)
+
+
+@pytest.fixture(
+    params=[
+        "reference-cpu-float32",
+        "reference-cpu-bfloat16",
+        "triton-cpu-float32",
+        "triton-cpu-float16",
+        *(
+            pytest.param(name, marks=pytest.mark.gpu)
+            for name in ("triton-cuda-float32", "triton-cuda-float16", "hopper-cuda-bfloat16")
+        ),
+    ]
+)
+def backend(request):
+    """A kernel, forced for the test, with a device and dtype that it takes."""
+    from support import Backend
+
+    with Backend.named(request.param).forced() as chosen:
+        yield chosen
