@@ -45,7 +45,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor that copies boxes of rows × columns into swizzled shared memory."""
+    """A TMA descriptor that copies boxes of `rows` by `columns` into swizzled shared memory."""
 
     tensor: str
     layout: Layout

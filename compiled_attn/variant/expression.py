@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from compiled_attn.variant import bounds
 from compiled_attn.variant.primitives import FILL, PRIMITIVES, Kind
@@ -30,7 +30,7 @@ class Expr:
     bounds: bounds.Bounds
     sources: frozenset[Expr]  # the inputs, scalars and loads that this depends on
 
-    _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Expr]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     def __new__(cls, op: str, kind: Kind, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:

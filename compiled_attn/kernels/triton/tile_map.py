@@ -22,13 +22,13 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
     if spec.kept is not None:
         searched = tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
         while (searched * spec.keys < sizes.keys) & (tl.min(keeps_a_key.to(tl.int32)) == 0):
-            at = Position(head.outer, head.batch, head.head, i, searched * spec.keys + tl.arange(0, spec.keys)[None, :])
+            at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + searched * spec.keys)
             kept = is_inside(at, sizes) & spec.kept(None, None, at, operands)
             keeps_a_key |= tl.max(kept.to(tl.int32), 1, keep_dims=True) > 0
             searched += 1
 
     for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
-        at = Position(head.outer, head.batch, head.head, i, chunk * spec.keys + tl.arange(0, spec.keys)[None, :])
+        at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + chunk * spec.keys)
         inside = is_inside(at, sizes)
         hidden = ~inside | spec.hidden(None, None, at, operands)
         if spec.filled is not None:
@@ -36,7 +36,7 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
         clear = (inside & spec.clear(None, None, at, operands)) | (at.i >= sizes.queries) | (at.j >= sizes.keys)
         votes = tl.where(hidden, 0, CLEAR) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
         state = _union(_union(votes.reshape(BLOCK, spec.keys // BLOCK, BLOCK), 2), 0)
-        column = chunk * (spec.keys // BLOCK) + tl.arange(0, spec.keys // BLOCK)
+        column = tl.arange(0, spec.keys // BLOCK) + chunk * (spec.keys // BLOCK)
         state = tl.where(state & CLEAR == 0, HIDDEN, state)
         tl.store(row_address(states, head, row) + column, state, column * BLOCK < sizes.keys)
 
@@ -51,7 +51,7 @@ def triton_tile_lists(states: Matrix, lists: Matrix, sizes: Sizes, spec: tl.cons
     count = 0
     for part in tl.static_range(2):
         for chunk in range(tl.cdiv(length, spec.step * spec.chunk)):
-            tile = chunk * spec.chunk + tl.arange(0, spec.chunk)
+            tile = tl.arange(0, spec.chunk) + chunk * spec.chunk
             if spec.by_key:
                 state = _tile_states(states, head, tile * spec.step, own * spec.own, sizes, spec.step, spec.own)
             else:
