@@ -45,8 +45,6 @@ def infer_bounds(op: str, args: Sequence[Bounds]) -> Bounds:
         values = [0, *args[1]]
     elif op == "where":
         values = [*args[1], *args[2]]
-    elif op == "to_int":
-        values = [0, 1]
     else:
         return INT64
     bounds = Bounds(min(values), max(values))

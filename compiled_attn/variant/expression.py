@@ -71,7 +71,11 @@ class Expr:
     def to(self, kind: Kind) -> Expr:
         if kind is self.kind:
             return self
-        return ~self.apply("eq", 0) if kind is Kind.BOOL else self.apply(f"to_{kind.value}")
+        if self.kind is Kind.BOOL:
+            return self.where(constant(1, kind), constant(0, kind))
+        if kind is Kind.INT:
+            raise TypeError("a float cannot be converted to an int")
+        return ~self.apply("eq", 0) if kind is Kind.BOOL else self.apply("to_float")
 
     def __add__(self, other: Operand) -> Expr:
         return self.apply("add", other)
@@ -189,13 +193,27 @@ def _simplify(op: str, a: Expr, *others: Expr) -> Expr | None:
             return constant(always, Kind.BOOL)
     if op == "not":
         return _negation(a)
+    if PRIMITIVES[op].fold and len(varying := [arg for arg in (a, *others) if not arg.is_constant()]) == 1:
+        choice = varying[0]
+        if is_choice(choice):  # so that `(1 - keep) * fill` and `tril(ones) == 0` show as the masks they are
+            outcomes = ([outcome if arg is choice else arg for arg in (a, *others)] for outcome in choice.args[1:])
+            return choice.args[0].where(*(apply(op, *args) for args in outcomes))
     if op == "where":
         if_true, if_false = others
         if a.is_constant() or if_true is if_false:
             return if_true if a is TRUE else if_false
         if if_true.is_fill() and not if_false.is_fill():
             return (~a).where(if_false, if_true)
+        if if_true.kind is Kind.BOOL and if_false.is_constant():
+            return ~a | if_true if if_false.value else a & if_true
+        if if_true.kind is Kind.BOOL and if_true.is_constant():
+            return a | if_false if if_true.value else ~a & if_false
     return None
+
+
+def is_choice(node: Expr) -> bool:
+    """Whether `node` selects one of two constants."""
+    return node.op == "where" and node.args[1].is_constant() and node.args[2].is_constant()
 
 
 def _negation(condition: Expr) -> Expr | None:

@@ -89,9 +89,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "not": Primitive({(_B,): _B}, torch.logical_not, "{0} == 0", "!{0}", fold=operator.not_),
     "where": Primitive({(_B, kind, kind): kind for kind in Kind}, torch.where, "tl.where({0}, {1}, {2})",
                        "{0} ? {1} : {2}", lambda g, y, c, a, b: (None, c.where(g, 0.0), c.where(0.0, g))),
-    "to_int": Primitive({(_B,): _I}, torch.Tensor.long, "{0}.to(tl.int32)", "int({0})", fold=int),
     # The torch spelling widens this to the float type in use.
-    "to_float": Primitive({(_B,): _F, (_I,): _F}, torch.Tensor.clone, "{0}.to(tl.float32)", "float({0})", fold=float),
+    "to_float": Primitive({(_I,): _F}, torch.Tensor.clone, "{0}.to(tl.float32)", "float({0})", fold=float),
 
     # Identity. Marks an addend as a mask, mostly zeros and fills, so that it earns a tile map.
     "mask": Primitive(_FLOAT, lambda a: a, "{0}", "{0}", lambda g, y, a: (g,), lambda a: a),

@@ -1,0 +1,164 @@
+"""The graph as values that never change, although its nodes write to tensors in place."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import functools
+from collections.abc import Collection, Container
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from compiled_attn.lowering.decline import Decline
+from compiled_attn.lowering.read import Call, example_of, is_plain_tensor, name_of, read_node, written_by
+from compiled_attn.lowering.sizes import Shape, as_shape
+
+# Ops that take only the shape, dtype or device from one of their arguments.
+_TEMPLATES = dict.fromkeys(("view_as", "reshape_as", "expand_as", "type_as", "to"), "other") | dict.fromkeys(
+    ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"), "self"
+)
+_SIZE_QUERIES = ("size", "sym_size", "numel", "sym_numel", "dim")
+# These change the traced example itself, which then misdescribes the tensor's earlier uses.
+_RESHAPES_IN_PLACE = (
+    *("transpose_", "t_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
+    *("as_strided_", "resize_", "resize_as_", "set_", "detach_"),
+)
+
+
+class Value:
+    """What a tensor holds just after the node at position `time`. A step inside a node has no `node` of its own."""
+
+    def __init__(self, flow: Dataflow, node: Node | None, time: int, call: Call | None = None) -> None:
+        self.flow, self.node, self.time, self._given_call = flow, node, time, call
+        self.example: torch.Tensor = call.result if call else example_of(flow.nodes[time])
+        self.shape: Shape = as_shape(self.example.shape)
+        self.dtype = self.example.dtype
+        self.next_step: Value | None = None
+
+    @functools.cached_property
+    def call(self) -> Call:
+        return self._given_call or read_node(self.flow.nodes[self.time], self.flow.known_ops)
+
+    @property
+    def op(self) -> str:
+        return self.call.op
+
+    @functools.cached_property
+    def args(self) -> dict[str, Any]:
+        """The call's arguments, with a Value for each tensor whose elements it reads."""
+
+        def resolve(arg: Any) -> Any:
+            if isinstance(arg, Call):
+                step = Value(self.flow, None, self.time, arg)
+                step.next_step = self
+                return step
+            return self.flow.contents(arg, self.time) if isinstance(arg, Node) else arg
+
+        read = {name: arg for name, arg in self.call.args.items() if name != _TEMPLATES.get(self.op)}
+        return {name: map_aggregate(arg, resolve) for name, arg in read.items()}
+
+    @property
+    def inputs(self) -> list[Value]:
+        args = (arg if isinstance(arg, list | tuple) else [arg] for arg in self.args.values())
+        return [item for arg in args for item in arg if isinstance(item, Value)]
+
+    def seal(self) -> None:
+        """Makes this opaque, because what computed it is about to be erased."""
+        self.call, self.args = Call("", {}, self.example), {}
+
+
+class Dataflow:
+    """A view of the graph as it was when this was made. Nodes are read on demand."""
+
+    def __init__(self, graph: Graph, known_ops: Container[str]) -> None:
+        self.nodes, self.known_ops = list(graph.nodes), known_ops
+        self.positions = {node: position for position, node in enumerate(self.nodes)}
+        self.names = set(map(name_of, self.nodes))
+        self._values: dict[tuple[Node, int], Value] = {}
+        self._aliases: dict[StorageWeakRef, list[Node]] = collections.defaultdict(list)
+        self._writes: dict[StorageWeakRef, list[int]] = collections.defaultdict(list)
+        self._grad_modes: list[tuple[bool, int]] = []
+        enabled, inference_depth = torch.is_grad_enabled(), 0
+        for position, node in enumerate(self.nodes):
+            for storage in _storages(node):
+                self._aliases[storage].append(node)
+            for storage in {storage for written in written_by(node) for storage in _storages(written)}:
+                self._writes[storage].append(position)
+            enabled = bool(node.args[0]) if name_of(node) == "_set_grad_enabled" else enabled
+            inference_depth += {"_enter_inference_mode": 1, "_exit_inference_mode": -1}.get(name_of(node), 0)
+            self._grad_modes.append((enabled, inference_depth))
+
+    def result(self, node: Node) -> Value:
+        return self.contents(node, self.positions[node] + 1)
+
+    def contents(self, node: Node, before: int) -> Value:
+        """What `node`'s tensor holds when the node at position `before` runs."""
+        example = example_of(node)
+        if not is_plain_tensor(example):
+            raise Decline("it runs inside a function transform, or on a tensor subclass")
+        writes = self._writes[StorageWeakRef(example.untyped_storage())]
+        if any(name_of(self.nodes[write]) in _RESHAPES_IN_PLACE for write in writes):
+            raise Decline("a tensor's shape is changed in place")
+        time = max([self.positions[node], *writes[: bisect.bisect_left(writes, before)]])
+        if example_of(self.nodes[time]) is example:  # its maker, or an in-place op that returns it
+            node = self.nodes[time]
+        if (node, time) not in self._values:
+            unreadable = None if node is self.nodes[time] else Call("", {}, example)
+            self._values[node, time] = Value(self, node, time, unreadable)
+        return self._values[node, time]
+
+    def next_write(self, value: Value) -> int | None:
+        """The position of the node that overwrites `value`."""
+        writes = self._writes[StorageWeakRef(value.example.untyped_storage())]
+        return next((write for write in writes if write > value.time), None)
+
+    def grad_mode(self, time: int) -> tuple[bool, int]:
+        return self._grad_modes[time]
+
+    def can_move(self, value: Value, time: int) -> bool:
+        """Whether autograd would treat `value`'s op the same at another position."""
+        is_differentiated = any(source.example.requires_grad for source in value.inputs)
+        return not is_differentiated or self.grad_mode(value.time) == self.grad_mode(time)
+
+    def only_reader(self, value: Value) -> Value | None:
+        """The value computed from `value`, if there is just one."""
+        if value.node is None:
+            return value.next_step
+        readers = self._readers(value.node)
+        if len(readers) != 1 or not is_plain_tensor(example_of(readers[0])):
+            return None
+        steps = [self.result(readers[0])]
+        while steps and value not in steps[0].inputs:
+            steps = [*steps[1:], *(step for step in steps[0].inputs if step.node is None)]
+        return steps[0] if steps else None
+
+    def escapes(self, values: Collection[Value], last: Value) -> bool:
+        """Whether anything but `last` and `values` themselves can see `values`."""
+        inside = {self.nodes[value.time] for value in values}
+        aliases = {alias for node in inside for storage in _storages(node) for alias in self._aliases[storage]}
+        readers = {reader for node in inside for reader in self._readers(node)}
+        return not aliases | readers <= inside | {self.nodes[last.time]}
+
+    def _readers(self, node: Node) -> list[Node]:
+        return [user for user in node.users if user in self.positions and not self._ignores_elements(user, node)]
+
+    def _ignores_elements(self, user: Node, node: Node) -> bool:
+        if name_of(user) in _SIZE_QUERIES or (user.target is getattr and user.args[1] == "shape"):
+            return True
+        if name_of(user) not in _TEMPLATES or not is_plain_tensor(example_of(user)):
+            return False
+        call = self.result(user).call
+        return bool(call.op) and all(
+            arg is not node for name, arg in call.args.items() if name != _TEMPLATES.get(call.op)
+        )
+
+
+def _storages(node: Node) -> list[StorageWeakRef]:
+    example = example_of(node)
+    leaves = tree_leaves(example) if isinstance(example, list | tuple) else [example]
+    return [StorageWeakRef(leaf.untyped_storage()) for leaf in leaves if is_plain_tensor(leaf)]

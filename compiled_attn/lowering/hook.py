@@ -1,0 +1,102 @@
+"""Installs the pass in Inductor, switches it on and off, and tells the compile caches what it is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.virtualized import V
+from torch.fx import Graph
+
+from compiled_attn import settings
+from compiled_attn.lowering.fuse import fuse_attention
+
+# The only hook that runs before autograd, so that training gets the op's own backward.
+_HOOK = "pre_grad_custom_pass"
+
+_switch: bool | None = None  # None until `enable` or `disable` overrides the environment
+
+
+def enable() -> contextlib.AbstractContextManager[Any]:
+    """Fuses attention in whatever `torch.compile` compiles from now on. Importing the package does this.
+
+    As a context manager, it restores the earlier state at the end of the block. Code that is already compiled stays as
+    it is until `torch.compiler.reset()`, and a model compiles at its first call.
+    """
+    install()
+    return _switch_to(True)
+
+
+def disable() -> contextlib.AbstractContextManager[Any]:
+    """The opposite of `enable`. Direct calls of `flash` are not affected."""
+    return _switch_to(False)
+
+
+def install() -> None:
+    """Puts the pass behind any that the user has set."""
+    current = getattr(config, _HOOK)
+    passes = [] if current is None else list(current) if isinstance(current, list | tuple) else [current]
+    if not any(isinstance(each, FusionPass) for each in passes):
+        fusion = FusionPass(passes)
+        setattr(config, _HOOK, fusion)
+        config._config[_HOOK].default = fusion  # type: ignore[attr-defined]  # some versions assign per thread
+
+
+def _switch_to(state: bool | None) -> contextlib.ExitStack:
+    global _switch
+    restore = contextlib.ExitStack()
+    restore.callback(_switch_to, _switch)
+    _switch = state
+    return restore
+
+
+def _is_active() -> bool:
+    is_on = settings.fuse_mode() != "0" if _switch is None else _switch
+    # A package made by AOTInductor runs without Python, where our ops do not exist.
+    return is_on and V.aot_compilation is not True
+
+
+class FusionPass(CustomGraphPass):
+    def __init__(self, earlier: Sequence[Callable[[Graph], None]]) -> None:
+        self.earlier = earlier
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self.earlier:
+            each(graph)
+        if _is_active():
+            fuse_attention(graph)
+
+    def uuid(self) -> Any:
+        """None, which makes torch run the passes before it consults a cache, if one of the user's has no identity."""
+        theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
+        return (self._identity(), *theirs) if all(theirs) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # torch 2.11 keys its caches by the pickled pass.
+        return _unpickled, (self._identity(),)
+
+    def __deepcopy__(self, memo: Any) -> FusionPass:
+        return self
+
+    @staticmethod
+    def _identity() -> str:
+        return f"{_source_hash()} {_is_active()} {settings.fuse_mode()}"
+
+
+def _unpickled(identity: str) -> FusionPass:
+    return FusionPass(())
+
+
+@functools.cache
+def _source_hash() -> str:
+    """Of the whole package, since cached graphs also hold the ops' fakes and autograd formulas."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,160 @@
+"""Reads a node as ATen calls, whichever of Python's many spellings it has, by running it on fake tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node, map_arg
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from compiled_attn.lowering.decline import Decline
+from compiled_attn.lowering.sizes import SYMBOLIC, as_number
+
+_IN_PLACE_OPERATORS = {"setitem", "delitem"} | {
+    f"i{name}"
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+}
+# Autocast may have reconciled these ops' operands, in which case running them again would fail.
+_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    op: str  # without overload, dunder or in-place suffix; empty if the node cannot be read
+    args: dict[str, Any]  # by the schema's names; a tensor is the Node or the Call that gave it
+    result: torch.Tensor
+    overload: Any = None
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_plain_tensor(example: Any) -> bool:
+    """Subclasses, and tensors inside `vmap` or `grad`, have rules of their own."""
+    return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
+
+
+def name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").split(".")[0]
+
+
+def read_node(node: Node, known_ops: Container[str]) -> Call:
+    """The call that gives the node's result. A node that makes any call outside `known_ops` is not read."""
+    result = example_of(node)
+    if node.target is torch.tensor and node.args and isinstance(node.args[0], int | float):
+        return Call("full", {"fill_value": node.args[0]}, result)
+    if is_plain_tensor(result) and _is_torch_call(node):
+        with contextlib.suppress(Exception):  # whatever goes wrong, the node's result can still be used as it is
+            return _Recorder(node, known_ops).replay()
+    return Call("", {}, result)
+
+
+def written_by(node: Node) -> list[Node]:
+    """The inputs that `node` may write to."""
+    if not node.op.startswith("call"):
+        return []
+    if not _is_torch_call(node):
+        return node.all_input_nodes
+    if (schemas := _schemas(node.target)) is not None:
+        if not any(schema.is_mutable for schema in schemas):
+            return []
+        if node.target.__module__ != "torch._ops.aten":
+            return node.all_input_nodes
+    written = node.kwargs.get("out")
+    if _is_in_place(node):
+        written = node.args[0] if node.args else node.kwargs
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+
+
+def _schemas(target: Any) -> list[torch.FunctionSchema] | None:
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return list(target._schemas.values())
+    return [target._schema] if isinstance(target, torch._ops.OpOverload) else None
+
+
+def _is_torch_call(node: Node) -> bool:
+    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+        return node.op == "call_method"
+    owner = getattr(node.target, "__objclass__", node.target)
+    module = getattr(owner, "__module__", None) or ""
+    return node.target is getattr or module.split(".")[0] in ("torch", "_operator", "math")
+
+
+def _is_in_place(node: Node) -> bool:
+    name = name_of(node)
+    if name.strip("_") in _IN_PLACE_OPERATORS:
+        return True
+    if name.endswith("_") and not name.endswith("__"):
+        return getattr(operator, name, None) is not node.target  # not `and_` or `or_`
+    if inspect.isfunction(node.target) and "inplace" in (signature := inspect.signature(node.target)).parameters:
+        return bool(signature.bind(*node.args, **node.kwargs).arguments.get("inplace"))
+    return False
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, node: Node, known_ops: Container[str]) -> None:
+        super().__init__()
+        self.node, self.known_ops, self.result = node, known_ops, example_of(node)
+        self.origins: dict[torch.Tensor, Node | Call] = {}
+
+    def replay(self) -> Call:
+        fake_mode = self.result.fake_mode
+        no_guards = fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else contextlib.nullcontext()
+        # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
+        with fake_mode, no_guards, torch.inference_mode(), torch._C._DisableAutocast():
+            args, kwargs = map_arg((self.node.args, self.node.kwargs), self._stand_in)
+            target: Any = self.node.target
+            with self:
+                result = (
+                    getattr(args[0], target)(*args[1:], **kwargs)
+                    if isinstance(target, str)
+                    else target(*args, **kwargs)
+                )
+        if result.ndim != self.result.ndim:
+            raise Decline("its shape is changed in place")
+        origin = self.origins[result]
+        call = origin if isinstance(origin, Call) else Call("alias", {"self": origin}, result)
+        return dataclasses.replace(call, result=self.result)  # under autocast, only this has the right dtype
+
+    def _stand_in(self, node: Node) -> Any:
+        example = example_of(node)
+        if isinstance(example, (*SYMBOLIC, torch.Size, int, float)):
+            return example
+        if not is_plain_tensor(example):
+            raise Decline("an argument is no plain tensor")
+        fresh = torch.empty(example.shape, dtype=example.dtype, device=example.device)
+        self.origins[fresh] = node
+        return fresh
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        op = func._opname.strip("_")
+        op = op[1:] if op in _IN_PLACE_OPERATORS else op
+        if func.namespace != "aten" or op not in self.known_ops or any(p.is_out for p in func._schema.arguments):
+            raise Decline(f"{op} is not known")
+        named = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
+        named |= dict(zip(named, args, strict=False)) | kwargs
+        named = {name: map_aggregate(arg, self._describe) for name, arg in named.items()}
+        if op in _PRODUCTS:
+            result = torch.empty(self.result.shape, dtype=self.result.dtype, device=self.result.device)
+        else:
+            result = func(*args, **kwargs)
+        self.origins[result] = Call(op, named, result, func)
+        return result
+
+    def _describe(self, arg: Any) -> Any:
+        if isinstance(arg, torch.SymBool | complex):
+            raise Decline("an argument is no real number")
+        return self.origins[arg] if isinstance(arg, torch.Tensor) else as_number(arg)

@@ -1,0 +1,161 @@
+"""Replaces matched sites with calls of our ops."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from compiled_attn.kernels.dispatch import Inputs
+from compiled_attn.lowering.coordinates import FEATURE, arrange, digits_of
+from compiled_attn.lowering.dataflow import Dataflow, Value
+from compiled_attn.lowering.decline import Decline
+from compiled_attn.lowering.emit import Emitter
+from compiled_attn.lowering.match import Site
+from compiled_attn.lowering.operands import Operand
+from compiled_attn.lowering.read import written_by
+from compiled_attn.lowering.sizes import Number, as_shape, estimate
+from compiled_attn.ops import core, snapshot  # noqa: F401 (registers the op)
+from compiled_attn.ops.composite import SEED_RANGE
+from compiled_attn.variant.expression import HEAD, KEY, QUERY
+
+aten, ours = torch.ops.aten, torch.ops.compiled_attn
+
+
+class Rewriter:
+    """`prepare` only adds nodes that nothing uses yet, so until `commit` the graph can be put back as it was."""
+
+    def __init__(self, graph: Graph, flow: Dataflow) -> None:
+        self.graph, self.flow, self.emit = graph, flow, Emitter(graph, flow)
+        self.prepared: list[tuple[Site, Node]] = []
+        self._shared: dict[Hashable, Node] = {}  # operands and tile maps, made once for all layers
+
+    def prepare(self, site: Site) -> None:
+        node_count, shared = len(self.emit.added), dict(self._shared)
+        try:
+            self.emit.position = site.output.time
+            self.prepared.append((site, self._attention(site)))
+        except Decline:
+            self.emit.undo(node_count)
+            self._shared = shared
+            raise
+        site.result.value.seal()
+
+    def abandon(self) -> None:
+        self.emit.undo()
+
+    def commit(self) -> None:
+        obsolete: set[Node] = set()
+        for site, result in self.prepared:
+            self.flow.nodes[site.result.value.time].replace_all_uses_with(result, propagate_meta=True)
+            # A query of its size can keep a node in the graph for now. If that were dropout, it would stay for good.
+            if site.dropout and site.dropout.node:
+                site.dropout.node.replace_all_uses_with(site.dropout.node.all_input_nodes[0])
+            obsolete |= {value.node for value in site.replaced if value.node}
+            obsolete |= {value.node for value in site.followed if value.node and not written_by(value.node)}
+        for node in reversed(self.flow.nodes):
+            if node in obsolete and not node.users:
+                self.graph.erase_node(node)
+
+    def _attention(self, site: Site) -> Node:
+        emit, device = self.emit, site.output.example.device
+        query, key, value = (self._tensor(operand, site, site.dtype) for operand in (site.query, site.key, site.value))
+        tensors = [self._variant_tensor(operand, site) for operand in site.operands.tensors]
+        ints, floats = emit.numbers(site.operands.ints), emit.numbers(site.operands.floats)
+        dropout_p = site.dropout.args["p"] if site.dropout else 0.0
+        seed = emit.call(aten.randint.default, SEED_RANGE, [], device=device) if dropout_p else None
+        tile_map = self._tile_map(site, tensors, ints, floats)
+        options = emit.number(site.scale), dropout_p, _has_heads_inner(site), site.variant.text
+        inputs = Inputs._make((query, key, value, None, seed, tile_map, tensors, ints, floats, *options))
+        out = emit.call(operator.getitem, emit.call(ours.attention_forward.default, *core.flatten(inputs)), 0)
+        return self._as_eager(emit.cast(out, site.dtype, site.output.dtype), site)
+
+    def _once(self, key: Hashable, make: Callable[[], Node]) -> Node:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def _variant_tensor(self, operand: Operand | Number, site: Site) -> Node:
+        if isinstance(operand, Operand):
+            return self._tensor(operand, site, operand.value.dtype)
+        options = {"dtype": torch.promote_types(site.dtype, torch.float32), "device": site.output.example.device}
+        return self.emit.call(aten.scalar_tensor.default, self.emit.number(operand), **options)
+
+    def _tensor(self, operand: Operand, site: Site, dtype: torch.dtype) -> Node:
+        value, held, device = operand.value, self._held(operand.value, site), site.output.example.device
+
+        def make() -> Node:
+            node = self.emit.cast(held, value.dtype, dtype)
+            if value.example.device != device:
+                node = self.emit.call(aten._to_copy.default, node, device=device)
+            if operand.arrangement:
+                node = self.emit.arrange(node, value.shape, operand.arrangement)
+            return self.emit.call(aten.contiguous.default, node) if operand.is_packed else node
+
+        return self._once((operand, held, dtype, device, self.flow.grad_mode(site.output.time)), make)
+
+    def _held(self, value: Value, site: Site) -> Node:
+        """A node that still holds `value` when the forward runs, and the backward if there is one."""
+        assert value.node is not None
+        write, now = self.flow.next_write(value), site.output.time
+        if write is None or (write > now and not site.output.example.requires_grad):
+            return value.node
+        self.emit.position = min(write, now)
+        mode = self.flow.grad_mode(self.emit.position)
+        if value.example.requires_grad and mode != self.flow.grad_mode(now):
+            raise Decline("an operand is overwritten while gradients are off")
+        copy = self._once((value, mode), lambda: self.emit.call(ours.snapshot.default, value.node))
+        self.emit.position = now
+        return copy
+
+    def _tile_map(self, site: Site, tensors: list[Node], ints: list[Any], floats: list[Any]) -> Node | None:
+        variant, operands, device = site.variant, site.operands, site.output.example.device
+        if variant.masking is None:
+            return None
+        masks = {slot: tensors[slot] for slot in sorted(variant.mask_slots)}
+
+        def make() -> Node:
+            slots: list[Node | None] = [None] * len(tensors)
+            for slot, node in masks.items():
+                slots[slot] = self.emit.call(aten.detach.default, node)
+            shape = self.emit.numbers(site.axes.values())
+            return self.emit.call(
+                ours.tile_map.default, *core.in_slots(slots), ints, floats, shape, device, variant.text
+            )
+
+        contents = tuple((operands.tensors[slot], node) for slot, node in masks.items())
+        return self._once(
+            (variant, contents, *map(tuple, (operands.ints, operands.floats, site.axes.values())), device), make
+        )
+
+    def _as_eager(self, out: Node, site: Site) -> Node:
+        """Gives the op's result eager's shape and strides, in a tensor that the graph is free to overwrite."""
+        emit, (result, coordinates), stride_order = self.emit, site.result, _stride_order(site.result.value)
+        assert site.value.arrangement is not None
+        axes = {axis: size for axis, size in site.axes.items() if axis is not KEY}
+        axes[FEATURE] = site.value.arrangement.merged[-1]
+        split, order, _, parts, merged = arrange(tuple(coordinates[dim] for dim in stride_order), axes)
+        out = emit.permute(emit.reshape(out, merged, parts), _inverse(order))
+        out = emit.call(aten.clone.default, out, memory_format=torch.contiguous_format)
+        out = emit.reshape(out, split, tuple(result.shape[dim] for dim in stride_order))
+        return emit.permute(out, _inverse(stride_order))
+
+
+def _stride_order(value: Value) -> list[int]:
+    """The dimensions, outermost first."""
+    strides = [estimate(stride, [value.example]) for stride in as_shape(value.example.stride())]
+    spread = iter(sorted((dim for dim, size in enumerate(value.shape) if size != 1), key=lambda dim: -strides[dim]))
+    return [dim if size == 1 else next(spread) for dim, size in enumerate(value.shape)]
+
+
+def _has_heads_inner(site: Site) -> bool:
+    result, coordinates = site.result
+    axes = [digit.source for digit in digits_of(coordinates[dim] for dim in _stride_order(result))]
+    return HEAD in axes and QUERY in axes and axes.index(QUERY) < axes.index(HEAD)
+
+
+def _inverse(order: Any) -> list[int]:
+    return [order.index(position) for position in range(len(order))]

@@ -1,0 +1,47 @@
+"""Sizes as sympy expressions. Unlike a SymInt, these can be hashed and compared without adding a guard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+
+Size: TypeAlias = sympy.Expr
+Shape: TypeAlias = tuple[Size, ...]
+# An op's scalar argument: a Python number if it is known now, and an expression otherwise.
+Number: TypeAlias = bool | int | float | sympy.Expr
+
+ONE = sympy.S.One
+SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+
+def as_shape(sizes: Iterable[Any]) -> Shape:
+    return tuple(size.node.expr if isinstance(size, SYMBOLIC) else sympy.Integer(size) for size in sizes)
+
+
+def as_number(value: Any) -> Number:
+    value = value.node.expr if isinstance(value, SYMBOLIC) else value
+    if isinstance(value, sympy.Expr) and value.is_number:
+        return int(value) if value.is_integer else float(value)
+    return value
+
+
+def quotient(dividend: Size, divisor: Size) -> Size | None:
+    """The exact quotient, if it is a whole number for every value of the symbols."""
+    ratio = dividend / divisor
+    if not (ratio.is_integer or ratio.is_number):
+        ratio = sympy.cancel(ratio)
+    return ratio if ratio.is_integer else None
+
+
+def same(a: Size, b: Size) -> bool:
+    return a == b or sympy.expand(a - b) == 0
+
+
+def estimate(size: Size, tensors: Iterable[torch.Tensor] = ()) -> int:
+    """A typical value of `size`: the one that `tensors` were traced with, or else a small one."""
+    traced = [dim.node for tensor in tensors for dim in tensor.shape if isinstance(dim, torch.SymInt)]
+    size = size.xreplace({dim.expr: sympy.Integer(dim.hint) for dim in traced if dim.hint is not None})
+    return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(64))))
