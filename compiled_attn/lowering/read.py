@@ -101,6 +101,10 @@ def _is_in_place(node: Node) -> bool:
     return False
 
 
+def _is_new(origin: Node | Call) -> bool:
+    return isinstance(origin, Call) and "pin_memory" in origin.args and "non_blocking" not in origin.args
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, node: Node, known_ops: Container[str]) -> None:
         super().__init__()
@@ -141,6 +145,9 @@ class _Recorder(TorchDispatchMode):
         if func.namespace == "prim":
             return func(*args, **kwargs)
         op = func._opname.strip("_")
+        if op == "detach" and _is_new(origin := self.origins[args[0]]):  # torch's own step after a factory
+            self.origins[result := func(*args)] = origin
+            return result
         op = op[1:] if op in _IN_PLACE_OPERATORS else op
         if func.namespace != "aten" or op not in self.known_ops or any(p.is_out for p in func._schema.arguments):
             raise Decline(f"{op} is not known")
