@@ -121,6 +121,8 @@ def _workload(problem: Problem) -> str:
 
 
 def _triton_config(problem: Problem) -> tuning.TritonConfig:
-    table = tuning.TRITON_SM90 if problem.scores.device.arch == "sm90" else tuning.TRITON_ELSEWHERE
+    table = tuning.TRITON_ELSEWHERE
+    if problem.scores.device.arch == "sm90":
+        table = tuning.TRITON_SM90 | (tuning.TRITON_SM90_HEAVY if _workload(problem) == "heavy" else {})
     width = max(problem.head_dim, problem.value_dim)
     return next(config for (size, dim), config in table.items() if size == problem.dtype.itemsize and width <= dim)

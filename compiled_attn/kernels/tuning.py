@@ -1,4 +1,4 @@
-"""Tile sizes, by device, element size and head dim."""
+"""Tile sizes, by device, element size and head dim. `benchmarks/tune.py` times the alternatives."""
 
 from __future__ import annotations
 
@@ -36,18 +36,23 @@ HOPPER = {
     (128, "heavy"): HopperTiles(128, 96, lazy_rescale=True),
     (256, "plain"): HopperTiles(128, 80, lazy_rescale=True),
     (256, "short rows"): HopperTiles(128, 80, lazy_rescale=True),
-    (256, "heavy"): HopperTiles(128, 48, lazy_rescale=True),
+    (256, "heavy"): HopperTiles(128, 64, lazy_rescale=True),
 }
 
 _T = TritonTiles
 # (bytes per element, head dim up to). Timed on Hopper.
 TRITON_SM90 = {
-    (2, 64): TritonConfig(_T(128, 64, 8, 3), _T(128, 64, 8, 3), _T(64, 64, 4, 3), _T(64, 64, 4, 2)),
+    (2, 64): TritonConfig(_T(128, 64, 4, 3), _T(64, 64, 4, 3), _T(64, 64, 4, 3), _T(64, 64, 4, 2)),
     (2, 128): TritonConfig(_T(128, 64, 8, 3), _T(128, 64, 8, 3), _T(64, 128, 8, 3), _T(64, 64, 4, 2)),
     (2, 256): TritonConfig(_T(128, 64, 8, 2), _T(128, 32, 8, 2), _T(64, 64, 8, 2), _T(32, 32, 4, 1)),
     (4, 64): TritonConfig(_T(64, 32, 4, 2), _T(64, 32, 4, 2), _T(32, 64, 4, 2), _T(32, 32, 4, 1)),
     (4, 128): TritonConfig(_T(32, 32, 4, 2), _T(32, 32, 4, 1), _T(32, 32, 4, 1), _T(16, 16, 4, 1)),
     (4, 256): TritonConfig(_T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
+}
+
+# Where a heavy variant is faster with other tiles.
+TRITON_SM90_HEAVY = {
+    (2, 64): TritonConfig(_T(64, 64, 4, 3), _T(64, 64, 4, 3), _T(32, 64, 4, 3), _T(64, 64, 4, 2)),
 }
 
 # Not timed: sized to fit the 64 KiB of shared memory that every supported GPU has.

@@ -30,14 +30,16 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
     for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
         at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + chunk * spec.keys)
         inside = is_inside(at, sizes)
-        hidden = ~inside | spec.hidden(None, None, at, operands)
-        if spec.filled is not None:
-            hidden |= keeps_a_key & spec.filled(None, None, at, operands)
         clear = (inside & spec.clear(None, None, at, operands)) | (at.i >= sizes.queries) | (at.j >= sizes.keys)
-        votes = tl.where(hidden, 0, CLEAR) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
-        state = _union(_union(votes.reshape(BLOCK, spec.keys // BLOCK, BLOCK), 2), 0)
         column = tl.arange(0, spec.keys // BLOCK) + chunk * (spec.keys // BLOCK)
-        state = tl.where(state & CLEAR == 0, HIDDEN, state)
+        state = tl.full(column.shape, CLEAR, tl.int32)
+        if tl.min(clear.to(tl.int32)) == 0:  # the other conditions may read a dense bias
+            hidden = ~inside | spec.hidden(None, None, at, operands)
+            if spec.filled is not None:
+                hidden |= keeps_a_key & spec.filled(None, None, at, operands)
+            votes = tl.where(hidden, 0, CLEAR) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
+            state = _union(_union(votes.reshape(BLOCK, spec.keys // BLOCK, BLOCK), 2), 0)
+            state = tl.where(state & CLEAR == 0, HIDDEN, state)
         tl.store(row_address(states, head, row) + column, state, column * BLOCK < sizes.keys)
 
 
