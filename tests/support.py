@@ -156,3 +156,10 @@ def run_python(*args, **environment):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def count_fused(function):
+    """How many times calling `function` runs our forward op."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return sum(event.name == "compiled_attn::attention_forward" for event in profile.events())

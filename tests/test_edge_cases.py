@@ -87,7 +87,9 @@ def test_one_dynamic_graph_serves_aligned_and_odd_lengths(backend):
         return flash(query, key, value, bias=bias)
 
     torch.compiler.reset()
-    compiled = torch.compile(attend, dynamic=True, fullgraph=True, backend="inductor" if backend.device == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        attend, dynamic=True, fullgraph=True, backend="inductor" if backend.device == "cuda" else "aot_eager"
+    )
     for length, stance in ((128, "default"), (61, "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
             inputs = *backend.qkv(length), backend.randn(length, length)

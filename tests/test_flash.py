@@ -66,7 +66,7 @@ def test_option(backend, name):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 130), (130, 1), (128, 128), (300, 70)])
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 def test_lengths(backend, queries, keys, align):
-    assert_flash_matches(*backend.qkv(queries, keys, lead=(1, 2)), is_causal=True, align=align)
+    assert_flash_matches(*backend.qkv(queries, keys), is_causal=True, align=align)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,11 @@ def test_opcheck_of_the_core_ops(backend):
     [
         ({"query": torch.ones(8)}, ValueError, r"query must have shape \(..., length, head dim\), got \(8,\)"),
         ({"query": torch.ones(4, 5, 8).long()}, TypeError, "query must be float16, .* got torch.int64"),
-        ({"key": torch.ones(4, 6, 8).half()}, TypeError, "key must have query's dtype, torch.float32, got torch.float16"),
+        (
+            {"key": torch.ones(4, 6, 8).half()},
+            TypeError,
+            "key must have query's dtype, torch.float32, got torch.float16",
+        ),
         ({"key": torch.ones(4, 6, 7)}, ValueError, r"key must have query's head dim, 8, got shape \(4, 6, 7\)"),
         ({"value": torch.ones(4, 7, 8)}, ValueError, "value must have key's length, 6"),
         ({"value": torch.ones(3, 6, 8)}, ValueError, "must broadcast"),

@@ -17,7 +17,7 @@ from compiled_attn.kernels.plan import Plan, Refusal, plan, runs_triton
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, statistic_dtype
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference.tile_map import make_tile_map
-from compiled_attn.kernels.validation import check_problem, check_scores
+from compiled_attn.kernels.validation import check_problem, check_scores, check_tensors
 from compiled_attn.variant.expression import AXES, ZERO, Expr
 from compiled_attn.variant.variant import Variant
 
@@ -123,6 +123,7 @@ def _prepare(inputs: Inputs) -> tuple[Problem, Tensors]:
         heads_inner=inputs.heads_inner,
         allow_tf32=allows_tf32(query.dtype),
     )
+    check_tensors(problem, tensors)
     return problem, tensors
 
 

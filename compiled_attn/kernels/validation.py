@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
-from compiled_attn.kernels.problem import RANK, Problem, Scores, padded_shape
+from compiled_attn.kernels.problem import RANK, Problem, Scores, padded_shape, statistic_dtype
+from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.variant import bounds
 from compiled_attn.variant.expression import AXES, Expr
 from compiled_attn.variant.primitives import Kind
@@ -35,6 +36,25 @@ def check_problem(problem: Problem) -> None:
     if not 0 <= problem.dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {problem.dropout_p}")
     check_scores(problem.scores, {node.value for node in problem.scores.variant.loads})
+
+
+def check_tensors(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Checks what `problem` does not describe."""
+    scores, device = problem.scores, tensors["query"].device
+    expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
+    if scores.variant.masking is not None:
+        expected["tile_map"] = torch.uint8, tile_map_shape(scores.variant, scores.shape)
+    if problem.dropout_p:
+        expected["seed"] = torch.int64, ()
+    if problem.has_sinks:
+        expected["sinks"] = statistic_dtype(problem.dtype), scores.shape[-3:-2]
+    for name, (dtype, shape) in expected.items():
+        given = (tensors[name].dtype, tuple(tensors[name].shape)) if name in tensors else None
+        if given != (dtype, shape):
+            raise ValueError(f"{name} must be {dtype} of shape {shape}, got {given}")
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on query's device, {device}, got {tensor.device}")
 
 
 def check_scores(scores: Scores, slots: Collection[int]) -> None:

@@ -14,8 +14,8 @@ from compiled_attn.kernels.tile_map import BLOCK, CLEAR, HIDDEN, MIXED, tile_map
 def make_tile_map(scores: Scores, tensors: Tensors, device: torch.device) -> Tensors:
     masking = scores.variant.masking
     assert masking is not None
-    states = torch.empty(tile_map_shape(scores.variant, scores.shape), dtype=torch.uint8, device=device)
-    if not states.numel():
+    states = torch.full(tile_map_shape(scores.variant, scores.shape), HIDDEN, dtype=torch.uint8, device=device)
+    if 0 in scores.shape:
         return {"tile_map": states}
     # In float32, a float64 mask's minimum would pass for -inf, and its tiny values for zeros.
     has_doubles = any(layout is not None and layout.dtype == torch.float64 for layout in scores.tensors)
@@ -28,7 +28,9 @@ def make_tile_map(scores: Scores, tensors: Tensors, device: torch.device) -> Ten
             hidden = hidden | (keeps_a_key & evaluate(masking.filled, block, {}))
         clear = ~outside & evaluate(masking.clear, block, {})
         rows = slice(block.queries.start // BLOCK, ceil_div(block.queries.stop, BLOCK))
-        states[(*block[:3], rows)] = torch.where(_in_all(hidden), HIDDEN, torch.where(_in_all(clear), CLEAR, MIXED))
+        states[(*block[:3], rows, slice(ceil_div(scores.shape[-1], BLOCK)))] = torch.where(
+            _in_all(hidden), HIDDEN, torch.where(_in_all(clear), CLEAR, MIXED)
+        )
     return {"tile_map": states}
 
 

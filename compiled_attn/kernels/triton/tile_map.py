@@ -7,14 +7,14 @@ from compiled_attn.kernels import tile_map as map_format
 from compiled_attn.kernels.arguments import Matrix, Operands, Sizes
 from compiled_attn.kernels.triton.tiles import Head, Position, head_at, is_inside, row_address
 
-BLOCK = tl.constexpr(map_format.BLOCK)
+BLOCK, MIN_BLOCKS = tl.constexpr(map_format.BLOCK), tl.constexpr(map_format.MIN_BLOCKS)
 HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, map_format.MIXED))
 
 
 @triton.jit
 def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.constexpr) -> None:
     """A program classifies one row of blocks."""
-    row_blocks = tl.cdiv(sizes.queries, BLOCK)
+    row_blocks = tl.maximum(tl.cdiv(sizes.queries, BLOCK), MIN_BLOCKS)
     head, row = head_at(tl.program_id(0) // row_blocks, sizes.batch, sizes.heads), tl.program_id(0) % row_blocks
     i = row * BLOCK + tl.arange(0, BLOCK)[:, None]
 
@@ -40,7 +40,7 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
             votes = tl.where(hidden, 0, CLEAR) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
             state = _union(_union(votes.reshape(BLOCK, spec.keys // BLOCK, BLOCK), 2), 0)
             state = tl.where(state & CLEAR == 0, HIDDEN, state)
-        tl.store(row_address(states, head, row) + column, state, column * BLOCK < sizes.keys)
+        tl.store(row_address(states, head, row) + column, state, (column * BLOCK < sizes.keys) | (column < MIN_BLOCKS))
 
 
 @triton.jit

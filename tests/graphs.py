@@ -1,0 +1,66 @@
+"""Compiles with the pass alone, and shows the graph that it leaves."""
+
+import re
+
+import torch
+
+from compiled_attn.lowering.fuse import fuse_attention
+from compiled_attn.lowering.read import name_of
+from compiled_attn.variant.variant import Variant
+
+
+class Fused:
+    """`function` under the pass, then AOTAutograd, which must accept what the pass emits."""
+
+    def __init__(self, function, dynamic=False, backend="aot_eager"):
+        torch.compiler.reset()
+        self.graphs, self.backend = [], torch._dynamo.lookup_backend(backend)
+        self.function = torch.compile(function, backend=self._compile, dynamic=dynamic)
+
+    def __call__(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+    def _compile(self, module, inputs):
+        for each in module.modules():
+            if isinstance(each, torch.fx.GraphModule):
+                fuse_attention(each.graph)
+                each.graph.lint()
+                each.recompile()
+                self.graphs.append(each.graph)
+        return self.backend(module, inputs)
+
+    def calls(self, name):
+        return [
+            node
+            for graph in self.graphs
+            for node in graph.nodes
+            if node.op.startswith("call") and name_of(node) == name
+        ]
+
+    @property
+    def is_fused(self):
+        return bool(self.calls("attention_forward")) and not self.calls("softmax")
+
+    @property
+    def variants(self):
+        return "\n".join(dict.fromkeys(repr(Variant.parse(x.args[-1]).score) for x in self.calls("attention_forward")))
+
+    @property
+    def code(self):
+        """A line per call, without the arguments that are None or empty, and with variants spelled out."""
+        names = {}
+
+        def show(arg):
+            if isinstance(arg, torch.fx.Node):
+                return re.sub(r"^l_|_$", "", arg.name.lower()) if arg.op == "placeholder" else names[arg]
+            if isinstance(arg, list | tuple):
+                return f"[{', '.join(map(show, arg))}]"
+            return repr(Variant.parse(arg).score) if str(arg).startswith("v1 ") else str(arg)
+
+        lines = []
+        for node in self.graphs[0].nodes:
+            if node.op.startswith("call"):
+                names[node] = f"t{len(names)}"
+                args = ", ".join(show(arg) for arg in node.args if arg is not None and arg != [])
+                lines.append(f"{names[node]} = {name_of(node)}({args})")
+        return "\n".join(lines)

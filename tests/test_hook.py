@@ -1,0 +1,86 @@
+"""The pass inside Inductor: switching it, the compile caches, other passes and other threads."""
+
+import pytest
+import torch
+from support import count_fused, run_python
+from torch._inductor import config
+
+import compiled_attn
+from compiled_attn.lowering import hook
+
+
+def attention(x):
+    return (x @ x.mT).tanh().softmax(-1) @ x
+
+
+def is_fused():
+    torch.compiler.reset()
+    compiled, x = torch.compile(attention), torch.randn(2, 32, 8)
+    torch.testing.assert_close(compiled(x), attention(x))
+    return count_fused(lambda: compiled(x)) == 1
+
+
+def test_switching_is_never_served_from_a_cache(monkeypatch):
+    assert is_fused()
+    with compiled_attn.disable():
+        assert not is_fused()
+        with compiled_attn.enable():
+            assert is_fused()
+        assert not is_fused()
+    monkeypatch.setenv("COMPILED_ATTN_FUSE", "0")
+    assert not is_fused()
+    monkeypatch.setenv("COMPILED_ATTN_FUSE", "always")
+    assert is_fused()
+
+
+def test_a_plain_call_lasts(monkeypatch):
+    monkeypatch.setattr(hook, "_switch", None)
+    compiled_attn.disable()
+    assert not is_fused()
+
+
+def test_caches_hit_until_the_package_changes(monkeypatch, tmp_path):
+    def hits():
+        torch._dynamo.utils.counters.clear()
+        assert is_fused()
+        return torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+
+    hits()
+    assert hits() == 1
+    monkeypatch.setattr(hook, "_source_hash", lambda: f"edited {tmp_path} {id(tmp_path)}")
+    assert hits() == 0
+
+
+def test_a_pass_of_the_users_still_runs(monkeypatch):
+    graphs, entry = [], config._config["pre_grad_custom_pass"]
+    monkeypatch.setattr(entry, "default", entry.default)
+    with config.patch(pre_grad_custom_pass=lambda graph: graphs.append(graph)), compiled_attn.enable():
+        assert is_fused()
+    assert len(graphs) == 1
+
+
+def test_an_unknown_mode_is_an_error(monkeypatch):
+    monkeypatch.setenv("COMPILED_ATTN_FUSE", "yes")
+    with pytest.raises(Exception, match="COMPILED_ATTN_FUSE must be 0, 1 or always, got 'yes'"):
+        is_fused()
+
+
+def test_aot_inductor_gets_no_python_op():
+    graph = torch.export.export(
+        type("Model", (torch.nn.Module,), {"forward": lambda _, x: attention(x)})(), (torch.ones(2, 32, 8),)
+    ).graph
+    with torch._inductor.virtualized.V.set_aot_compilation(True):
+        config.pre_grad_custom_pass(graph)
+    assert "compiled_attn" not in str(graph)
+    config.pre_grad_custom_pass(graph)
+    assert "compiled_attn" in str(graph)
+
+
+def test_other_threads_fuse_too():
+    script = """
+import threading, test_hook
+thread = threading.Thread(target=lambda: print(test_hook.is_fused()))
+thread.start()
+thread.join()
+"""
+    assert run_python("-c", script, COMPILED_ATTN_FUSE="always") == "True\n"

@@ -1,0 +1,60 @@
+"""Which blocks the tile map hides, and that the kernels then leave them alone."""
+
+import pytest
+import torch
+from support import NEG_INF
+
+from compiled_attn import flash
+from compiled_attn.kernels.tile_map import CLEAR, HIDDEN, MIXED
+from compiled_attn.ops import core
+from compiled_attn.variant import expression
+from compiled_attn.variant.expression import KEY, QUERY, SCORE, load
+from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.variant import Variant
+
+MASK, BIAS = (load(slot, Kind.FLOAT, (QUERY, KEY)) for slot in range(2))
+CAUSAL = torch.ones(40, 40, dtype=torch.bool).tril()
+
+
+def picture(backend, score, *tensors):
+    """A word per row of blocks: `.` hidden, `o` clear, `x` mixed."""
+    tensors = core.in_slots([backend.put(x, dtype=torch.float32) for x in tensors])
+    states = core.tile_map(*tensors, [], [], (3, 40, 40), torch.device(backend.device), Variant.of(score).text)
+    assert states.shape == (1, 1, 1, 3, 3)
+    return " ".join("".join({HIDDEN: ".", CLEAR: "o", MIXED: "x"}[x] for x in row) for row in states[0, 0, 0].tolist())
+
+
+def additive(keep, fill):
+    return torch.zeros(keep.shape).masked_fill(~keep, fill)
+
+
+def test_index_arithmetic(backend):
+    same_chunk = (QUERY // 16).apply("eq", KEY // 16) | (KEY < 4)
+    assert picture(backend, same_chunk.where(SCORE, expression.HIDDEN)) == "o.. xo. x.o"
+
+
+@pytest.mark.parametrize(("fill", "want"), [(NEG_INF, "x.. ox. oox"), (-1e9, "x.. ox. oox"), (-1e4, "xxx oxx oox")])
+def test_only_a_deep_fill_hides(backend, fill, want):
+    assert picture(backend, SCORE + MASK.apply("mask"), additive(CAUSAL, fill)) == want
+
+
+@pytest.mark.parametrize(("fill", "want"), [(NEG_INF, "x.. xx. xox"), (-1e9, "xxx xx. xox")])
+def test_a_finite_fill_hides_nothing_from_a_row_that_keeps_no_key(backend, fill, want):
+    assert picture(backend, SCORE + MASK.apply("mask"), additive(CAUSAL & (torch.arange(40) >= 3), fill)) == want
+
+
+def test_a_bias_can_make_a_fill_the_best_of_its_row(backend):
+    bias = torch.zeros(40, 40)
+    bias[20, :21] = NEG_INF
+    assert picture(backend, SCORE + BIAS + MASK.apply("mask"), additive(CAUSAL, -1e9), bias) == "x.. oxx oox"
+
+
+@pytest.mark.parametrize("fill", [None, NEG_INF, "min"])
+def test_hidden_tiles_are_not_read(backend, fill):
+    """A weight of 0 times a value of NaN would show."""
+    query, key, value = backend.qkv(20, 1024, lead=(1,))
+    value.detach()[:, 640:] = torch.nan
+    keep = torch.arange(1024) < 300
+    mask = keep if fill is None else additive(keep, torch.finfo(backend.dtype).min if fill == "min" else fill)
+    out = flash(query, key, value, backend.put(mask))
+    assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), (query, key, value))))
