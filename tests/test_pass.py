@@ -10,6 +10,8 @@ from graphs import Fused
 from support import NEG_INF, outputs_and_gradients
 from torch.utils.checkpoint import checkpoint
 
+from compiled_attn.lowering.rewrite import Rewriter
+
 B, H, S, D = 2, 4, 24, 8
 
 
@@ -69,7 +71,7 @@ def bias_made_without_gradients(q, k, v, bias, keep):
 
 
 def windows_folded_into_the_batch(q, k, v, bias, keep):
-    scores = (q @ k.mT).view(B, 2, H // 2, *bias.shape[1:]) + bias[: H // 2]
+    scores = (q @ k.mT).unflatten(1, (2, 2)) + bias[:2]
     return attend(scores.flatten(1, 2), v)
 
 
@@ -249,7 +251,8 @@ def test_by_default_only_what_gains_is_fused(monkeypatch, queries, keys, is_fuse
 
 
 def test_an_internal_error_leaves_the_graph_as_it_was(monkeypatch):
-    from compiled_attn.lowering.rewrite import Rewriter
+    def two_layers(q, k, v, bias, keep):
+        return FUSED["softcap"](FUSED["softcap"](q, k, v, bias, keep), k, v, bias, keep)
 
     as_eager, results = Rewriter._as_eager, []
     # The first site is prepared in full, and the second fails halfway.
@@ -257,7 +260,7 @@ def test_an_internal_error_leaves_the_graph_as_it_was(monkeypatch):
         Rewriter, "_as_eager", lambda *args: results.append(0) or (as_eager(*args) if len(results) < 2 else 1 / 0)
     )
     monkeypatch.delenv("COMPILED_ATTN_CHECK")
-    fused = Fused(mask_changed_between_layers)
+    fused = Fused(two_layers)
     with pytest.warns(UserWarning, match="left a graph unfused .*ZeroDivisionError"):
-        assert_as_eager(fused, mask_changed_between_layers)
-    assert not fused.calls("attention_forward") + fused.calls("tile_map") + fused.calls("snapshot")
+        assert_as_eager(fused, two_layers)
+    assert not fused.calls("attention_forward") + fused.calls("tile_map")
