@@ -61,7 +61,9 @@ def test_masks_become_index_arithmetic():
         fused(**inputs)
         return f"{name}\n{fused.variants}".replace(str(torch.finfo().min), "MIN")
 
-    assert_expected_inline("\n".join(map(variants, MODELS)), """\
+    assert_expected_inline(
+        "\n".join(map(variants, MODELS)),
+        """\
 llama
 add(score, where(and(le(j, i), tensor0[batch, 0, 0, j]), 0.0, MIN))
 gemma2
@@ -77,7 +79,8 @@ modernbert
 add(score, where(tensor0[batch, 0, 0, j], 0.0, MIN))
 add(score, where(and(le(abs(sub(i, j)), 10), tensor0[batch, 0, 0, j]), 0.0, MIN))
 t5
-add(add(score, tensor0[0, head, i, j]), where(tensor1[batch, 0, 0, j], 0.0, MIN))""")
+add(add(score, tensor0[0, head, i, j]), where(tensor1[batch, 0, 0, j], 0.0, MIN))""",
+    )
 
 
 @pytest.mark.gpu

@@ -22,10 +22,13 @@ def test_a_causal_mask_is_never_stored():
         i = torch.arange(32)
         return (q @ k.mT / 4).masked_fill(i > i[:, None], NEG_INF).softmax(-1) @ v
 
-    assert_expected_inline(rewritten(attention, *qkv(2, 3)), """\
+    assert_expected_inline(
+        rewritten(attention, *qkv(2, 3)),
+        """\
 t0 = attention_forward(q, k, v, 0.25, 0.0, False, where(le(j, i), score, -inf))
 t1 = getitem(t0, 0)
-t2 = clone(t1)""")
+t2 = clone(t1)""",
+    )
 
 
 def test_repeated_heads_and_transposes_are_never_copied():
@@ -36,7 +39,9 @@ def test_repeated_heads_and_transposes_are_never_copied():
         return (weights @ v).transpose(1, 2).reshape(2, 32, 96)
 
     inputs = (torch.randn(2, 32, heads, 16) for heads in (6, 2, 2))
-    assert_expected_inline(rewritten(attention, *inputs), """\
+    assert_expected_inline(
+        rewritten(attention, *inputs),
+        """\
 t0 = permute(q, [0, 2, 1, 3])
 t1 = permute(k, [0, 2, 1, 3])
 t2 = permute(v, [0, 2, 1, 3])
@@ -45,7 +50,8 @@ t4 = attention_forward(t0, t1, t2, t3, 1.0, 0.1, True, score)
 t5 = getitem(t4, 0)
 t6 = permute(t5, [0, 2, 1, 3])
 t7 = clone(t6)
-t8 = reshape(t7, [2, 32, 96])""")
+t8 = reshape(t7, [2, 32, 96])""",
+    )
 
 
 def test_layers_share_a_tile_map_and_a_packed_bias():
@@ -57,7 +63,9 @@ def test_layers_share_a_tile_map_and_a_packed_bias():
         return q
 
     inputs = *qkv(2, 3), torch.randn(32, 32, 3, requires_grad=True), torch.ones(2, 32, dtype=torch.bool)
-    assert_expected_inline(rewritten(attention, *inputs), """\
+    assert_expected_inline(
+        rewritten(attention, *inputs),
+        """\
 t0 = getitem(padding, [slice(None, None, None), None, None])
 t1 = permute(table, [2, 0, 1])
 t2 = reshape(t1, [1, 3, 32, 32])
@@ -70,7 +78,8 @@ t8 = getitem(t7, 0)
 t9 = clone(t8)
 t10 = attention_forward(t9, k, v, t6, t3, t0, 1.0, 0.0, False, add(score, add(tensor0[0, head, i, j], where(and(le(j, i), tensor1[batch, 0, 0, j]), 0.0, -1000000000.0))))
 t11 = getitem(t10, 0)
-t12 = clone(t11)""")
+t12 = clone(t11)""",
+    )
 
 
 def test_batch_and_heads_folded_for_bmm():
@@ -79,7 +88,9 @@ def test_batch_and_heads_folded_for_bmm():
         return torch.bmm((scores + mask).softmax(-1).view(6, 32, 32), v.flatten(0, 1))
 
     inputs = *qkv(2, 3), torch.randn(6, 1, 32), torch.zeros(2, 1, 32, 32)
-    assert_expected_inline(rewritten(attention, *inputs), """\
+    assert_expected_inline(
+        rewritten(attention, *inputs),
+        """\
 t0 = reshape(alibi, [2, 3, 1, 32])
 t1 = detach(t0)
 t2 = detach(mask)
@@ -87,7 +98,8 @@ t3 = tile_map(t1, t2, [2, 3, 32, 32], cpu, add(add(score, tensor0[batch, head, 0
 t4 = attention_forward(q, k, v, t3, t0, mask, 0.25, 0.0, False, add(add(score, tensor0[batch, head, 0, j]), mask(tensor1[batch, 0, i, j])))
 t5 = getitem(t4, 0)
 t6 = clone(t5)
-t7 = reshape(t6, [6, 32, 16])""")
+t7 = reshape(t6, [6, 32, 16])""",
+    )
 
 
 def test_an_operand_that_is_overwritten_is_copied_first():
@@ -96,9 +108,12 @@ def test_an_operand_that_is_overwritten_is_copied_first():
         k.zero_()
         return scores.softmax(-1) @ v
 
-    assert_expected_inline(rewritten(attention, *(x.detach() for x in qkv(2))), """\
+    assert_expected_inline(
+        rewritten(attention, *(x.detach() for x in qkv(2))),
+        """\
 t0 = snapshot(k)
 t1 = zero_(k)
 t2 = attention_forward(q, t0, v, 1.0, 0.0, False, score)
 t3 = getitem(t2, 0)
-t4 = clone(t3)""")
+t4 = clone(t3)""",
+    )

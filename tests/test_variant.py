@@ -35,8 +35,8 @@ FORMULAS = {
         lambda s, b, h, i, j: (s.exp() + 1).log() + (b * b + 1).sqrt() * s.tanh(),
     ),
     "waves": (
-        SCORE.apply("sin") + BIAS.apply("cos") * SCORE.apply("sigmoid"),
-        lambda s, b, h, i, j: s.sin() + b.cos() * s.sigmoid(),
+        SCORE.apply("sin") + BIAS.apply("cos") * SCORE.apply("sigmoid") + (KEY * 999).to(Kind.FLOAT).apply("sin"),
+        lambda s, b, h, i, j: s.sin() + b.cos() * s.sigmoid() + (j * 999).double().sin().to(s),
     ),
     "integers": (
         SCORE

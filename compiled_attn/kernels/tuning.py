@@ -1,4 +1,4 @@
-"""Tile sizes, by device, element size and head dim. `benchmarks/tune.py` times the alternatives."""
+"""Tile sizes, by device, element size and head dim."""
 
 from __future__ import annotations
 

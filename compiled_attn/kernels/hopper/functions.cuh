@@ -42,6 +42,12 @@ INLINE int clamp_index(Int index, int size) {
   return min(max(index, Int(0)), Int(size - 1));
 }
 
+// The hardware's sine is accurate only near zero, and `sinf`, once per score, takes a minute to compile.
+INLINE float within_a_turn(float angle) {
+  const float turns = rintf(angle * 0.159154943f);
+  return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));  // 2π as the sum of two floats
+}
+
 // Good to 11 bits, which is all that a 16-bit score has.
 INLINE float fast_tanh(float x) {
   float y;
