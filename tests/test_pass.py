@@ -242,10 +242,17 @@ def test_dropout_keeps_its_rate():
     assert not fused.calls("dropout")
 
 
-@pytest.mark.parametrize(("queries", "keys", "is_fused"), [(32, 32, False), (1, 2**21, False), (2048, 2048, True)])
-def test_by_default_only_what_gains_is_fused(monkeypatch, queries, keys, is_fused):
+@pytest.mark.parametrize(
+    ("queries", "keys", "is_causal", "is_fused"),
+    [(32, 32, True, False), (1, 2**22, True, False), (2048, 2048, True, True), (2048, 2048, False, False)],
+)
+def test_by_default_only_what_gains_is_fused(monkeypatch, queries, keys, is_causal, is_fused):
+    def attention(q, k):
+        scores = q @ k.mT
+        return attend(scores + torch.full((queries, keys), NEG_INF).triu(1) if is_causal else scores, k)
+
     monkeypatch.delenv("COMPILED_ATTN_FUSE")
-    fused = Fused(lambda q, k: attend(q @ k.mT, k), backend="eager")
+    fused = Fused(attention, backend="eager")
     fused(torch.ones(4, queries, 2), torch.ones(4, keys, 2))
     assert fused.is_fused == is_fused
 

@@ -14,13 +14,13 @@ import torch
 from compiled_attn.kernels import tuning
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.problem import Layout, Problem
-from compiled_attn.variant.expression import SCORE
+from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
 MAX_GPU_HEAD_DIM = 256
 # With fewer queries, as in decoding, a tile is mostly padding.
 _MIN_QUERIES = 16
-# With fewer scores, they stay in the CPU's cache, and the reference kernel's Python costs more than it saves.
-_MIN_CPU_SCORES = 2**22
+# On a CPU, the reference kernel gains only by skipping tiles, or by not storing very many scores.
+_MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
 
 
 class Plan(NamedTuple):
@@ -106,7 +106,9 @@ def why_eager_wins(problem: Problem) -> str | None:
     if scores.shape[-2] < _MIN_QUERIES:
         return f"there are fewer than {_MIN_QUERIES} queries"
     if scores.device.type == "cpu":
-        return "the scores fit in the CPU's cache" if math.prod(scores.shape) < _MIN_CPU_SCORES else None
+        skips_tiles = scores.variant.limits or {QUERY, KEY} <= scores.variant.mask_sources
+        needed = _MIN_CPU_SCORES_IF_SKIPPING if skips_tiles else _MIN_CPU_SCORES
+        return f"on a CPU, fewer than {needed:,} scores are faster stored" if math.prod(scores.shape) < needed else None
     fallback = plan(problem, "triton")
     return fallback.reason if isinstance(fallback, Refusal) else None
 

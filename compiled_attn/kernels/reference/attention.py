@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
@@ -74,6 +75,11 @@ class _Blocks:
         return self.apply(self.variant.clear_score, self.variant.mixed_score, _NEG_INF, block, edges, {SCORE: raw})
 
 
+def _exp_(scores: torch.Tensor) -> torch.Tensor:
+    """On some CPUs, `exp` takes ten times as long as `exp2`, and longer still on a fill."""
+    return scores.mul_(math.log2(math.e)).exp2_()
+
+
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
@@ -97,7 +103,7 @@ def forward(problem: Problem, tensors: Tensors, device: torch.device) -> Tensors
             sink = row_max[block.rows]
             highest = torch.maximum(scores.amax(-1, keepdim=True), sink)
             highest.masked_fill_(highest == _NEG_INF, 0)
-            weights = scores.sub_(highest).exp_()
+            weights = _exp_(scores.sub_(highest))
             total = weights.sum(-1, keepdim=True) + (sink - highest).exp()
             if problem.dropout_p:
                 weights.masked_fill_(dropped(problem, tensors["seed"], block), 0)
@@ -131,7 +137,7 @@ def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> T
         for block, edges in blocks:
             rows, key_rows = block.rows, blocks.key_rows(block)
             raw = blocks.raw_scores(block)
-            weights = blocks.scores(block, edges, raw.clone()).sub_(row_max[rows]).sub_(log_sum[rows]).exp_()
+            weights = _exp_(blocks.scores(block, edges, raw.clone()).sub_(row_max[rows]).sub_(log_sum[rows]))
             kept = weights.masked_fill(dropped(problem, tensors["seed"], block), 0) if problem.dropout_p else weights
             grad_value[key_rows] += blocks.by_key_head(kept).mT @ blocks.by_key_head(grad_out[rows])
 
