@@ -64,9 +64,11 @@ def main() -> None:
 
     eager = model(tokens).last_hidden_state.float()
     times = zip(*((milliseconds(fused), milliseconds(unfused)) for _ in range(15)), strict=True)
+    profiles = sites_and_memory(fused), sites_and_memory(unfused)
     print(f"\n{'':8}{'sites fused':>12}{'difference from eager':>23}{'time':>12}{'peak memory':>13}")
-    for name, forward, samples in zip(("fused", "unfused"), (fused, unfused), times, strict=True):
-        sites, memory = sites_and_memory(forward)
+    for name, forward, samples, (sites, memory) in zip(
+        ("fused", "unfused"), (fused, unfused), times, profiles, strict=True
+    ):
         difference = (forward() - eager).norm() / eager.norm()
         print(f"{name:8}{sites:12}{difference:23.1e}{statistics.median(samples):9.1f} ms{memory:9.0f} MiB")
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 
 class Device(NamedTuple):
     type: str
-    index: int | None = None
+    ordinal: int = 0
     arch: str = ""  # such as "sm90" or "gfx942"
     multiprocessors: int = 1
     shared_memory: int = 0  # bytes that one block may use
@@ -21,7 +21,7 @@ class Device(NamedTuple):
 def describe_device(device: torch.device) -> Device:
     if device.type != "cuda" or not torch.cuda.is_available():  # fake CUDA tensors exist without a GPU
         return Device(device.type)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
     shared_memory = gpu.shared_memory_per_block if torch.version.hip else gpu.shared_memory_per_block_optin
     return Device("cuda", device.index, arch, gpu.multi_processor_count, shared_memory, gpu.L2_cache_size)

@@ -181,7 +181,7 @@ def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> tor
 def _tile_map_runner(scores: Scores, kernel: str | None) -> Runner:
     check_scores(scores, scores.variant.mask_slots)
     wants_triton = kernel == "triton" or (kernel != "reference" and scores.device.type == "cuda")
-    if not (wants_triton and runs_triton(scores.device) and math.prod(scores.shape)):
+    if not (wants_triton and runs_triton(scores.device) and all(scores.shape)):
         return functools.partial(make_tile_map, scores)
     from compiled_attn.kernels.triton import describe
 

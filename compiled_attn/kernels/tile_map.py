@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ CLEAR = 2  # inside the band, and no mask touches it
 MIXED = HIDDEN | CLEAR
 
 
-def tile_map_shape(variant: Variant, scores_shape: Sequence[int]) -> tuple[int, ...]:
+def tile_map_shape(variant: Variant, scores_shape: Sequence[int]) -> tuple[Any, ...]:
     """(outer, batch, head, query block, key block), of size 1 along each leading axis that the masks ignore."""
     *leading, queries, keys = padded_shape(scores_shape)
     kept = [size if axis in variant.mask_sources else 1 for axis, size in zip(AXES, leading, strict=False)]

@@ -220,7 +220,7 @@ def _factors(scores: Located) -> tuple[Located, Located]:
 
 def _origin(factor: Located, operands: Operands, output: Value, skipped: set[Value]) -> Located:
     """The tensor that `factor` was made from by views, repeats and widening casts, none of which need be stored."""
-    axes = operands.axes | {FEATURE: _feature_size(factor)}
+    axes = {**operands.axes, FEATURE: _feature_size(factor)}
     found, passed = factor, []
     with contextlib.suppress(Decline):
         while True:

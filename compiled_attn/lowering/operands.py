@@ -16,7 +16,6 @@ from compiled_attn.lowering.sizes import ONE, Number, Size, as_number
 from compiled_attn.variant.expression import ZERO, Expr, constant, load, scalar, transform, walk, with_args
 from compiled_attn.variant.primitives import Kind
 
-
 _Item = TypeVar("_Item")
 
 

@@ -42,6 +42,7 @@ def same(a: Size, b: Size) -> bool:
 
 def estimate(size: Size, tensors: Iterable[torch.Tensor] = ()) -> int:
     """A typical value of `size`: the one that `tensors` were traced with, or else a small one."""
-    traced = [dim.node for tensor in tensors for dim in tensor.shape if isinstance(dim, torch.SymInt)]
+    dims: list[int | torch.SymInt] = [dim for tensor in tensors for dim in tensor.shape]
+    traced = [dim.node for dim in dims if isinstance(dim, torch.SymInt)]
     size = size.xreplace({dim.expr: sympy.Integer(dim.hint) for dim in traced if dim.hint is not None})
     return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(64))))

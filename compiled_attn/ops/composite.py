@@ -63,7 +63,7 @@ def _attend(
 
     tensors = [attn_mask, bias, alibi_slopes]
     sizes = window_left, window_right, chunk_size
-    ints = [shape[-1] - shape[-2] if align == "bottom_right" else 0]
+    ints: list[Any] = [shape[-1] - shape[-2] if align == "bottom_right" else 0]
     ints += [0 if size is None else torch.sym_min(size, MAX_SIZE - 1) for size in sizes]
     floats = [softcap, 1 / softcap] if softcap is not None else []
     scale = 1 / math.sqrt(head_dim) if scale is None else scale

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 # Lengths and run-time integers stay below this, so that a sum of several still fits in 32 bits.
@@ -28,7 +28,13 @@ INDEX = Bounds(0, MAX_SIZE - 1)
 SCALAR = Bounds(1 - MAX_SIZE, MAX_SIZE - 1)
 
 # Each of these takes its extremes at the corners of its arguments' ranges.
-_MONOTONE = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "minimum": min, "maximum": max}
+_MONOTONE: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "minimum": min,
+    "maximum": max,
+}
 
 
 def infer_bounds(op: str, args: Sequence[Bounds]) -> Bounds:

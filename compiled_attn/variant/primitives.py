@@ -78,8 +78,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "tanh": Primitive(_FLOAT, torch.tanh, "tanh({0})", "fast_tanh({0})", lambda g, y, a: (g * (1.0 - y * y),)),
     "sigmoid": Primitive(_FLOAT, torch.sigmoid, "tl.sigmoid({0})", "1.f / (1.f + expf(-{0}))",
                          lambda g, y, a: (g * y * (1.0 - y),)),
-    "sin": Primitive(_FLOAT, torch.sin, "tl.sin({0})", "__sinf(within_a_turn({0}))", lambda g, y, a: (g * a.apply("cos"),)),
-    "cos": Primitive(_FLOAT, torch.cos, "tl.cos({0})", "__cosf(within_a_turn({0}))", lambda g, y, a: (-g * a.apply("sin"),)),
+    "sin": Primitive(_FLOAT, torch.sin, "tl.sin({0})", "__sinf(within_a_turn({0}))",
+                     lambda g, y, a: (g * a.apply("cos"),)),
+    "cos": Primitive(_FLOAT, torch.cos, "tl.cos({0})", "__cosf(within_a_turn({0}))",
+                     lambda g, y, a: (-g * a.apply("sin"),)),
 
     "lt": Primitive(_COMPARISON, torch.lt, "{0} < {1}", "{0} < {1}", fold=operator.lt),
     "le": Primitive(_COMPARISON, torch.le, "{0} <= {1}", "{0} <= {1}", fold=operator.le),

@@ -32,20 +32,18 @@ class CudaKernel:
         return compile_cuda(self.source, self.generated)
 
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
-        assert device.index is not None
-        function = _load(self, device.index)
+        function = _load(self, device.ordinal)
         template, addresses = pack_struct(args)
         template += bytes(_TENSOR_MAP_ALIGNMENT)  # C++ gives a struct without members a byte
-        struct_type = ctypes.c_char * len(template)
 
         def launch(tensors: Tensors) -> None:
-            _ensure_context(device.index)
-            packed = struct_type.from_buffer_copy(template)
+            _ensure_context(device.ordinal)
+            packed = template.copy()
             for offset, field, encode in addresses:
                 encoded = encode(tensors[field.tensor].data_ptr())
                 packed[offset : offset + len(encoded)] = encoded
-            parameters = ctypes.c_void_p(ctypes.addressof(packed))
-            stream = torch.cuda.current_stream(device.index).cuda_stream
+            parameters = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(packed)))
+            stream = torch.cuda.current_stream(device.ordinal).cuda_stream
             shape = blocks, 1, 1, self.threads, 1, 1
             checked(
                 driver.cuLaunchKernel(function, *shape, self.shared_memory, stream, ctypes.addressof(parameters), 0)
@@ -56,7 +54,8 @@ class CudaKernel:
 
 def pack_struct(args: tuple[Any, ...]) -> tuple[bytearray, list[tuple[int, Any, Callable[[int], bytes]]]]:
     """`args` in C++'s layout; and for each field that holds an address, its offset, itself and its encoder."""
-    packed, addresses = bytearray(), []
+    packed = bytearray()
+    addresses: list[tuple[int, Any, Callable[[int], bytes]]] = []
 
     def add(field: Any) -> None:
         alignment = max((_alignment(leaf) for _, leaf in leaves(field)), default=1)
@@ -129,7 +128,7 @@ def _load(kernel: CudaKernel, device_index: int) -> Any:
     return function
 
 
-def _ensure_context(device_index: int | None) -> None:
+def _ensure_context(device_index: int) -> None:
     """A thread has no context until it makes a CUDA call, and an allocation served from torch's cache makes none."""
     if not int(checked(driver.cuCtxGetCurrent())):
         context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))

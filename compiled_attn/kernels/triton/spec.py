@@ -31,7 +31,7 @@ class Spec(types.SimpleNamespace):
     def __repr__(self) -> str:  # Triton builds function names from it
         return f"spec_{self.cache_key}"
 
-    def __hash__(self) -> int:
+    def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(vars(self).items()))
 
 

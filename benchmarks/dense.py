@@ -76,7 +76,7 @@ def measure(head_dim: int, length: int, is_causal: bool) -> Iterator[dict[str, A
 
 
 if __name__ == "__main__":
-    parser = report.parser_for("kernels", __doc__)
+    parser = report.parser_for("dense", __doc__)
     parser.add_argument("--head-dims", type=int, nargs="+", default=[64, 128, 256])
     parser.add_argument("--lengths", type=int, nargs="+", default=[1024, 4096, 16384])
     options = parser.parse_args()
