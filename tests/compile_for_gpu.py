@@ -15,8 +15,8 @@ import torch
 import triton
 
 from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.dispatch import describe_forward
-from compiled_attn.kernels.plan import plan
+from compiled_attn.kernels.dispatch import describe_backward, describe_forward
+from compiled_attn.kernels.plan import plan, plan_backward
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores
 from compiled_attn.kernels.triton import describe
 from compiled_attn.variant.options import Broadcast, Options, variant_for
@@ -46,13 +46,13 @@ def problem_for(case, arch, dtype, dim):
 
 
 def programs_for(problem, kernel):
-    found = plan(problem, kernel)
-    yield describe_forward(problem, found)
-    if kernel == "triton":
-        slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot])
-        yield describe.backward(BackwardProblem(problem, problem.out, problem.out, False, slots), found.triton)
-        if problem.scores.variant.masking:
-            yield describe.tile_map(problem.scores)
+    yield describe_forward(problem, plan(problem, kernel))
+    slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
+    task = BackwardProblem(problem, problem.out, problem.out, False, slots)
+    if (found := plan_backward(task, kernel)).kernel == kernel:
+        yield describe_backward(task, found)
+    if kernel == "triton" and problem.scores.variant.masking:
+        yield describe.tile_map(problem.scores)
 
 
 def report(launch, device):

@@ -17,6 +17,8 @@ from compiled_attn.variant.spelling import to_float32
 
 # Offsets inside a tile of up to 256 rows are computed in 32 bits.
 MAX_ROW_STRIDE = 2**22
+# What the backward keeps for each query; see triton/rows.py.
+ROW_VECTORS = 4
 
 
 class Matrix(NamedTuple):

@@ -13,7 +13,7 @@ from compiled_attn.kernels import choice
 from compiled_attn.kernels.arguments import MAX_ROW_STRIDE
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.launch import Program, Tensors
-from compiled_attn.kernels.plan import Plan, Refusal, plan, runs_triton
+from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_backward, runs_triton
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, statistic_dtype
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference.tile_map import make_tile_map
@@ -68,7 +68,14 @@ def backward(
     tensors.update(out=out, grad_out=grad_out, row_max=row_max.contiguous(), log_sum=log_sum.contiguous())
     if grad_lse is not None:
         tensors["grad_lse"] = grad_lse.contiguous()
-    task = BackwardProblem(problem, Layout.of(out), Layout.of(grad_out), grad_lse is not None, tuple(grad_slots))
+    task = BackwardProblem(
+        problem,
+        Layout.of(out),
+        Layout.of(grad_out),
+        grad_lse is not None,
+        tuple(grad_slots),
+        torch.are_deterministic_algorithms_enabled(),
+    )
     return _backward_runner(task, choice.recall_choice(log_sum))(tensors, out.device)
 
 
@@ -133,11 +140,12 @@ def _with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if column_stride == 1 and row_stride < MAX_ROW_STRIDE else tensor.contiguous()
 
 
-def _plan(problem: Problem, kernel: str | None) -> Plan:
+def _plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
+    problem = task if isinstance(task, Problem) else task.forward
     check_problem(problem)
     if math.prod(problem.scores.shape) * problem.value_dim == 0:  # no kernel has anything to launch
         return Plan("reference")
-    found = plan(problem, kernel)
+    found = plan(task, kernel) if isinstance(task, Problem) else plan_backward(task, kernel)
     if isinstance(found, Refusal):
         raise RuntimeError(f"use_kernel({kernel!r}): {found.reason}")
     return found
@@ -153,12 +161,10 @@ def _forward_runner(problem: Problem, kernel: str | None) -> Runner:
 
 @functools.lru_cache(_RECENT_PROBLEMS)
 def _backward_runner(problem: BackwardProblem, kernel: str | None) -> Runner:
-    found = _plan(problem.forward, kernel)
-    if found.triton is None:
+    found = _plan(problem, kernel)
+    if found.kernel == "reference":
         return functools.partial(reference.backward, problem)
-    from compiled_attn.kernels.triton import describe
-
-    program = describe.backward(problem, found.triton)
+    program = describe_backward(problem, found)
     loads = {slot: problem.forward.scores.variant.differentiable_load(slot) for slot in problem.grad_slots}
 
     def run(tensors: Tensors, device: torch.device) -> Tensors:
@@ -197,3 +203,14 @@ def describe_forward(problem: Problem, found: Plan) -> Program:
 
     assert found.triton is not None
     return describe.forward(problem, found.triton.forward)
+
+
+def describe_backward(task: BackwardProblem, found: Plan) -> Program:
+    assert found.triton is not None
+    if found.hopper is not None:
+        from compiled_attn.kernels.hopper import describe as hopper
+
+        return hopper.backward(task, found.hopper, found.triton.tensor_gradient)
+    from compiled_attn.kernels.triton import describe
+
+    return describe.backward(task, found.triton)

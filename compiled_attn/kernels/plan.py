@@ -13,7 +13,7 @@ import torch
 
 from compiled_attn.kernels import tuning
 from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.problem import Layout, Problem
+from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
 from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
 MAX_GPU_HEAD_DIM = 256
@@ -26,7 +26,7 @@ _MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
 class Plan(NamedTuple):
     kernel: str
     hopper: tuning.HopperTiles | None = None
-    triton: tuning.TritonConfig | None = None  # also the backward of the Hopper kernel
+    triton: tuning.TritonConfig | None = None
 
 
 class Refusal(NamedTuple):
@@ -98,6 +98,20 @@ def plan(problem: Problem, kernel: str | None = None) -> Plan | Refusal:
         hopper=tuning.HOPPER[problem.head_dim, _workload(problem)] if kernel == "hopper" else None,
         triton=_triton_config(problem) if kernel != "reference" else None,
     )
+
+
+def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Refusal:
+    """Follows the forward's plan, except that Triton takes what the Hopper backward cannot."""
+    found = plan(task.forward, kernel)
+    if isinstance(found, Refusal) or found.kernel != "hopper":
+        return found
+    problem = task.forward
+    is_plain = problem.scores.variant.mixed_score is SCORE and not problem.dropout_p
+    tiles = tuning.HOPPER_BACKWARD.get((problem.head_dim, is_plain))
+    # The Hopper backward adds up the queries' gradient in whatever order its blocks arrive.
+    if tiles is None or task.deterministic or not _suits_tma(task.grad_out):
+        return Plan("triton", triton=found.triton)
+    return found._replace(hopper=tiles)
 
 
 def why_eager_wins(problem: Problem) -> str | None:

@@ -137,6 +137,7 @@ class BackwardProblem(NamedTuple):
     grad_out: Layout
     has_grad_lse: bool
     grad_slots: tuple[int, ...]  # the variant's tensors that need a gradient
+    deterministic: bool = False
 
 
 def statistic_dtype(dtype: torch.dtype) -> torch.dtype:

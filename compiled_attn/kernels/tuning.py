@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 
 class HopperTiles(NamedTuple):
-    queries: int  # 64 per warpgroup
-    keys: int
-    lazy_rescale: bool  # rescale the output only when a row's maximum has grown by 2^8
+    queries: int  # in the forward, 64 per warpgroup
+    keys: int  # in the backward, likewise
+    lazy_rescale: bool = False  # rescale the output only when a row's maximum has grown by 2^8
     stages: int = 2
 
 
@@ -37,6 +37,14 @@ HOPPER = {
     (256, "plain"): HopperTiles(128, 80, lazy_rescale=True),
     (256, "short rows"): HopperTiles(128, 80, lazy_rescale=True),
     (256, "heavy"): HopperTiles(128, 64, lazy_rescale=True),
+}
+
+# (head dim, whether the variant is at most a band). The gradients of a wider head do not fit in registers.
+HOPPER_BACKWARD = {
+    (64, True): HopperTiles(128, 128),
+    (64, False): HopperTiles(64, 128),
+    (128, True): HopperTiles(64, 128),
+    (128, False): HopperTiles(64, 128),
 }
 
 _T = TritonTiles

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping
 
 import torch
@@ -40,7 +41,19 @@ def check_problem(problem: Problem) -> None:
 
 def check_tensors(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None:
     """Checks what `problem` does not describe."""
-    scores, device = problem.scores, tensors["query"].device
+    for name, (dtype, shape) in _expected_extras(problem).items():
+        given = (tensors[name].dtype, tuple(tensors[name].shape)) if name in tensors else None
+        if given != (dtype, shape):
+            raise ValueError(f"{name} must be {dtype} of shape {shape}, got {given}")
+    device = tensors["query"].device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on query's device, {device}, got {tensor.device}")
+
+
+@functools.lru_cache
+def _expected_extras(problem: Problem) -> Mapping[str, tuple[torch.dtype, tuple[int, ...]]]:
+    scores = problem.scores
     expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
     if scores.variant.masking is not None:
         expected["tile_map"] = torch.uint8, tile_map_shape(scores.variant, scores.shape)
@@ -48,13 +61,7 @@ def check_tensors(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None
         expected["seed"] = torch.int64, ()
     if problem.has_sinks:
         expected["sinks"] = statistic_dtype(problem.dtype), scores.shape[-3:-2]
-    for name, (dtype, shape) in expected.items():
-        given = (tensors[name].dtype, tuple(tensors[name].shape)) if name in tensors else None
-        if given != (dtype, shape):
-            raise ValueError(f"{name} must be {dtype} of shape {shape}, got {given}")
-    for name, tensor in tensors.items():
-        if tensor.device != device:
-            raise ValueError(f"{name} must be on query's device, {device}, got {tensor.device}")
+    return expected
 
 
 def check_scores(scores: Scores, slots: Collection[int]) -> None:

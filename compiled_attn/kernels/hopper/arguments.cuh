@@ -30,6 +30,11 @@ struct Sizes {
   int band_low, band_high;
   int group_size, heads_per_section;
 
+  INLINE Head head_at(u32 flat) const {
+    return {int(flat / heads / batch), int(flat / heads % batch), int(flat % heads)};
+  }
+
+  INLINE Head key_head(Head at) const { return {at.outer, at.batch, at.head / group_size}; }
   INLINE i64 flat_index(Head at) const { return (i64(at.outer) * batch + at.batch) * heads + at.head; }
 };
 

@@ -1,8 +1,14 @@
-// Rings of shared-memory slots that one thread fills and others drain.
+// Rings of shared-memory slots that some threads fill and others drain.
 #pragma once
 #include "types.cuh"
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Lets TMA and wgmma see what this warp has stored in shared memory, once any of its threads signals.
+INLINE void share_with_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
 
 struct Barrier {
   u64 state;
@@ -21,9 +27,10 @@ struct Barrier {
   }
 
   // The phase then ends when copies have delivered this many bytes.
-  INLINE void arrive_expecting(u32 bytes) {
+  INLINE Barrier& arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
+    return *this;
   }
 
   INLINE void wait(u32 parity) {
@@ -39,9 +46,9 @@ template <int STAGES>
 struct ChannelBarriers {
   Barrier full[STAGES], empty[STAGES];
 
-  INLINE void init(u32 readers) {
+  INLINE void init(u32 readers, u32 writers = 1) {
     for (int stage = 0; stage < STAGES; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writers);
       empty[stage].init(readers);
     }
   }
@@ -51,21 +58,26 @@ struct ChannelBarriers {
 template <typename Slot, int STAGES>
 class Channel {
  public:
-  INLINE Channel(Slot (&slots)[STAGES], ChannelBarriers<STAGES>& barriers) : slots_(slots), barriers_(barriers) {}
+  INLINE Channel(Slot (&slots)[STAGES], ChannelBarriers<STAGES>& barriers, u32 passed = 0)
+      : slots_(slots), barriers_(barriers), passed_(passed) {}
 
-  // Writer: waits for a free slot and calls fill(slot, barrier), which must arrive on the barrier once.
-  template <typename Fill>
-  INLINE void send(Fill fill) {
+  // Writer: the next slot, once it is free.
+  INLINE Slot& reserve() {
     barriers_.empty[stage()].wait(parity() ^ 1);
-    fill(slots_[stage()], barriers_.full[stage()]);
-    ++passed_;
+    return slots_[stage()];
   }
+
+  // Writer: gives up the reserved slot. Readers get it when every writer has arrived on the returned barrier.
+  INLINE Barrier& publish() { return barriers_.full[passed_++ % STAGES]; }
 
   // Reader: the oldest slot that it has not released.
   INLINE const Slot& receive() {
     barriers_.full[stage()].wait(parity());
     return slots_[stage()];
   }
+
+  // Reader: that slot again. To wait twice could hang, since another warp may have released it meanwhile.
+  INLINE const Slot& received() const { return slots_[stage()]; }
 
   // Called by all of a reader's threads, of which one `signals`.
   INLINE void release(bool signals) {
@@ -79,5 +91,5 @@ class Channel {
 
   Slot (&slots_)[STAGES];
   ChannelBarriers<STAGES>& barriers_;
-  u32 passed_ = 0;
+  u32 passed_;
 };

@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc
 
 from compiled_attn.kernels.cache import cached
 
-_FLAGS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
+_FLAGS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
 
 
 class Binary(NamedTuple):

@@ -42,25 +42,32 @@ def operands_struct(operands: Operands) -> str:
     for name, values in (("int", operands.ints), ("float", operands.floats)):
         if values:
             members.append(f"{name} {name}s[{len(values)}];")
-    return f"struct Operands {{ {' '.join(members)} }};"
+    return f"struct Operands {{ {' '.join(members)} }};\nusing Scoring = ScoringWith<Operands>;"
 
 
-def score_function(name: str, root: Expr) -> str:
+def score_function(name: str, root: Expr, parameters: str = "float score") -> str:
     body = "".join(f"  {line}\n" for line in CudaPrinter().body(root))
-    return f"INLINE float {name}(float score, Position at, const Operands& operands) {{\n{body}}}"
+    return f"INLINE float {name}({parameters}, Position at, const Operands& operands) {{\n{body}}}"
+
+
+def gradient_function(name: str, root: Expr) -> str:
+    return score_function(name, root, "float score, float grad")
 
 
 # An asm statement must name each accumulator register, and no template can write that list for any width.
 
 
 def mma_from_shared(dtype: torch.dtype, columns: int) -> str:
-    """`d = a · bᵀ`, or `d +=` with ACCUMULATE, for 16 columns of `a` and `b` in shared memory."""
+    """`d = a · bᵀ`, or `aᵀ · b` if TRANSPOSED, 16 deep, from shared memory. With ACCUMULATE it is `d +=`."""
     count = columns // 2
+    inputs, transpose = '"l"(a), "l"(b), "n"(int(TRANSPOSED))', f"%{count + 2}"
     add, overwrite = (
-        _wgmma(dtype, columns, constraint, f"%{count}, %{count + 1}, {accumulate}, 1, 1, 0, 0", '"l"(a), "l"(b)')
-        for accumulate, constraint in ((1, "+f"), (0, "=f"))
+        _wgmma(dtype, columns, constraint, f"%{count}, %{count + 1}, {keep}, 1, 1, {transpose}, {transpose}", inputs)
+        for keep, constraint in ((1, "+f"), (0, "=f"))
     )
-    signature = f"template <bool ACCUMULATE> INLINE void mma(float (&d)[{count}], u64 a, u64 b)"
+    signature = (
+        f"template <bool ACCUMULATE, bool TRANSPOSED = false> INLINE void mma(float (&d)[{count}], u64 a, u64 b)"
+    )
     return f"{signature} {{\n  if constexpr (ACCUMULATE) {add}\n  else {overwrite}\n}}"
 
 

@@ -43,7 +43,7 @@ class CudaKernel:
                 encoded = encode(tensors[field.tensor].data_ptr())
                 packed[offset : offset + len(encoded)] = encoded
             parameters = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(packed)))
-            stream = torch.cuda.current_stream(device.ordinal).cuda_stream
+            stream = torch._C._cuda_getCurrentRawStream(device.ordinal)  # as Triton does: a `Stream` is slow to make
             shape = blocks, 1, 1, self.threads, 1, 1
             checked(
                 driver.cuLaunchKernel(function, *shape, self.shared_memory, stream, ctypes.addressof(parameters), 0)

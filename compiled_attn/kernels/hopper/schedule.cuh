@@ -1,57 +1,93 @@
-// Work items: which tile of queries a block takes next, and which tiles of keys it visits for them.
+// Work items: which tile a block owns next, and which tiles it visits for it. The forward owns queries and visits keys;
+// the backward, with OWNS_KEYS, does the reverse.
 #pragma once
-#include "generated.cuh"
+#include "warpgroups.cuh"
 
-INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int OWN_ROWS = OWNS_KEYS ? TILE_KEYS : TILE_QUERIES, VISIT_ROWS = OWNS_KEYS ? TILE_QUERIES : TILE_KEYS;
+
+struct Schedule {
+  Matrix<const int> tile_lists;
+  u32* claimed;  // counts the items taken after each block's first; if null, blocks take turns
+  int final_heads;
+};
 
 struct Work {
   static constexpr int NONE_LEFT = -1;
 
-  Head head;
-  int first_query;
-  // The first `mixed` visits go to tiles that the band, a mask or the end of the keys touches; the rest are clear.
+  Head head;  // of the queries
+  int first_row;
+  // The first `mixed` visits go to tiles that the band, a mask or a sequence's end touches; the rest are clear.
   int mixed, visits;
-  const int* listed;      // with a tile map, the tiles in order
+  const int* listed;       // with a tile map, the tiles in order
   int first, first_clear;  // without, the band's first tile and the first of its clear ones
 
-  INLINE int first_key(int visit) const {
-    if constexpr (HAS_TILE_MAP) return __ldg(listed + visit) * TILE_KEYS;
-    if (visit >= mixed) return (first_clear + visit - mixed) * TILE_KEYS;
+  INLINE int first_row_of(int visit) const {
+    if constexpr (HAS_TILE_MAP) return __ldg(listed + visit) * VISIT_ROWS;
+    if (visit >= mixed) return (first_clear + visit - mixed) * VISIT_ROWS;
     const int tile = first + visit;
-    return (tile < first_clear ? tile : tile + visits - mixed) * TILE_KEYS;
+    return (tile < first_clear ? tile : tile + visits - mixed) * VISIT_ROWS;
   }
+
+  // The loader lets the scheduler go on when it gets this near the end. Claiming earlier would unbalance the blocks.
+  INLINE int visit_to_claim_at() const { return max(visits - 3, 0); }
 };
 
-// Heads go in sections whose keys and values fit the L2 cache. Within a section the last tiles of queries, which a
-// causal mask makes the longest, go first.
-INLINE Work work_at(u32 item, const Sizes& sizes, const Matrix<const int>& tile_lists) {
-  const u32 heads = sizes.outer * sizes.batch * sizes.heads, tiles = ceil_div(sizes.queries, TILE_QUERIES);
-  Work work = {};
-  if (item >= heads * tiles) {
-    work.visits = Work::NONE_LEFT;
-    return work;
-  }
-  const u32 section_heads = min(u32(sizes.heads_per_section), heads);
-  const u32 first_head = item / (section_heads * tiles) * section_heads;
-  const u32 rank = item - first_head * tiles, count = min(section_heads, heads - first_head);
-  const u32 head = first_head + rank % count, batch = head / sizes.heads;
-  const int tile = tiles - 1 - rank / count;
-  work.head = {int(batch / sizes.batch), int(batch % sizes.batch), int(head % sizes.heads)};
-  work.first_query = tile * TILE_QUERIES;
+using WorkChannel = Channel<Work, 1>;
 
+// For a consumer. The loader is the channel's one other reader.
+INLINE Work take_work(WorkChannel& channel) {
+  const Work work = channel.receive();
+  __syncwarp();
+  channel.release(leads_warp());
+  return work;
+}
+
+INLINE Work work_for(Head head, int tile, const Sizes& sizes, const Matrix<const int>& tile_lists) {
+  Work work = {head, tile * OWN_ROWS};
   if constexpr (HAS_TILE_MAP) {
-    const int* const list = tile_lists.row(work.head, tile);
+    const int* const list = tile_lists.row(head, tile);
     work.mixed = list[0];
     work.visits = list[1];
     work.listed = list + 2;
   } else {
-    const int top = work.first_query, bottom = min(top + TILE_QUERIES, sizes.queries) - 1;
-    work.first = max(top + sizes.band_low, 0) / TILE_KEYS;
-    const int end = max(ceil_div(min(bottom + sizes.band_high + 1, sizes.keys), TILE_KEYS), work.first);
-    work.first_clear = min(ceil_div(max(bottom + sizes.band_low, 0), TILE_KEYS), end);
-    const int clear = max(min(top + sizes.band_high + 1, sizes.keys) / TILE_KEYS - work.first_clear, 0);
+    const int own_length = OWNS_KEYS ? sizes.keys : sizes.queries, length = OWNS_KEYS ? sizes.queries : sizes.keys;
+    const int low = OWNS_KEYS ? -sizes.band_high : sizes.band_low, high = OWNS_KEYS ? -sizes.band_low : sizes.band_high;
+    const int top = work.first_row, bottom = min(top + OWN_ROWS, own_length) - 1;
+    work.first = max(top + low, 0) / VISIT_ROWS;
+    const int end = max(ceil_div(min(bottom + high + 1, length), VISIT_ROWS), work.first);
+    work.first_clear = min(ceil_div(max(bottom + low, 0), VISIT_ROWS), end);
+    const int clear = max(min(top + high + 1, length) / VISIT_ROWS - work.first_clear, 0);
     work.visits = end - work.first;
     work.mixed = work.visits - clear;
   }
+  // Surplus queries only fill rows that nobody stores. Surplus keys would reach the queries' gradient.
+  if (OWNS_KEYS && work.first_row + OWN_ROWS > sizes.keys) work.mixed = work.visits;
   return work;
+}
+
+// Sends a block its work: for a tile of keys, one item per query head of the group. Heads go one by one, which keeps
+// their tiles in the L2 cache. Only the final ones go together, the tiles that a causal mask makes the longest first,
+// so that all blocks end at once.
+template <typename Prefetch>
+INLINE void send_work(const Schedule& schedule, const Sizes& sizes, WorkChannel channel, Prefetch prefetch) {
+  const u32 members = OWNS_KEYS ? sizes.group_size : 1, heads = sizes.outer * sizes.batch * sizes.heads / members;
+  const u32 tiles = ceil_div(OWNS_KEYS ? sizes.keys : sizes.queries, OWN_ROWS);
+  const u32 final_heads = schedule.final_heads, early_heads = heads - final_heads;
+  for (u32 item = blockIdx.x; item < heads * tiles;) {
+    const u32 late = item - early_heads * tiles;
+    const bool is_early = item < early_heads * tiles;
+    const u32 first_head = (is_early ? item / tiles : early_heads + late % final_heads) * members;
+    const u32 rank = is_early ? item % tiles : late / final_heads;
+    Head head = sizes.head_at(first_head);
+    for (u32 member = 0; member < members; ++member, ++head.head) {
+      const Work work = work_for(head, OWNS_KEYS ? rank : tiles - 1 - rank, sizes, schedule.tile_lists);
+      channel.reserve() = work;
+      channel.publish().arrive_if(true);
+      if (member == 0) prefetch(work);
+    }
+    channel.reserve();  // the next item is claimed only once the loader is near the end of this one
+    item = gridDim.x + (schedule.claimed ? atomicAdd(schedule.claimed, 1) : item);
+  }
+  channel.reserve() = {.visits = Work::NONE_LEFT};
+  channel.publish().arrive_if(true);
 }

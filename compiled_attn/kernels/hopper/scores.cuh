@@ -2,7 +2,6 @@
 #pragma once
 #include "tiles.cuh"
 
-using Scoring = ScoringWith<Operands>;
 using Scores = Fragment<TILE_KEYS>;
 
 // Where a tile needs no arithmetic but the scale, that is left to the softmax, which gets it for free.

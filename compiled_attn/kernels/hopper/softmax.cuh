@@ -7,7 +7,7 @@ class OnlineSoftmax {
   float correction[Scores::ROWS];  // what `exponentiate` asks the sums so far to be multiplied by
 
   // A sink of -inf is no sink.
-  INLINE explicit OnlineSoftmax(float sink) {
+  INLINE explicit OnlineSoftmax(float sink = -INF) {
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
       max_[r] = sink;
       sum_[r] = sink == -INF ? 0.f : 0.25f;  // four threads share the row

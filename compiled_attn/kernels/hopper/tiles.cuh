@@ -1,4 +1,4 @@
-// Tiles in shared memory and in registers, and the copies and products between them.
+// Tiles in shared memory and in registers, and the copies between them.
 #pragma once
 #include "channel.cuh"
 #include "generated.cuh"
@@ -8,14 +8,16 @@ constexpr int WARPGROUP_ROWS = 64;  // the height of every wgmma
 constexpr int MMA_DEPTH = 16;
 constexpr int SLAB_COLUMNS = 64;  // 128 bytes, the widest row that TMA can swizzle
 
+template <int COLUMNS>
+struct PackedFragment;
+
 // The swizzle repeats every 8 rows of a slab, and must start on such a boundary.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) SharedTile {
   Element slabs[COLUMNS / SLAB_COLUMNS][ROWS][SLAB_COLUMNS];
 
-  // Rows past the tensor's end arrive as zeros.
+  // Rows past the tensor's end arrive as zeros. `loaded` must expect the tile's bytes.
   INLINE void load(const TensorMap& tensor, Head at, int first_row, Barrier& loaded) {
-    loaded.arrive_expecting(sizeof(slabs));
     UNROLL for (int slab = 0; slab < COLUMNS / SLAB_COLUMNS; ++slab) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -26,13 +28,38 @@ struct alignas(1024) SharedTile {
     }
   }
 
+  // Into the L2 cache, for a tile whose slot is not free yet.
+  static INLINE void prefetch(const TensorMap& tensor, Head at, int first_row) {
+    UNROLL for (int column = 0; column < COLUMNS; column += SLAB_COLUMNS) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&tensor), "r"(column),
+                   "r"(first_row), "r"(at.head), "r"(at.batch), "r"(at.outer));
+    }
+  }
+
+  // A warpgroup writes 64 rows, swizzled as TMA would.
+  INLINE void store(int first_row, const PackedFragment<COLUMNS>& fragment) {
+    const int lane = threadIdx.x % 32, row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
+    UNROLL for (int column = 0; column < COLUMNS; column += MMA_DEPTH) {
+      const int chunk = (column % SLAB_COLUMNS / 8 + lane / 16) ^ lane % 8;
+      const u32(&pairs)[4] = fragment.pairs[column / MMA_DEPTH];
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       shared_address(&slabs[column / SLAB_COLUMNS][row][chunk * 8])),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
+    }
+  }
+
   // A wgmma's view of the tile from (row, column) on. Its address and strides are in units of 16 bytes.
-  INLINE u64 descriptor(int row, int column) const {
-    constexpr u32 SLAB_STRIDE = sizeof(slabs[0]) / 16, ROW_STRIDE = sizeof(slabs[0][0]) / 16;
+  INLINE u64 descriptor(int row = 0, int column = 0) const {
     constexpr u64 SWIZZLE_128_BYTES = 1ull << 62;
-    const u32 offset = column / SLAB_COLUMNS * SLAB_STRIDE + row * ROW_STRIDE + column % SLAB_COLUMNS / 8;
-    const u64 start = shared_address(this) % (1 << 18) / 16;
-    return (SWIZZLE_128_BYTES | u64(8 * ROW_STRIDE) << 32 | SLAB_STRIDE << 16 | start) + offset;
+    u32 start = shared_address(this) % (1 << 18) / 16 + offset(row, column);
+    asm volatile("" : "+r"(start));  // or else every descriptor derived from it is kept in registers across loops
+    return SWIZZLE_128_BYTES | u64(offset(8, 0)) << 32 | ROWS * offset(1, 0) << 16 | start;
+  }
+
+  // What moves a descriptor on by so many rows and columns.
+  static constexpr u32 offset(u32 rows, u32 columns) {
+    return ((columns / SLAB_COLUMNS * ROWS + rows) * SLAB_COLUMNS + columns % SLAB_COLUMNS) * sizeof(Element) / 16;
   }
 };
 
@@ -61,17 +88,18 @@ struct Fragment {
     UNROLL for (float& value : values) asm volatile("" : "+f"(value)::"memory");
   }
 
-  // Writes row r to `row`. Neighbours trade pairs first, so that each stores 8 adjacent bytes.
-  INLINE void store_row(int r, Element* row, bool exists) {
+  // Writes `factor` times row r to `row`. Neighbours trade pairs first, so that each stores 8 adjacent bytes.
+  INLINE void store_row(int r, float factor, Element* row, bool exists) {
     const bool is_odd = threadIdx.x % 2;
     Element* const start = row + (is_odd ? thread_column() + 6 : thread_column());
     UNROLL for (int c = 0; c < PER_ROW; c += 4) {
-      const u32 left = Element::pack((*this)(r, c), (*this)(r, c + 1));
-      const u32 right = Element::pack((*this)(r, c + 2), (*this)(r, c + 3));
+      const u32 left = Element::pack((*this)(r, c) * factor, (*this)(r, c + 1) * factor);
+      const u32 right = Element::pack((*this)(r, c + 2) * factor, (*this)(r, c + 3) * factor);
       const u32 traded = __shfl_xor_sync(WHOLE_WARP, is_odd ? left : right, 1);
       const uint2 piece = is_odd ? make_uint2(traded, right) : make_uint2(left, traded);
       if (exists) *reinterpret_cast<uint2*>(start + column_offset(c)) = piece;
     }
+    __syncwarp();  // unless it knows that the warp has converged, ptxas gives up on uniform registers
   }
 };
 
@@ -92,36 +120,4 @@ template <typename Combine>
 INLINE float across_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, 1));
   return combine(value, __shfl_xor_sync(WHOLE_WARP, value, 2));
-}
-
-INLINE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Starts result = left[first_row : first_row + 64] · rightᵀ.
-template <int LEFT_ROWS, int COLUMNS, int DEPTH>
-INLINE void start_product(Fragment<COLUMNS>& result, const SharedTile<LEFT_ROWS, DEPTH>& left, int first_row,
-                          const SharedTile<COLUMNS, DEPTH>& right) {
-  begin_product();
-  mma<false>(result.values, left.descriptor(first_row, 0), right.descriptor(0, 0));
-  UNROLL for (int k = MMA_DEPTH; k < DEPTH; k += MMA_DEPTH) {
-    mma<true>(result.values, left.descriptor(first_row, k), right.descriptor(0, k));
-  }
-  commit_product();
-}
-
-// Starts sum += left · right.
-template <int COLUMNS, int DEPTH>
-INLINE void start_accumulation(Fragment<COLUMNS>& sum, const PackedFragment<DEPTH>& left,
-                               const SharedTile<DEPTH, COLUMNS>& right) {
-  sum.pin();
-  begin_product();
-  UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH) mma(sum.values, left.pairs[k / MMA_DEPTH], right.descriptor(k, 0));
-  commit_product();
-}
-
-// Waits for the product into `result`, after which LATER more were started.
-template <int LATER, int COLUMNS>
-INLINE void finish(Fragment<COLUMNS>& result) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
-  result.pin();
 }

@@ -13,6 +13,11 @@ using i64 = long long;
 constexpr u32 WHOLE_WARP = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f;
 
+// Tells the compiler that the whole warp agrees on `value`, which can then live in a uniform register.
+INLINE u32 uniform(u32 value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
 struct Float16 {
   unsigned short bits;
 

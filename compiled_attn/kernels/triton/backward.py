@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from compiled_attn.kernels.arguments import Matrix, Scoring
-from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser, backward_tile
+from compiled_attn.kernels.triton.rows import ForwardResults, load_rows, store_rows
+from compiled_attn.kernels.triton.scores import backward_tile
 from compiled_attn.kernels.triton.tile_map import is_hidden
 from compiled_attn.kernels.triton.tiles import (
     Head,
     Position,
-    flat_index,
     head_at,
     key_head_of,
     key_visits,
@@ -35,7 +35,7 @@ class Saved(NamedTuple):
     key: Any
     value: Any
     grad_out: Any
-    rows: Any  # per head, the `Normaliser`'s three vectors and delta, padded to whole tiles so that loads need no mask
+    rows: Any
 
 
 class Grid(NamedTuple):
@@ -49,11 +49,7 @@ class Grid(NamedTuple):
 @triton.jit
 def triton_attention_query_gradient(
     saved: Saved,
-    out: Matrix,
-    row_max: tl.tensor,
-    log_sum: tl.tensor,
-    grad_lse: tl.tensor,
-    delta_out: tl.tensor,
+    results: ForwardResults,
     grad_query: Matrix,
     tile_lists: Matrix,
     scoring: Scoring,
@@ -67,16 +63,8 @@ def triton_attention_query_gradient(
     first_query = tile * spec.queries
     q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
     grad_o = load_tile(saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
-    o = load_tile(out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
-
+    normaliser, delta = store_rows(saved.rows, results, grad_o, head, first_query, sizes, spec)
     i = first_query + tl.arange(0, spec.queries)
-    row, exists = flat_index(head, sizes) * sizes.queries + i, i < sizes.queries
-    delta = tl.sum(o.to(tl.float32) * grad_o.to(tl.float32), 1)
-    if grad_lse is not None:
-        delta -= tl.load(grad_lse + row, exists, 0.0)
-    tl.store(delta_out + row, delta, exists)
-    statistics = tl.load(row_max + row, exists, 0.0), tl.load(log_sum + row, exists, -INF)
-    normaliser, delta = _store_rows(saved.rows, head, i, statistics[0], statistics[1], delta)
     total = tl.zeros(q.shape, tl.float32)
 
     visits = key_visits(tile_lists, head, tile, sizes, spec)
@@ -122,7 +110,7 @@ def triton_attention_key_gradient(
                 grad_o = load_tile(
                     saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim, not CLEAR
                 )
-                normaliser, delta = _load_rows(saved.rows, head, i, 0)
+                normaliser, delta = load_rows(saved.rows, head, i, 0)
                 products = tl.dot(k, q.T, input_precision=spec.precision)
                 grad_weights = tl.dot(v, grad_o.T, input_precision=spec.precision)
                 weights, grad_scores = backward_tile(
@@ -177,7 +165,7 @@ def _load_gradient_tile(
     v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
     i, j = first_query + tl.arange(0, spec.queries), first_key + tl.arange(0, spec.keys)
     at = Position(head.outer, head.batch, head.head, i[:, None], j[None, :])
-    normaliser, delta = _load_rows(saved.rows, head, i, 1)
+    normaliser, delta = load_rows(saved.rows, head, i, 1)
     products = tl.dot(q, k.T, input_precision=spec.precision)
     grad_weights = tl.dot(grad_o, v.T, input_precision=spec.precision)
     return backward_tile(products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, True, spec)[1]
@@ -187,23 +175,3 @@ def _load_gradient_tile(
 def _unravel(flat: tl.tensor, counts: Grid) -> Grid:
     head = head_at(flat // counts.key_tile // counts.query_tile, counts.batch, counts.head)
     return Grid(head.outer, head.batch, head.head, flat // counts.key_tile % counts.query_tile, flat % counts.key_tile)
-
-
-@triton.jit
-def _store_rows(
-    rows: Matrix, head: Head, i: tl.tensor, row_max: tl.tensor, log_sum: tl.tensor, delta: tl.tensor
-) -> tuple[Normaliser, tl.tensor]:
-    log2_sum = tl.where(log_sum == -INF, INF, log_sum * LOG2_E)
-    vectors = row_max, log2_sum, row_max * LOG2_E + log2_sum, delta
-    for which in tl.static_range(4):
-        tl.store(row_address(rows, head, tl.full([], which, tl.int32)) + i, vectors[which])
-    return Normaliser(vectors[0][:, None], vectors[1][:, None], vectors[2][:, None]), delta[:, None]
-
-
-@triton.jit
-def _load_rows(rows: Matrix, head: Head, i: tl.tensor, KEY_AXIS: tl.constexpr) -> tuple[Normaliser, tl.tensor]:
-    first = row_address(rows, head, tl.full([], 0, tl.int32)) + i
-    row_max = tl.load(first).expand_dims(KEY_AXIS)
-    log2_sum = tl.load(first + rows.row_stride).expand_dims(KEY_AXIS)
-    log2_total = tl.load(first + 2 * rows.row_stride).expand_dims(KEY_AXIS)
-    return Normaliser(row_max, log2_sum, log2_total), tl.load(first + 3 * rows.row_stride).expand_dims(KEY_AXIS)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, matrix
+from compiled_attn.kernels.arguments import NO_MATRIX, ROW_VECTORS, Matrix, matrix
 from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, ceil_div, padded_shape
 from compiled_attn.kernels.tile_map import tile_map_shape
@@ -20,12 +20,15 @@ from compiled_attn.kernels.triton.backward import (
     triton_attention_tensor_gradient,
 )
 from compiled_attn.kernels.triton.forward import triton_attention_forward
+from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_prepare_rows
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
 from compiled_attn.kernels.triton.tile_map import triton_tile_lists, triton_tile_map
 from compiled_attn.kernels.tuning import TritonConfig, TritonTiles
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import AXES, GRAD, KEY, QUERY, SCORE, Expr
+
+_PREPARED_ROWS = 32
 
 
 def forward(problem: Problem, tiles: TritonTiles) -> Program:
@@ -46,39 +49,22 @@ def forward(problem: Problem, tiles: TritonTiles) -> Program:
 def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     problem, scores = task.forward, task.forward.scores
     program = Program(scores.device)
-
-    def gradient_of(name: str, layout: Layout) -> Matrix:
-        packed = Layout.packed(layout.dtype, layout.shape, problem.heads_inner)
-        program.allocate(f"grad_{name}", packed)
-        return matrix(f"grad_{name}", packed)
-
     tiles = config.query_gradient
-    assert tiles.queries >= max(config.key_gradient.queries, config.tensor_gradient.queries), "they read its padding"
-    padded_queries = ceil_div(scores.shape[-2], tiles.queries) * tiles.queries
-    rows = Layout.packed(torch.float32, (*scores.shape[:-2], 4, padded_queries))
-    program.allocate("rows", rows)
-    saved = Saved(*_inputs(problem), matrix("grad_out", task.grad_out), matrix("rows", rows))
-    args: tuple[Any, ...] = (
-        saved,
-        matrix("out", task.out),
-        Pointer("row_max", torch.float32),
-        Pointer("log_sum", torch.float32),
-        Pointer("grad_lse" if task.has_grad_lse else None, torch.float32),
-        program.allocate("delta", problem.row_statistic),
-        gradient_of("query", problem.query),
-        add_tile_lists(program, scores, tiles.queries, tiles.keys),
-    )
+    assert tiles.queries >= config.key_gradient.queries, "it reads the padding of the rows"
+    saved = add_saved(program, task, tiles.queries)
+    lists = add_tile_lists(program, scores, tiles.queries, tiles.keys)
+    args: tuple[Any, ...] = saved, _add_forward_results(program, task), add_gradient(program, problem, "query"), lists
     blocks = _tile_count(problem.query, tiles.queries)
     _add_launch(program, triton_attention_query_gradient, problem, tiles, blocks, args, SCORE)
 
     tiles = config.key_gradient
     lists = add_tile_lists(program, scores, tiles.keys, tiles.queries, by_key=True)
-    args = saved, gradient_of("key", problem.key), gradient_of("value", problem.value), lists
+    args = saved, add_gradient(program, problem, "key"), add_gradient(program, problem, "value"), lists
     blocks = _tile_count(problem.key, tiles.keys)
     _add_launch(program, triton_attention_key_gradient, problem, tiles, blocks, args, SCORE)
 
     for slot in task.grad_slots:
-        _add_tensor_gradient(program, problem, config.tensor_gradient, saved, slot)
+        add_tensor_gradient(program, problem, config.tensor_gradient, saved, slot)
     return program
 
 
@@ -115,11 +101,34 @@ def add_tile_lists(program: Program, scores: Scores, own: int, step: int, by_key
     return lists
 
 
-def _add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, saved: Saved, slot: int) -> None:
+def add_saved(program: Program, task: BackwardProblem, tile_queries: int) -> Saved:
+    *leading, queries, _ = task.forward.scores.shape
+    rows = Layout.packed(torch.float32, (*leading, ROW_VECTORS, ceil_div(queries, tile_queries) * tile_queries))
+    program.allocate("rows", rows)
+    return Saved(*_inputs(task.forward), matrix("grad_out", task.grad_out), matrix("rows", rows))
+
+
+def add_gradient(program: Program, problem: Problem, name: str) -> Matrix:
+    layout = Layout.packed(problem.dtype, getattr(problem, name).shape, problem.heads_inner)
+    program.allocate(f"grad_{name}", layout)
+    return matrix(f"grad_{name}", layout)
+
+
+def add_row_preparation(program: Program, task: BackwardProblem, saved: Saved, query_sums: Pointer) -> None:
+    problem = task.forward
+    spec = Spec(queries=_PREPARED_ROWS, head_dim=problem.head_dim, value_dim=problem.value_dim)
+    results, sizes = _add_forward_results(program, task), arguments.sizes(problem.scores)
+    args = saved.rows, results, saved.grad_out, query_sums, sizes, Constant(spec)
+    blocks = _tile_count(program.buffers["query_sums"], _PREPARED_ROWS)
+    program.launches.append(Launch(TritonKernel(triton_attention_prepare_rows), blocks, args))
+
+
+def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, saved: Saved, slot: int) -> None:
     """Leaves "sums<slot>", with the scores' axes. Summed to the tensor's own shape, that is its gradient."""
     scores = problem.scores
     node, layout = scores.variant.differentiable_load(slot), scores.tensors[slot]
     assert layout is not None
+    assert program.buffers["rows"].shape[-1] % tiles.queries == 0, "this kernel reads the padding of the rows"
     if QUERY in node.args and KEY in node.args:
         kept, dtype = node.args, layout.dtype
     else:  # a tensor this small would give too few programs, and sums per head are small too
@@ -144,6 +153,16 @@ def _add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles,
         varies_by_query=QUERY in kept,
         varies_by_key=KEY in kept,
         has_band=bool(scores.variant.limits),
+    )
+
+
+def _add_forward_results(program: Program, task: BackwardProblem) -> ForwardResults:
+    return ForwardResults(
+        matrix("out", task.out),
+        Pointer("row_max", torch.float32),
+        Pointer("log_sum", torch.float32),
+        Pointer("grad_lse" if task.has_grad_lse else None, torch.float32),
+        program.allocate("delta", task.forward.row_statistic),
     )
 
 

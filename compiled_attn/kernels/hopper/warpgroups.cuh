@@ -1,0 +1,44 @@
+// The roles in a block. In its first warpgroup, a scheduler thread picks work and a loader thread feeds shared memory
+// through TMA. Each further warpgroup is a consumer, and computes 64 rows.
+#pragma once
+#include "products.cuh"
+
+constexpr int CONSUMERS = (OWNS_KEYS ? TILE_KEYS : TILE_QUERIES) / WARPGROUP_ROWS;
+constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_THREADS / 32;
+constexpr int BLOCK_THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;
+
+// True in one thread of the warp. The compiler then knows that it runs alone, which TMA instructions need.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred won; elect.sync _|won, 0xffffffff; selp.u32 %0, 1, 0, won; }" : "=r"(elected));
+  return elected;
+}
+
+INLINE bool leads_warp() { return threadIdx.x % 32 == 0; }
+INLINE bool leads_warpgroup() { return threadIdx.x % WARPGROUP_THREADS == 0; }
+
+template <typename Shared, typename Schedule, typename Load, typename Consume>
+INLINE void run_roles(Schedule schedule, Load load, Consume consume) {
+  static_assert(sizeof(Shared) == SHARED_BYTES);
+  // Together within the multiprocessor's 512 registers per lane of a warpgroup.
+  constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+
+  extern __shared__ __align__(1024) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    shared.init_barriers();
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __syncthreads();
+
+  const int warpgroup = uniform(threadIdx.x / WARPGROUP_THREADS);
+  if (warpgroup == 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp == 0 && is_elected()) load(shared);
+    if (warp == 1 && is_elected()) schedule(shared);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    consume(shared, warpgroup - 1);
+  }
+}

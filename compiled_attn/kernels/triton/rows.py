@@ -1,0 +1,69 @@
+"""What every backward reads for each query: the `Normaliser`'s three numbers and delta, which is dO·O less grad_lse.
+
+They are stored as four vectors per head, padded to whole tiles so that loads need no mask.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels.arguments import Matrix, Sizes
+from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser
+from compiled_attn.kernels.triton.tiles import Head, flat_index, head_at, load_tile, row_address
+
+
+class ForwardResults(NamedTuple):
+    out: Any
+    row_max: Any
+    log_sum: Any
+    grad_lse: Any
+    delta: Any  # written too, unpadded, for the gradient of sinks
+
+
+@triton.jit
+def triton_attention_prepare_rows(
+    rows: Matrix, results: ForwardResults, grad_out: Matrix, query_sums: tl.tensor, sizes: Sizes, spec: tl.constexpr
+) -> None:
+    """Runs before the Hopper backward, and also clears the sums that it adds to."""
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # leaves the first heads in the L2 cache
+    tiles = rows.row_stride // spec.queries
+    head, first_query = head_at(program // tiles, sizes.batch, sizes.heads), program % tiles * spec.queries
+    grad_o = load_tile(grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
+    store_rows(rows, results, grad_o, head, first_query, sizes, spec)
+    count: tl.constexpr = spec.queries * spec.head_dim
+    tl.store(query_sums + program.to(tl.int64) * count + tl.arange(0, count), 0.0)
+
+
+@triton.jit
+def store_rows(
+    rows: Matrix,
+    results: ForwardResults,
+    grad_o: tl.tensor,
+    head: Head,
+    first_query: tl.tensor,
+    sizes: Sizes,
+    spec: tl.constexpr,
+) -> tuple[Normaliser, tl.tensor]:
+    o = load_tile(results.out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
+    i = first_query + tl.arange(0, spec.queries)
+    row, exists = flat_index(head, sizes) * sizes.queries + i, i < sizes.queries
+    delta = tl.sum(o.to(tl.float32) * grad_o.to(tl.float32), 1)
+    if results.grad_lse is not None:
+        delta -= tl.load(results.grad_lse + row, exists, 0.0)
+    tl.store(results.delta + row, delta, exists)
+    row_max, log_sum = tl.load(results.row_max + row, exists, 0.0), tl.load(results.log_sum + row, exists, -INF)
+    log2_sum = tl.where(log_sum == -INF, INF, log_sum * LOG2_E)
+    vectors = row_max, log2_sum, row_max * LOG2_E + log2_sum, delta
+    for which in tl.static_range(4):
+        tl.store(row_address(rows, head, tl.full([], which, tl.int32)) + i, vectors[which])
+    return Normaliser(vectors[0][:, None], vectors[1][:, None], vectors[2][:, None]), delta[:, None]
+
+
+@triton.jit
+def load_rows(rows: Matrix, head: Head, i: tl.tensor, KEY_AXIS: tl.constexpr) -> tuple[Normaliser, tl.tensor]:
+    first = row_address(rows, head, tl.full([], 0, tl.int32)) + i
+    row_max = tl.load(first).expand_dims(KEY_AXIS)
+    log2_sum = tl.load(first + rows.row_stride).expand_dims(KEY_AXIS)
+    log2_total = tl.load(first + 2 * rows.row_stride).expand_dims(KEY_AXIS)
+    return Normaliser(row_max, log2_sum, log2_total), tl.load(first + 3 * rows.row_stride).expand_dims(KEY_AXIS)
