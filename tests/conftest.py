@@ -16,13 +16,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_teardown(item):
+    """The float64 oracle takes up to 10 GB, and several workers share the GPU."""
+    if item.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
-    """Triton's interpreter patches its language again at each call of a helper, which takes most of its time."""
+    """Triton's interpreter takes its time per tile, mostly to patch its language again at each call of a helper."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         yield
         return
     from triton.runtime import interpreter
+
+    from compiled_attn.kernels.tuning import TRITON_ELSEWHERE
 
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
@@ -38,6 +46,7 @@ def quick_interpreter():
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(interpreter, "_patch_lang", patch_once)
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        patches.setitem(TRITON_ELSEWHERE, (4, 64), TRITON_ELSEWHERE[2, 64])  # float32's own tiles are small
         yield
 
 
