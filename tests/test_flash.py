@@ -154,14 +154,13 @@ def test_takes_the_place_of_sdpa():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["hopper-cuda-float16", "hopper-cuda-bfloat16", "triton-cuda-bfloat16"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("option", ["plain", "causal", "window", "documents", "softcap"])
+@pytest.mark.parametrize("option", ["plain", "causal", "window", "documents", "scattered tiles", "softcap"])
 def test_more_tiles_than_multiprocessors(name, dim, option):
     with Backend.named(name).forced() as backend:
-        options = (
-            {"attn_mask": backend.put(documents(2100, 2300, 700))}
-            if option == "documents"
-            else OPTIONS[option](backend)
-        )
+        # Scattered, a head's tile has none, one or a few visits, and not as many as the others of its group.
+        scattered = (torch.rand(8, 17, 18) < 0.1).repeat_interleave(128, 1).repeat_interleave(128, 2)
+        masks = {"documents": documents(2100, 2300, 700), "scattered tiles": scattered[:, :2100, :2300]}
+        options = {"attn_mask": backend.put(masks[option])} if option in masks else OPTIONS[option](backend)
         query, key, value = backend.qkv(2100, 2300, (3, 8), (3, 4), dim)
         growing = torch.linspace(0.5, 4, 2300, device="cuda")[:, None]  # so that rows' maxima keep rising
         assert_flash_matches(query, (key.detach() * growing).to(key.dtype).requires_grad_(), value, **options)

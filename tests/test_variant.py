@@ -83,6 +83,13 @@ def test_a_computed_index_stays_inside_its_tensor(backend):
     assert_matches(lambda *args: attend(score, *args), oracle, *backend.qkv(40, lead=(2,)), table)
 
 
+@pytest.mark.parametrize("visible", [KEY <= QUERY - 256, KEY >= QUERY + 256, (KEY < QUERY) & (KEY > QUERY)])
+def test_an_empty_band_hides_every_key(backend, visible):
+    inputs = backend.qkv(200, lead=(1,))
+    out = attend(visible.where(SCORE, HIDDEN), *inputs)
+    assert not any(x.any() for x in (out, *torch.autograd.grad(out.sum(), inputs)))
+
+
 @pytest.mark.parametrize("name", FORMULAS)
 def test_text_gives_the_variant_back(name):
     score, _ = FORMULAS[name]

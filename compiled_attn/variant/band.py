@@ -37,7 +37,8 @@ def evaluate_band(limits: Sequence[Limit], ints: Sequence[int], queries: int, ke
     for direction, offset, weights in limits:
         reach = offset + sum(weight * ints[slot] for slot, weight in weights)
         low, high = (low, min(high, reach)) if direction > 0 else (max(low, -reach), high)
-    return Band(low, high) if low <= high else Band(keys, keys)
+    # An empty band hides by its upper limit, since a kernel may test the lower one only if the variant has any.
+    return Band(low, high) if low <= high else Band(-queries, -queries)
 
 
 def _required_conditions(score: Expr) -> Iterator[Expr]:

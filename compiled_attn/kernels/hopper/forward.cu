@@ -25,6 +25,7 @@ struct Shared {
   ChannelBarriers<KEY_STAGES> key_barriers, value_barriers;
   ChannelBarriers<1> work_barriers;
 
+  // One thread releases a tile for its warpgroup, whose four warps finish a wgmma together.
   INLINE void init_barriers() {
     for (auto& barriers : query_barriers) barriers.init(1);
     key_barriers.init(CONSUMERS);
