@@ -5,9 +5,10 @@ The names in `__all__` are the public interface. Every submodule is private.
 
 from compiled_attn.kernels.choice import use_kernel
 from compiled_attn.lowering import hook as _hook
+from compiled_attn.lowering.explain import explain
 from compiled_attn.lowering.hook import disable, enable
 from compiled_attn.ops.functional import flash, flash_with_lse
 
-__all__ = ["disable", "enable", "flash", "flash_with_lse", "use_kernel"]
+__all__ = ["disable", "enable", "explain", "flash", "flash_with_lse", "use_kernel"]
 
 _hook.install()

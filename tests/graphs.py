@@ -1,12 +1,16 @@
-"""Compiles with the pass alone, and shows the graph that it leaves."""
+"""Compiles with the pass alone, shows the graph that it leaves, and compares its results with eager's."""
 
 import re
 
 import torch
+from support import outputs_and_gradients
 
 from compiled_attn.lowering.fuse import fuse_attention
 from compiled_attn.lowering.read import name_of
 from compiled_attn.variant.variant import Variant
+
+B, H, S, D = 2, 4, 24, 8
+UNFUSED = ("softmax", "logsumexp", "amax", "max", "scaled_dot_product_attention", "multi_head_attention_forward")
 
 
 class Fused:
@@ -14,7 +18,7 @@ class Fused:
 
     def __init__(self, function, dynamic=False, backend="aot_eager"):
         torch.compiler.reset()
-        self.graphs, self.backend = [], torch._dynamo.lookup_backend(backend)
+        self.graphs, self.reports, self.backend = [], [], torch._dynamo.lookup_backend(backend)
         self.function = torch.compile(function, backend=self._compile, dynamic=dynamic)
 
     def __call__(self, *args, **kwargs):
@@ -23,7 +27,7 @@ class Fused:
     def _compile(self, module, inputs):
         for each in module.modules():
             if isinstance(each, torch.fx.GraphModule):
-                fuse_attention(each.graph)
+                self.reports += fuse_attention(each.graph)
                 each.graph.lint()
                 each.recompile()
                 self.graphs.append(each.graph)
@@ -39,7 +43,7 @@ class Fused:
 
     @property
     def is_fused(self):
-        return bool(self.calls("attention_forward")) and not self.calls("softmax")
+        return bool(self.calls("attention_forward")) and not any(map(self.calls, UNFUSED))
 
     @property
     def variants(self):
@@ -64,3 +68,20 @@ class Fused:
                 args = ", ".join(show(arg) for arg in node.args if arg is not None and arg != [])
                 lines.append(f"{names[node]} = {name_of(node)}({args})")
         return "\n".join(lines)
+
+
+def inputs(length=S, dtype=torch.float32):
+    """q, k, v, a bias that wants a gradient, and a mask that leaves each row a key."""
+    torch.manual_seed(0)
+    floats = [
+        torch.randn(shape, dtype=dtype).requires_grad_() for shape in [(B, H, length, D)] * 3 + [(H, length, length)]
+    ]
+    return [*floats, (torch.rand(B, 1, length, length) > 0.4) | (torch.arange(length) == 0)]
+
+
+def assert_as_eager(fused, function, make_inputs=inputs, tolerance=2e-5):
+    """Inputs are made anew for each run, and compared afterwards, since some functions write to them."""
+    got_inputs, want_inputs = make_inputs(), make_inputs()
+    got, want = outputs_and_gradients(fused, got_inputs, {}), outputs_and_gradients(function, want_inputs, {})
+    torch.testing.assert_close((got, got_inputs), (want, want_inputs), atol=tolerance, rtol=tolerance)
+    assert got["output 0"].stride() == want["output 0"].stride()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import count_fused, run_python
+from support import ROOT, count_fused, run_python
 from torch._inductor import config
 
 import compiled_attn
@@ -74,6 +74,16 @@ def test_aot_inductor_gets_no_python_op():
     assert "compiled_attn" not in str(graph)
     config.pre_grad_custom_pass(graph)
     assert "compiled_attn" in str(graph)
+
+
+def test_the_backend_fuses_even_when_the_pass_is_off():
+    entry = 'compiled_attn = "compiled_attn.lowering.hook:backend"'
+    assert entry in (ROOT / "pyproject.toml").read_text()
+    torch.compiler.reset()
+    compiled, x = torch.compile(attention, backend=hook.backend, options={"size_asserts": False}), torch.randn(2, 32, 8)
+    with compiled_attn.disable():
+        torch.testing.assert_close(compiled(x), attention(x))
+    assert count_fused(lambda: compiled(x)) == 1
 
 
 def test_other_threads_fuse_too():

@@ -6,22 +6,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from graphs import Fused
-from support import NEG_INF, outputs_and_gradients
+from graphs import B, D, Fused, H, assert_as_eager, inputs
+from support import NEG_INF
 from torch.utils.checkpoint import checkpoint
 
 from compiled_attn.lowering.rewrite import Rewriter
-
-B, H, S, D = 2, 4, 24, 8
-
-
-def inputs(length=S, dtype=torch.float32):
-    """q, k, v, a bias that wants a gradient, and a mask that leaves each row a key."""
-    torch.manual_seed(0)
-    floats = [
-        torch.randn(shape, dtype=dtype).requires_grad_() for shape in [(B, H, length, D)] * 3 + [(H, length, length)]
-    ]
-    return [*floats, (torch.rand(B, 1, length, length) > 0.4) | (torch.arange(length) == 0)]
 
 
 def attend(scores, v):
@@ -167,14 +156,6 @@ LEFT = {
     "weights made without gradients": (weights_made_without_gradients, "gradients are switched"),
     "transposed in place": (transposed_in_place, "changed in place"),
 }
-
-
-def assert_as_eager(fused, function, make_inputs=inputs, tolerance=2e-5):
-    """Inputs are made anew for each run, and compared afterwards, since some functions write to them."""
-    got_inputs, want_inputs = make_inputs(), make_inputs()
-    got, want = outputs_and_gradients(fused, got_inputs, {}), outputs_and_gradients(function, want_inputs, {})
-    torch.testing.assert_close((got, got_inputs), (want, want_inputs), atol=tolerance, rtol=tolerance)
-    assert got["output 0"].stride() == want["output 0"].stride()
 
 
 @pytest.mark.parametrize("name", FUSED)

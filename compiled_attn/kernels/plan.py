@@ -86,8 +86,7 @@ REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
 def plan(problem: Problem, kernel: str | None = None) -> Plan | Refusal:
     """The plan for `kernel`, or with None for the first kernel that takes the problem."""
     if kernel is None:
-        candidates = REQUIREMENTS if problem.scores.device.type == "cuda" else ["reference"]
-        return next(found for name in candidates if isinstance(found := plan(problem, name), Plan))
+        return best_plan(problem)
     for need, holds in REQUIREMENTS[kernel]:
         if not holds(problem):
             where = problem.scores.device.arch or problem.scores.device.type
@@ -98,6 +97,11 @@ def plan(problem: Problem, kernel: str | None = None) -> Plan | Refusal:
         hopper=tuning.HOPPER[problem.head_dim, _workload(problem)] if kernel == "hopper" else None,
         triton=_triton_config(problem) if kernel != "reference" else None,
     )
+
+
+def best_plan(problem: Problem) -> Plan:
+    candidates = REQUIREMENTS if problem.scores.device.type == "cuda" else ["reference"]
+    return next(found for name in candidates if isinstance(found := plan(problem, name), Plan))
 
 
 def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Refusal:
@@ -111,7 +115,8 @@ def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Re
     # The Hopper backward adds up the queries' gradient in whatever order its blocks arrive.
     if tiles is None or task.deterministic or not _suits_tma(task.grad_out):
         return Plan("triton", triton=found.triton)
-    return found._replace(hopper=tiles)
+    is_mostly_padding = 2 * problem.query.shape[-2] <= tiles.queries  # and so would its float32 sums be
+    return Plan("triton", triton=found.triton) if is_mostly_padding else found._replace(hopper=tiles)
 
 
 def why_eager_wins(problem: Problem) -> str | None:
@@ -125,6 +130,13 @@ def why_eager_wins(problem: Problem) -> str | None:
         return f"on a CPU, fewer than {needed:,} scores are faster stored" if math.prod(scores.shape) < needed else None
     fallback = plan(problem, "triton")
     return fallback.reason if isinstance(fallback, Refusal) else None
+
+
+def why_sdpa_wins(problem: Problem, has_mask: bool) -> str | None:
+    """Likewise for torch's fused kernels. They visit every tile of a dense mask, which is where ours gain."""
+    if isinstance(refusal := plan(problem, "hopper"), Refusal):
+        return f"SDPA is replaced only on the hopper kernel, and {refusal.reason}"
+    return why_eager_wins(problem) if has_mask else "without a mask, SDPA is about as fast"
 
 
 def _workload(problem: Problem) -> str:

@@ -125,30 +125,49 @@ class Dataflow:
         is_differentiated = any(source.example.requires_grad for source in value.inputs)
         return not is_differentiated or self.grad_mode(value.time) == self.grad_mode(time)
 
-    def only_reader(self, value: Value) -> Value | None:
-        """The value computed from `value`, if there is just one."""
+    def readers(self, value: Value) -> list[Value | None]:
+        """The values computed from `value`, with None for any other use."""
         if value.node is None:
-            return value.next_step
-        readers = self._readers(value.node)
-        if len(readers) != 1 or not is_plain_tensor(example_of(readers[0])):
-            return None
-        steps = [self.result(readers[0])]
+            return [value.next_step]
+        holders = [value.node]
+        if written_by(value.node):  # later nodes may still name the tensor by the node that made it
+            aliases = self._aliases[StorageWeakRef(value.example.untyped_storage())]
+            holders = [x for x in aliases if example_of(x) is value.example and self.positions[x] <= value.time]
+        last = self.next_write(value) or len(self.nodes)
+        nodes = dict.fromkeys(reader for holder in holders for reader in self._readers(holder))
+        return [self._step_reading(value, node) for node in nodes if value.time < self.positions[node] <= last]
+
+    def only_reader(self, value: Value, ignoring: Container[Value | None] = ()) -> Value | None:
+        readers = [reader for reader in self.readers(value) if reader not in ignoring]
+        return readers[0] if len(readers) == 1 else None
+
+    def escapes(self, values: Collection[Value], last: Value) -> bool:
+        """Whether anything but `last` and `values` themselves can see `values`."""
+        inside = {node for value in values for node in (self.nodes[value.time], *value.call.helpers)}
+        aliases = {alias for node in inside for storage in _storages(node) for alias in self._aliases[storage]}
+        readers = {reader for node in inside for reader in self._readers(node)}
+        outside = (aliases | readers) - inside - {self.nodes[last.time]}
+        return not all(map(self._is_unread_view, outside))
+
+    def _step_reading(self, value: Value, node: Node) -> Value | None:
+        steps = [self.result(node)] if is_plain_tensor(example_of(node)) else []
         while steps and value not in steps[0].inputs:
             steps = [*steps[1:], *(step for step in steps[0].inputs if step.node is None)]
         return steps[0] if steps else None
 
-    def escapes(self, values: Collection[Value], last: Value) -> bool:
-        """Whether anything but `last` and `values` themselves can see `values`."""
-        inside = {self.nodes[value.time] for value in values}
-        aliases = {alias for node in inside for storage in _storages(node) for alias in self._aliases[storage]}
-        readers = {reader for node in inside for reader in self._readers(node)}
-        return not aliases | readers <= inside | {self.nodes[last.time]}
-
     def _readers(self, node: Node) -> list[Node]:
         return [user for user in node.users if user in self.positions and not self._ignores_elements(user, node)]
 
+    def _is_unread_view(self, node: Node) -> bool:
+        """As in `zeros_like(scores[..., :1])`."""
+        if not is_plain_tensor(example_of(node)) or written_by(node):
+            return False
+        return self._aliases[_storages(node)[0]][0] is not node and not self._readers(node)
+
     def _ignores_elements(self, user: Node, node: Node) -> bool:
         if name_of(user) in _SIZE_QUERIES or (user.target is getattr and user.args[1] == "shape"):
+            return True
+        if self._is_unread_view(user):
             return True
         if name_of(user) not in _TEMPLATES or not is_plain_tensor(example_of(user)):
             return False

@@ -2,4 +2,8 @@
 
 
 class Decline(Exception):
-    """This cannot be fused, or followed further. The message gives the reason, as a clause that a user can read."""
+    """This cannot be fused, or followed further. Both texts are clauses that a user can read."""
+
+    def __init__(self, reason: str, advice: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.advice = reason, advice

@@ -1,4 +1,4 @@
-"""The pass itself: every softmax in a graph is matched, weighed and rewritten, or left with a reason."""
+"""The pass itself: every attention in a graph is matched, weighed and rewritten, or left with a reason."""
 
 from __future__ import annotations
 
@@ -11,56 +11,86 @@ from torch.fx import Graph, Node
 from compiled_attn import settings
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.dispatch import allows_tf32
-from compiled_attn.kernels.plan import why_eager_wins
+from compiled_attn.kernels.plan import best_plan, why_eager_wins, why_sdpa_wins
 from compiled_attn.kernels.problem import Layout, Problem, Scores
 from compiled_attn.lowering.dataflow import Dataflow
 from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.match import KNOWN_OPS, SOFTMAXES, Site, match
-from compiled_attn.lowering.read import name_of
+from compiled_attn.lowering.match import match
+from compiled_attn.lowering.modules import OpenedModules, is_module
+from compiled_attn.lowering.pointwise import POINTWISE
+from compiled_attn.lowering.products import PRODUCTS
+from compiled_attn.lowering.read import SDPA, name_of
+from compiled_attn.lowering.report import SiteReport, report_declined, report_fused
 from compiled_attn.lowering.rewrite import Rewriter
+from compiled_attn.lowering.sdpa import match_sdpa
+from compiled_attn.lowering.site import Site
 from compiled_attn.lowering.sizes import Size, estimate
+from compiled_attn.lowering.softmax import ANCHORS, NORMALISERS, SOFTMAX_OPS, find_softmax
+from compiled_attn.lowering.views import VIEWS
 
 logger = logging.getLogger("compiled_attn")
 
+_KNOWN_OPS = {*SOFTMAX_OPS, *PRODUCTS, *POINTWISE, *VIEWS, SDPA, "dropout", "index"}
 # One graph serves every value of a symbolic length, and the long ones matter most.
 _TYPICAL_LENGTH = 2048
 
 
-def fuse_attention(graph: Graph) -> None:
-    softmaxes = [node for node in graph.nodes if node.op.startswith("call") and name_of(node).strip("_") in SOFTMAXES]
-    if not softmaxes:
-        return
-    rewriter = None
+def fuse_attention(graph: Graph) -> list[SiteReport]:
+    if not any(_is_anchor(node) or is_module(node) for node in graph.nodes):
+        return []
+    modules, rewriter = OpenedModules(graph), None
     try:
-        rewriter = Rewriter(graph, Dataflow(graph, KNOWN_OPS))
-        for node in softmaxes:
-            _prepare(node, rewriter)
+        modules.open_all()
+        rewriter = Rewriter(graph, Dataflow(graph, _KNOWN_OPS))
+        reports = [report for node in rewriter.flow.nodes if _is_anchor(node) and (report := _prepare(node, rewriter))]
     except Exception as error:
         if rewriter is not None:
             rewriter.abandon()
+        modules.abandon()
         if settings.is_checking():
             raise
         warnings.warn(f"compiled_attn left a graph unfused because of an internal error: {error!r}", stacklevel=1)
-    else:
+        return []
+    if rewriter.prepared:
+        modules.commit()
         rewriter.commit()
-
-
-def _prepare(softmax: Node, rewriter: Rewriter) -> None:
-    try:
-        if _has_forward_mode(rewriter.flow):
-            raise Decline("forward-mode differentiation is in use")
-        site = match(rewriter.flow.result(softmax))
-        if settings.fuse_mode() != "always" and (reason := why_eager_wins(_typical_problem(site))):
-            raise Decline(reason)
-        rewriter.prepare(site)
-    except Decline as reason:
-        logger.info("%s is not fused: %s", softmax.name, reason)
     else:
-        logger.info("%s is fused: %r", softmax.name, site.variant.score)
+        modules.abandon()
+    for report in reports:
+        logger.info("%s", report)
+    return reports
 
 
-def _has_forward_mode(flow: Dataflow) -> bool:
-    return forward_ad._current_level >= 0 or "_enter_dual_level" in flow.names
+def _is_anchor(node: Node) -> bool:
+    return node.op.startswith("call") and ((name := name_of(node).strip("_")) in ANCHORS or name == SDPA)
+
+
+def _prepare(anchor: Node, rewriter: Rewriter) -> SiteReport | None:
+    try:
+        if (site := _find_site(anchor, rewriter.flow)) is None:
+            return None
+        if forward_ad._current_level >= 0 or "_enter_dual_level" in rewriter.flow.names:
+            raise Decline("forward-mode differentiation is in use")
+        problem = _typical_problem(site)
+        is_sdpa = site.output.op == SDPA
+        reason = (
+            why_sdpa_wins(problem, site.output.args["attn_mask"] is not None) if is_sdpa else why_eager_wins(problem)
+        )
+        if reason and settings.fuse_mode() != "always":
+            raise Decline(reason, "COMPILED_ATTN_FUSE=always fuses it anyway")
+        rewriter.prepare(site)
+    except Decline as decline:
+        return report_declined(anchor, decline)
+    return report_fused(anchor, site, best_plan(problem).kernel)
+
+
+def _find_site(anchor: Node, flow: Dataflow) -> Site | None:
+    if name_of(anchor) == SDPA:
+        return match_sdpa(flow.result(anchor))
+    if name_of(anchor).strip("_") == "exp" and flow.names.isdisjoint(NORMALISERS):
+        return None
+    softmax = find_softmax(flow.result(anchor))
+    return softmax and match(softmax)
 
 
 def _typical_problem(site: Site) -> Problem:
@@ -78,5 +108,5 @@ def _typical_problem(site: Site) -> Problem:
     ints = tuple(estimate(size, examples) for size in site.operands.ints)
     device = describe_device(site.output.example.device)
     scores = Scores(site.variant, (*query.shape[:-1], key.shape[-2]), (), ints, (), device)
-    dropout_p = site.dropout.args["p"] if site.dropout else 0.0
+    dropout_p = 0.1 if site.dropout_p else 0.0
     return Problem(scores, query, key, value, 1.0, dropout_p, False, False, allows_tf32(site.dtype))

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch._inductor import config
+from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 
 from compiled_attn import settings
 from compiled_attn.lowering.fuse import fuse_attention
+from compiled_attn.lowering.sdpa import allows_every_backend
 
 # The only hook that runs before autograd, so that training gets the op's own backward.
 _HOOK = "pre_grad_custom_pass"
@@ -36,6 +37,14 @@ def enable() -> contextlib.AbstractContextManager[Any]:
 def disable() -> contextlib.AbstractContextManager[Any]:
     """The opposite of `enable`. Direct calls of `flash` are not affected."""
     return _switch_to(False)
+
+
+def backend(module: GraphModule, inputs: Any, mode: str | None = None, options: dict[str, Any] | None = None) -> Any:
+    """`torch.compile(backend="compiled_attn")`: Inductor with the pass on, found through an entry point."""
+    from torch._inductor.compile_fx import compile_fx  # slow to import
+
+    with enable():
+        return compile_fx(module, inputs, config_patches=list_mode_options(mode or "default") | (options or {}))
 
 
 def install() -> None:
@@ -86,7 +95,7 @@ class FusionPass(CustomGraphPass):
 
     @staticmethod
     def _identity() -> str:
-        return f"{_source_hash()} {_is_active()} {settings.fuse_mode()}"
+        return f"{_source_hash()} {_is_active()} {settings.fuse_mode()} {allows_every_backend()}"
 
 
 def _unpickled(identity: str) -> FusionPass:

@@ -58,6 +58,15 @@ class Lifter:
             return constant(_round(lifted.value, dtype), Kind.FLOAT)
         return lifted
 
+    def mark_masks(self, addend: Expr) -> Expr:
+        """Guesses which stored addends are masks. A wrong guess costs time, and changes no result."""
+        if addend.op == "add":
+            return self.mark_masks(addend.args[0]) + self.mark_masks(addend.args[1])
+        operands = self.operands
+        is_per_head = HEAD in addend.sources and BATCH in operands.axes
+        is_candidate = _reads_memory(addend) and KEY in addend.sources and not _is_mask(addend)
+        return addend.apply("mask") if is_candidate and not (is_per_head or operands.needs_gradient(addend)) else addend
+
     def _follow_or_load(self, value: Value, coordinates: Coordinates) -> Expr:
         if self.depth_left > 0:
             self.depth_left -= 1
@@ -166,7 +175,7 @@ class _Arguments:
         score, addend = (right, left) if SCORE in right.sources else (left, right)
         if SCORE not in score.sources or SCORE in addend.sources:
             return left + right
-        addend = self._with_masks_marked(addend)
+        addend = self.lifter.mark_masks(addend)
         if self.value.dtype != torch.float16:
             return score + addend
         # A float16 fill swallows every ordinary term, so the masks come last.
@@ -184,15 +193,6 @@ class _Arguments:
             return self.lifter.operands.number(arg, kind)
         lift = self.lifter.lift_exactly if exactly else self.lifter.lift
         return lift(arg, broadcast(self.coordinates, arg.shape)).to(kind)
-
-    def _with_masks_marked(self, addend: Expr) -> Expr:
-        """Guesses which stored addends are masks. A wrong guess costs time, and changes no result."""
-        if addend.op == "add":
-            return self._with_masks_marked(addend.args[0]) + self._with_masks_marked(addend.args[1])
-        operands = self.lifter.operands
-        is_per_head = HEAD in addend.sources and BATCH in operands.axes
-        is_candidate = _reads_memory(addend) and KEY in addend.sources and not _is_mask(addend)
-        return addend.apply("mask") if is_candidate and not (is_per_head or operands.needs_gradient(addend)) else addend
 
 
 def _is_worth_computing(lifted: Expr, coordinates: Coordinates) -> bool:

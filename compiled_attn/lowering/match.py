@@ -2,90 +2,69 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from compiled_attn.kernels.problem import RANK
 from compiled_attn.kernels.validation import FLOAT_DTYPES
 from compiled_attn.lowering import views
-from compiled_attn.lowering.coordinates import FEATURE, Coordinates, arrange, axes_of, digits_of, whole
+from compiled_attn.lowering.coordinates import FEATURE, Coordinates, arrange, axes_of, whole
 from compiled_attn.lowering.dataflow import Value
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.lift import MAX_DEPTH, Lifter
 from compiled_attn.lowering.operands import Operand, Operands
 from compiled_attn.lowering.pointwise import POINTWISE
 from compiled_attn.lowering.products import PRODUCTS, read_product
-from compiled_attn.lowering.sizes import ONE, Number, Size, as_number, quotient
-from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, SCORE, Expr, substitute, walk
-from compiled_attn.variant.text import MAX_NODES
-from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
+from compiled_attn.lowering.site import Located, Site, arranged_factors, lift_variant, origin, views_after
+from compiled_attn.lowering.sizes import ONE, Size
+from compiled_attn.lowering.softmax import Softmax, late_division
+from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, Expr
 
-SOFTMAXES = {"softmax", "special_softmax", "safe_softmax"}
-KNOWN_OPS = {*SOFTMAXES, *PRODUCTS, *POINTWISE, *views.VIEWS, "dropout", "index"}
-
-
-class Located(NamedTuple):
-    value: Value
-    coordinates: Coordinates
+_KEEP_WEIGHTS_INSIDE = "do not return or keep them, as `output_attentions=True` does"
 
 
-@dataclasses.dataclass
-class Site:
-    """One attention, in the terms of the forward op."""
+class _Average(NamedTuple):
+    """The second half of an attention, from the softmax's input on."""
 
-    axes: dict[Expr, Size]  # of the scores
-    query: Operand
-    key: Operand
-    value: Operand
-    dtype: torch.dtype
-    variant: Variant
-    operands: Operands
-    scale: Number
-    dropout: Value | None
-    output: Value  # the product with the values
-    result: Located  # the last view of the output, which the fused op's result replaces
-    replaced: set[Value]  # seen by nothing outside the site
-    followed: set[Value]  # no longer needed here, though perhaps elsewhere
+    axes: dict[Expr, Size]
+    scores: Located
+    weights: list[Value]  # the softmax, with the views, casts and dropout after it
+    values: Located
+    output: Located  # their product
 
 
-def match(softmax: Value) -> Site:
-    if softmax.op not in SOFTMAXES or len(softmax.shape) < 2:
-        raise Decline("it is not a softmax over a matrix")
-    if len(softmax.shape) > RANK or 0 in softmax.shape:
-        raise Decline(f"the scores are empty or have more than {RANK} dimensions")
-    weights, output = _path_to_output(softmax)
-    axes, scores, values, result = _assign_axes(weights, output)
+def match(softmax: Softmax) -> Site:
+    average = _assign_axes(softmax, *_path_to_output(softmax))
     first_reason = None
-    for product in _products_behind(softmax.inputs[0]):
+    for product in _products_behind(softmax.logits):
         try:
-            return _match_product(product, Located(softmax.inputs[0], scores), weights, axes, values, result)
+            return _match_product(product, softmax, average)
         except Decline as reason:
             first_reason = first_reason or reason
-    raise first_reason or Decline("no chain of pointwise ops leads from a matrix product to the softmax")
+    raise first_reason or Decline(
+        "no chain of pointwise ops leads from a matrix product to the softmax",
+        "change the scores only with pointwise ops, such as `where`, and keep graph breaks out of the attention",
+    )
 
 
-def _path_to_output(softmax: Value) -> tuple[list[Value], Value]:
-    """The softmax with the views, casts and dropout after it, and the product that they lead to."""
-    weights = [softmax]
-    while (reader := softmax.flow.only_reader(weights[-1])) is not None:
+def _path_to_output(softmax: Softmax) -> tuple[list[Value], Value]:
+    weights = [softmax.weights]
+    while (reader := softmax.weights.flow.only_reader(weights[-1], ignoring=softmax.steps)) is not None:
         if reader.op in PRODUCTS and reader.op != "baddbmm":
             return weights, reader
         if not (views.is_view(reader) or views.is_float_cast(reader) or reader.op == "dropout"):
-            raise Decline("the weights are changed before they meet the values")
+            advice = "apply a factor per query to the output instead, and one per key to the values"
+            raise Decline("the weights are changed before they meet the values", advice)
         weights.append(reader)
-    raise Decline("the weights are used for more than one product with the values")
+    raise Decline("the weights are used for more than one product with the values", _KEEP_WEIGHTS_INSIDE)
 
 
-def _assign_axes(weights: list[Value], output: Value) -> tuple[dict[Expr, Size], Coordinates, Located, Located]:
-    """The axes' sizes, and the coordinates of the softmax, the values and the output."""
+def _assign_axes(softmax: Softmax, weights: list[Value], output: Value) -> _Average:
     shape, product = weights[0].shape, read_product(output)
     own, other = (product.left, product.right) if product.left.value is weights[-1] else (product.right, product.left)
-    key_dim = weights[0].args["dim"] % len(shape)
+    key_dim = softmax.dim
     # Queries run along a dimension that the values do not vary along.
     for query_dim in reversed([dim for dim in range(len(shape)) if dim != key_dim]):
         order = [*(dim for dim in range(len(shape)) if dim not in (query_dim, key_dim)), query_dim, key_dim]
@@ -95,7 +74,7 @@ def _assign_axes(weights: list[Value], output: Value) -> tuple[dict[Expr, Size],
             coordinates = views.push(step, coordinates)
         dims = dict(zip(own.labels, coordinates, strict=True))
         if dims[product.summed] != whole(KEY, shape[key_dim]):
-            raise Decline("the softmax runs over another axis than the product with the values")
+            raise Decline("the softmax runs over another axis than the product with the values", "check its `dim`")
         sizes = dict(zip(other.labels, other.value.shape, strict=True))
         features = [label for label, size in sizes.items() if size != 1 and not dims.get(label)]
         if len(features) != 1 or other.value is weights[-1]:
@@ -104,7 +83,8 @@ def _assign_axes(weights: list[Value], output: Value) -> tuple[dict[Expr, Size],
         values = Located(other.value, other.coordinates(dims))
         if QUERY not in axes_of(values.coordinates):
             axes = ({HEAD: ONE} if len(shape) == 2 else {}) | {axis_of[dim]: shape[dim] for dim in order}
-            return axes, scores, values, Located(output, tuple(dims[label] for label in product.labels))
+            result = Located(output, tuple(dims[label] for label in product.labels))
+            return _Average(axes, Located(softmax.logits, scores), weights, values, result)
     raise Decline("each query has values of its own")
 
 
@@ -138,79 +118,51 @@ def _chain(product: Value, scores: Value) -> set[Value]:
     return chain
 
 
-def _match_product(
-    product: Value, scores: Located, weights: list[Value], axes: dict[Expr, Size], values: Located, output: Located
-) -> Site:
+def _match_product(product: Value, softmax: Softmax, average: _Average) -> Site:
+    axes, scores, weights, values, output = average
     flow, end = product.flow, output.value
     chain = _chain(product, scores.value)
-    if flow.escapes(chain | set(weights), end) or any(source in chain for source in end.inputs):
-        raise Decline("the scores or the weights are also used elsewhere")
-    if not all(flow.can_move(step, end.time) for step in weights):
+    result, division = late_division(softmax, output, scores.coordinates)
+    steps = {*softmax.steps, *weights, *division}
+    inside = chain | softmax.shifts | steps
+    if flow.escapes(inside - {result.value}, result.value) or values.value in inside:
+        raise Decline("the scores or the weights are also used elsewhere", _KEEP_WEIGHTS_INSIDE)
+    if not all(flow.can_move(step, end.time) for step in steps):
         raise Decline("gradients are switched on or off halfway")
     if end.dtype not in FLOAT_DTYPES or {step.example.device for step in chain} != {end.example.device}:
         raise Decline("the scores are not floats on the values' device")
     dropouts = [step for step in weights if step.op == "dropout" and not views.is_view(step)]
     if len(dropouts) > 1:
-        raise Decline("dropout is applied twice")
+        raise Decline("dropout is applied twice", "apply it once, with the combined probability")
 
-    lifter, score, scale = _lift(product, chain, scores, axes, end)
+    head_dim = read_product(product).depth
+    lifter, variant, scale = lift_variant(lambda lifter: lifter.lift(*scores), product, chain, axes, head_dim, end)
     assert lifter.product_coordinates is not None
     queries, keys = _factors(Located(product, lifter.product_coordinates))
-    skipped: set[Value] = set()
-    queries, keys, values = (_origin(x, lifter.operands, end, skipped) for x in (queries, keys, values))
+    followed = lifter.followed
+    queries, keys, values = (origin(x, axes, end, followed) for x in (queries, keys, values))
     # Autocast narrows the factors to the product's dtype; a factor that was only widened is as good unwidened.
     dtypes = [min(product.dtype, x.value.dtype, key=lambda dtype: dtype.itemsize) for x in (queries, keys)]
-    tail = _views_after(output)
+    tail = views_after(result)
     return Site(
-        axes,
-        *_arranged(queries, keys, values, axes),
+        *arranged_factors(queries, keys, values, axes),
         dtype=functools.reduce(torch.promote_types, dtypes, end.dtype),
-        variant=Variant.of(score),
+        variant=variant,
         operands=lifter.operands,
         scale=scale,
-        dropout=dropouts[0] if dropouts else None,
         output=end,
         result=tail[-1],
-        replaced={*chain, *weights, *(step.value for step in tail)},
-        followed=lifter.followed | skipped,
+        replaced={*inside, *(step.value for step in tail)},
+        followed=followed,
+        dropout_p=dropouts[0].args["p"] if dropouts else 0.0,
+        sinks=_sinks(softmax, average, followed),
     )
-
-
-def _lift(
-    product: Value, chain: set[Value], scores: Located, axes: dict[Expr, Size], output: Value
-) -> tuple[Lifter, Expr, Number]:
-    """If following the operands gives too large a variant, they are loaded as they are."""
-    factors = read_product(product)
-    head_dim = factors.left.value.shape[factors.left.labels.index(factors.summed)]
-    for depth in (MAX_DEPTH, 0):
-        operands = Operands(axes, output.example.device, head_dim.free_symbols)
-        lifter = Lifter(product, chain, operands, output, depth)
-        score, scale = _fold_scale(lifter.lift(*scores), operands)
-        score = operands.compact(score)
-        if SCORE not in score.sources:
-            raise Decline("the softmax does not depend on the product")
-        if len(operands.tensors) <= TENSOR_SLOTS and len(walk(score)) <= MAX_NODES:
-            return lifter, score, scale
-    raise Decline(f"the scores are combined with more than {TENSOR_SLOTS} tensors, or in too many steps")
-
-
-def _fold_scale(score: Expr, operands: Operands) -> tuple[Expr, Number]:
-    """Moves the factors that are applied first out of the variant, since the kernels scale for free."""
-    scale: Number = 1.0
-    while len(users := [node for node in walk(score) if SCORE in node.args]) == 1 and users[0].op == "mul":
-        factor = users[0].args[users[0].args[0] is SCORE]
-        if factor.op not in ("constant", "scalar"):
-            break
-        number = factor.value if factor.is_constant() else operands.floats[factor.value]
-        score, scale = substitute(score, {users[0]: SCORE}), number if scale == 1 else scale * number
-    return score, as_number(scale)
 
 
 def _factors(scores: Located) -> tuple[Located, Located]:
     """The queries and the keys."""
     product = read_product(scores.value)
-    head_dim = product.left.value.shape[product.left.labels.index(product.summed)]
-    dims = dict(zip(product.labels, scores.coordinates, strict=True)) | {product.summed: whole(FEATURE, head_dim)}
+    dims = dict(zip(product.labels, scores.coordinates, strict=True)) | {product.summed: whole(FEATURE, product.depth)}
     left, right = (Located(factor.value, factor.coordinates(dims)) for factor in (product.left, product.right))
     queries, keys = (right, left) if KEY in axes_of(left.coordinates) else (left, right)
     if KEY in axes_of(queries.coordinates) or QUERY in axes_of(keys.coordinates):
@@ -218,69 +170,21 @@ def _factors(scores: Located) -> tuple[Located, Located]:
     return queries, keys
 
 
-def _origin(factor: Located, operands: Operands, output: Value, skipped: set[Value]) -> Located:
-    """The tensor that `factor` was made from by views, repeats and widening casts, none of which need be stored."""
-    axes = {**operands.axes, FEATURE: _feature_size(factor)}
-    found, passed = factor, []
-    with contextlib.suppress(Decline):
-        while True:
-            value = factor.value
-            is_widened = views.is_float_cast(value) and value.inputs[0].dtype in FLOAT_DTYPES
-            is_widened = is_widened and torch.promote_types(value.inputs[0].dtype, value.dtype) == value.dtype
-            if not (is_widened or views.is_view(value)) or not value.flow.can_move(value, output.time):
-                break
-            factor = Located(value.inputs[0], views.pull(value, factor.coordinates, _no_arithmetic))
-            arrange(factor.coordinates, axes)
-            passed.append(value)
-            if FEATURE not in axes_of(factor.coordinates):
-                break
-            if factor.value.node is not None:
-                found = factor
-                skipped.update(passed)
-    return found
-
-
-def _no_arithmetic(size: Size) -> Expr:
-    raise Decline("a factor is a slice")
-
-
-def _feature_size(factor: Located) -> Size:
-    return next(digit.extent for digit in digits_of(factor.coordinates) if digit.source is FEATURE)
-
-
-def _arranged(
-    queries: Located, keys: Located, values: Located, axes: dict[Expr, Size]
-) -> tuple[Operand, Operand, Operand]:
-    """As (..., H, L, D), (..., Hkv, S, D) and (..., Hkv, S, Dv)."""
-    steps = [digit.step for x in (keys, values) for digit in digits_of(x.coordinates) if digit.source is HEAD]
-    group = next(
-        (g for g in steps if all(quotient(step, g) is not None for step in steps)), ONE if steps else axes[HEAD]
-    )
-
-    def arranged(factor: Located, rows: Expr, group: Size) -> Operand:
-        heads = quotient(axes[HEAD], group)
-        if heads is None or factor.value.node is None:
-            raise Decline("the heads do not form groups")
-        coordinates = tuple(
-            tuple(d._replace(extent=d.extent / group, step=d.step / group) if d.source is HEAD else d for d in dim)
-            for dim in factor.coordinates
-        )
-        leading = {axis: heads if axis is HEAD else size for axis, size in axes.items() if axis not in (QUERY, KEY)}
-        return Operand(factor.value, arrange(coordinates, leading | {rows: axes[rows], FEATURE: _feature_size(factor)}))
-
-    return arranged(queries, QUERY, ONE), arranged(keys, KEY, group), arranged(values, KEY, group)
-
-
-def _views_after(output: Located) -> list[Located]:
-    """The output and the reshapes that follow it. Writing it in their final layout saves a copy."""
-    flow, tail = output.value.flow, [output]
-    with contextlib.suppress(Decline):
-        while (reader := flow.only_reader(tail[-1].value)) and views.is_view(reader) and reader.op != "dropout":
-            if not flow.can_move(reader, output.value.time):
-                break
-            tail.append(Located(reader, views.push(reader, tail[-1].coordinates)))
-    while tail[-1].value.node is None and len(tail) > 1:
-        tail.pop()
-    if tail[-1].value.node is None:
-        raise Decline("the output is a step inside another op")
-    return tail
+def _sinks(softmax: Softmax, average: _Average, followed: set[Value]) -> Operand | float | None:
+    """A logit per head, or one number for all."""
+    if (sinks := softmax.sinks) is None:
+        return None
+    axes, end = average.axes, average.output.value
+    coordinates: Coordinates = tuple(() if KEY in axes_of((dim,)) else dim for dim in average.scores.coordinates)
+    lifter = Lifter(end, (), Operands(axes, end.example.device, set()), end, MAX_DEPTH)
+    if sinks.op in POINTWISE and (lifted := lifter.lift(sinks, coordinates)).is_constant():
+        followed |= lifter.followed
+        return lifted.value
+    while axes_of(coordinates) - {HEAD} or sinks.node is None:
+        if not (views.is_view(sinks) or views.is_float_cast(sinks)) or not end.flow.can_move(sinks, end.time):
+            raise Decline(
+                "the extra logit does not depend on the head alone", "expand it from a tensor with one per head"
+            )
+        followed.add(sinks)
+        sinks, coordinates = sinks.inputs[0], views.pull(sinks, coordinates)
+    return Operand(sinks, arrange(coordinates, {HEAD: axes[HEAD]}))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from compiled_attn.lowering.coordinates import Coordinates, Dim, broadcast
 from compiled_attn.lowering.dataflow import Value
 from compiled_attn.lowering.decline import Decline
+from compiled_attn.lowering.sizes import Size
 
 PRODUCTS = {"matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum"}
 
@@ -25,6 +26,10 @@ class Product(NamedTuple):
     right: Factor
     labels: tuple[str, ...]  # of the result
     summed: str
+
+    @property
+    def depth(self) -> Size:
+        return self.left.value.shape[self.left.labels.index(self.summed)]
 
 
 def read_product(value: Value) -> Product:

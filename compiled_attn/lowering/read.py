@@ -23,8 +23,9 @@ _IN_PLACE_OPERATORS = {"setitem", "delitem"} | {
     f"i{name}"
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 }
+SDPA = "scaled_dot_product_attention"
 # Autocast may have reconciled these ops' operands, in which case running them again would fail.
-_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum")
+_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum", SDPA)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Call:
     args: dict[str, Any]  # by the schema's names; a tensor is the Node or the Call that gave it
     result: torch.Tensor
     overload: Any = None
+    helpers: tuple[Node, ...] = ()  # other nodes that exist only to make this call
 
 
 def example_of(node: Node) -> Any:
@@ -53,6 +55,8 @@ def read_node(node: Node, known_ops: Container[str]) -> Call:
     result = example_of(node)
     if node.target is torch.tensor and node.args and isinstance(node.args[0], int | float):
         return Call("full", {"fill_value": node.args[0]}, result)
+    if (maximum := _read_maximum(node)) is not None:
+        return maximum
     if is_plain_tensor(result) and _is_torch_call(node):
         with contextlib.suppress(Exception):  # whatever goes wrong, the node's result can still be used as it is
             return _Recorder(node, known_ops).replay()
@@ -74,6 +78,19 @@ def written_by(node: Node) -> list[Node]:
     if _is_in_place(node):
         written = node.args[0] if node.args else node.kwargs
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+
+
+def _read_maximum(node: Node) -> Call | None:
+    """`x.max(dim).values`, which takes two nodes."""
+    is_first_item = node.target in (operator.getitem, getattr) and node.args[1] in (0, "values")
+    pair = node.args[0] if is_first_item else None
+    if not (isinstance(pair, Node) and name_of(pair) == "max" and _is_torch_call(pair)):
+        return None
+    given = dict(zip(("input", "dim", "keepdim"), pair.args, strict=False)) | dict(pair.kwargs)
+    if not isinstance(given.get("dim"), int) or not is_plain_tensor(example_of(node)):
+        return None
+    args = {"self": given["input"], "dim": [given["dim"]], "keepdim": given.get("keepdim", False)}
+    return Call("amax", args, example_of(node), helpers=(pair, *(user for user in pair.users if not user.users)))
 
 
 def _schemas(target: Any) -> list[torch.FunctionSchema] | None:

@@ -14,9 +14,9 @@ from compiled_attn.lowering.coordinates import FEATURE, arrange, digits_of
 from compiled_attn.lowering.dataflow import Dataflow, Value
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.emit import Emitter
-from compiled_attn.lowering.match import Site
 from compiled_attn.lowering.operands import Operand
 from compiled_attn.lowering.read import written_by
+from compiled_attn.lowering.site import Site
 from compiled_attn.lowering.sizes import Number, as_shape, estimate
 from compiled_attn.ops import core, snapshot  # noqa: F401 (registers the op)
 from compiled_attn.ops.composite import SEED_RANGE
@@ -51,10 +51,11 @@ class Rewriter:
         obsolete: set[Node] = set()
         for site, result in self.prepared:
             self.flow.nodes[site.result.value.time].replace_all_uses_with(result, propagate_meta=True)
-            # A query of its size can keep a node in the graph for now. If that were dropout, it would stay for good.
-            if site.dropout and site.dropout.node:
-                site.dropout.node.replace_all_uses_with(site.dropout.node.all_input_nodes[0])
-            obsolete |= {value.node for value in site.replaced if value.node}
+            for value in site.replaced:
+                obsolete |= {value.node, *value.call.helpers} if value.node else set()
+                # A query of its size can keep a node in the graph for now. Dropout would then stay for good.
+                if value.op == "dropout" and value.node:
+                    value.node.replace_all_uses_with(value.node.all_input_nodes[0])
             obsolete |= {value.node for value in site.followed if value.node and not written_by(value.node)}
         for node in reversed(self.flow.nodes):
             if node in obsolete and not node.users:
@@ -65,13 +66,13 @@ class Rewriter:
         query, key, value = (self._tensor(operand, site, site.dtype) for operand in (site.query, site.key, site.value))
         tensors = [self._variant_tensor(operand, site) for operand in site.operands.tensors]
         ints, floats = emit.numbers(site.operands.ints), emit.numbers(site.operands.floats)
-        dropout_p = site.dropout.args["p"] if site.dropout else 0.0
+        dropout_p = emit.number(site.dropout_p)
         seed = emit.call(aten.randint.default, SEED_RANGE, [], device=device) if dropout_p else None
         tile_map = self._tile_map(site, tensors, ints, floats)
         options = emit.number(site.scale), dropout_p, _has_heads_inner(site), site.variant.text
-        inputs = Inputs._make((query, key, value, None, seed, tile_map, tensors, ints, floats, *options))
+        inputs = Inputs._make((query, key, value, self._sinks(site), seed, tile_map, tensors, ints, floats, *options))
         out = emit.call(operator.getitem, emit.call(ours.attention_forward.default, *core.flatten(inputs)), 0)
-        return self._as_eager(emit.cast(out, site.dtype, site.output.dtype), site)
+        return self._as_eager(emit.cast(out, site.dtype, site.result.value.dtype), site)
 
     def _once(self, key: Hashable, make: Callable[[], Node]) -> Node:
         if key not in self._shared:
@@ -83,6 +84,12 @@ class Rewriter:
             return self._tensor(operand, site, operand.value.dtype)
         options = {"dtype": torch.promote_types(site.dtype, torch.float32), "device": site.output.example.device}
         return self.emit.call(aten.scalar_tensor.default, self.emit.number(operand), **options)
+
+    def _sinks(self, site: Site) -> Node | None:
+        if isinstance(site.sinks, float):
+            options = {"dtype": torch.promote_types(site.dtype, torch.float32), "device": site.output.example.device}
+            return self.emit.call(aten.full.default, [self.emit.number(site.axes[HEAD])], site.sinks, **options)
+        return site.sinks and self._tensor(site.sinks, site, site.sinks.value.dtype)
 
     def _tensor(self, operand: Operand, site: Site, dtype: torch.dtype) -> Node:
         value, held, device = operand.value, self._held(operand.value, site), site.output.example.device

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.functions import FloorDiv
 
 Size: TypeAlias = sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
@@ -18,14 +19,19 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
 def as_shape(sizes: Iterable[Any]) -> Shape:
-    return tuple(size.node.expr if isinstance(size, SYMBOLIC) else sympy.Integer(size) for size in sizes)
+    return tuple(_expression(size) if isinstance(size, SYMBOLIC) else sympy.Integer(size) for size in sizes)
 
 
 def as_number(value: Any) -> Number:
-    value = value.node.expr if isinstance(value, SYMBOLIC) else value
+    value = _expression(value) if isinstance(value, SYMBOLIC) else value
     if isinstance(value, sympy.Expr) and value.is_number:
         return int(value) if value.is_integer else float(value)
     return value
+
+
+def _expression(number: Any) -> sympy.Expr:
+    """Without divisions that are exact, such as the `(s * s) // s` that torch leaves."""
+    return number.node.expr.replace(FloorDiv, lambda a, b: quotient(a, b) or FloorDiv(a, b))
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:

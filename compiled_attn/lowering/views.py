@@ -30,6 +30,18 @@ def is_view(value: Value) -> bool:
     return value.op in VIEWS and len(value.inputs) == 1 and value.dtype == value.inputs[0].dtype
 
 
+def is_identity(value: Value) -> bool:
+    """Whether each element stays in its place, at most in another float type."""
+    return is_float_cast(value) or (
+        is_view(value) and value.op not in _PERMUTES and value.shape == value.inputs[0].shape
+    )
+
+
+def is_selection(value: Value) -> bool:
+    """Whether a view leaves elements out, or repeats them."""
+    return value.op in _SELECTIONS and value.shape != value.inputs[0].shape
+
+
 def is_float_cast(value: Value) -> bool:
     if value.op not in CASTS or value.example.device != value.inputs[0].example.device:
         return False
@@ -40,15 +52,19 @@ def push(value: Value, coordinates: Coordinates) -> Coordinates:
     """The coordinates of a view, given its source's. Only views that keep each element once have any."""
     if value.op in _PERMUTES:
         return tuple(coordinates[dim] for dim in _permutation(value))
+    if is_selection(value):
+        raise Decline("only part of the weights is used")
     if value.shape == value.inputs[0].shape:
         return coordinates
-    if value.op in _SELECTIONS:
-        raise Decline("only part of the weights is used")
     return regroup(coordinates, value.shape)
 
 
-def pull(value: Value, coordinates: Coordinates, integer: Callable[[Size], Expr]) -> Coordinates:
-    """The coordinates of a view's source, given the view's."""
+def _refuse_arithmetic(size: Size) -> Expr:
+    raise Decline("only part of a tensor is used")
+
+
+def pull(value: Value, coordinates: Coordinates, integer: Callable[[Size], Expr] = _refuse_arithmetic) -> Coordinates:
+    """The coordinates of a view's source, given the view's. A slice needs `integer`, to express its offset."""
     shape = value.inputs[0].shape
     if value.op in _PERMUTES:
         order = _permutation(value)

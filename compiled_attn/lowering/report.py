@@ -1,0 +1,97 @@
+"""What became of each attention, as data that prints as a table."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from compiled_attn.lowering.decline import Decline
+from compiled_attn.lowering.operands import Operand
+from compiled_attn.lowering.site import Site
+from compiled_attn.lowering.sizes import Size
+from compiled_attn.lowering.views import is_selection, is_view
+from compiled_attn.variant.expression import SCORE, Expr, substitute
+from compiled_attn.variant.masking import split_masks
+from compiled_attn.variant.readable import readable
+
+_TORCH_FOLDER = Path(torch.__file__).parent
+
+
+@dataclasses.dataclass(frozen=True)
+class SiteReport:
+    """One softmax or SDPA call. A field that does not apply, or is not known, is None."""
+
+    source: str | None  # file:line
+    module: str | None
+    fused: bool
+    kernel: str | None = None
+    score: str | None = None  # of query i and key j
+    mask: str | None = None  # what must hold for the key to be kept
+    reason: str | None = None  # why it is not fused
+    advice: str | None = None
+
+    def __str__(self) -> str:
+        source, module, outcome, details = self._cells()
+        return f"{source}{module and f' ({module})'}: {outcome}: {details}"
+
+    def _cells(self) -> tuple[str, str, str, str]:
+        place = Path(self.source or "unknown").name, self.module or ""
+        if self.fused:
+            return *place, f"fused, {self.kernel}", f"{self.score}{f' where {self.mask}' if self.mask else ''}"
+        return *place, "not fused", f"{self.reason}{f'; {self.advice}' if self.advice else ''}"
+
+
+class Report(tuple[SiteReport, ...]):
+    def __repr__(self) -> str:
+        if not self:
+            return "No attention was found."
+        rows = [("Source", "Module", "Outcome", "Details"), *(site._cells() for site in self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, f"{sum(site.fused for site in self)} of {len(self)} fused"])
+
+
+def report_fused(anchor: Node, site: Site, kernel: str) -> SiteReport:
+    masking, score = split_masks(site.variant.score)
+    operands, product = site.operands, Expr("input", SCORE.kind, value="dot(q, k)")
+    names = {f"tensor{slot}": _name(operand) for slot, operand in enumerate(operands.tensors)}
+    for kind, numbers in (("int", operands.ints), ("float", operands.floats)):
+        names |= {f"{kind}{slot}": f"({number})" if number.args else str(number) for slot, number in enumerate(numbers)}
+    scaled = product * (site.scale if isinstance(site.scale, int | float) else Expr("input", SCORE.kind, value="scale"))
+    return SiteReport(
+        *_place(anchor),
+        fused=True,
+        kernel=kernel,
+        score=readable(substitute(score, {SCORE: scaled}), names) + (", with sinks" if site.sinks is not None else ""),
+        mask=readable(masking.clear, names) if masking else None,
+    )
+
+
+def report_declined(anchor: Node, decline: Decline) -> SiteReport:
+    return SiteReport(*_place(anchor), fused=False, reason=decline.reason, advice=decline.advice)
+
+
+def _place(node: Node) -> tuple[str | None, str | None]:
+    """The innermost line outside torch, and the innermost module."""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if _TORCH_FOLDER not in Path(frame[0]).parents] or frames
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    # Dynamo writes "L['self'].layers.0" or "L['self']._modules['layers']._modules['0']".
+    parts = (
+        [part for part in re.findall(r"\w+", paths[-1]) if part not in ("L", "G", "self", "_modules")] if paths else []
+    )
+    return ":".join(own[-1]) if own else None, ".".join(parts) or None
+
+
+def _name(operand: Operand | Size) -> str:
+    if not isinstance(operand, Operand):
+        return f"({operand})"
+    value = operand.value
+    while is_view(value) and not is_selection(value):
+        value = value.inputs[0]
+    # Dynamo names an input after its path, as in "l_self_modules_attn_parameters_bias_".
+    return re.sub(r"^(.*_(parameters|buffers)|[lg](_kwargs)?)_|_$", "", value.flow.nodes[value.time].name.lower())
