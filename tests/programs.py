@@ -47,7 +47,10 @@ SOFTMAXES = [
     "x = torch.cat([x, {sink}.expand_as(x.narrow({j}, 0, 1))], {j}).softmax({j}).narrow({j}, 0, k.shape[-2])",
 ]
 AFTER_SOFTMAX = ["x = F.dropout(x, 0.5, training=False)", "x = x.contiguous()", "x = x.type_as(v)"]
-AFTER_OUTPUT = ["x = x.transpose(1, 2).flatten(2)", "x = x.contiguous()", "x.mul_(2)", "x = x[:, :, 1:]", "x = x + 1"]
+AFTER_OUTPUT = [
+    *("x = x.contiguous()", "x.mul_(2)", "x = x[:, :, 1:]", "x = x + 1", "x.mT.mul_(2)", "x[:, 0].zero_()"),
+    *("extra.append(x.mT)", "x = x.transpose(1, 2)", "x = x.transpose(1, 2).flatten(2)"),
+]
 
 
 class Program:
@@ -105,7 +108,7 @@ class Program:
         else:
             self.lines.append(f'x = torch.einsum("{self.order},bhje->bhie", x, v)')
         self._maybe_overwrite()
-        self.lines += self.random.sample(AFTER_OUTPUT[1:], self.random.randrange(2)) + AFTER_OUTPUT[: pick([0, 1])]
+        self.lines += self.random.sample(AFTER_OUTPUT[:-1], self.random.randrange(3)) + AFTER_OUTPUT[-1:] * pick([0, 1])
 
     def _first_product(self):
         spelling = self.random.randrange(4)

@@ -53,6 +53,12 @@ def mask_changed_before_the_softmax(q, k, v, bias, keep):
     return attend(scores, v), mask
 
 
+def output_written_through_a_view(q, k, v, bias, keep):
+    out = attend(q @ k.mT, v)
+    out.flatten(2).mul_(2)
+    return out
+
+
 def bias_made_without_gradients(q, k, v, bias, keep):
     with torch.no_grad():
         doubled = bias * 2
@@ -91,6 +97,7 @@ FUSED = {
     "relative table": modified(lambda s, b, m: s + b[0, 0][distance(s)]),
     "constant relative table": modified(lambda s, b, m: s + b[0, 0].detach()[distance(s)]),
     "bias used both ways round": modified(lambda s, b, m: s + b - 2 * b.mT),
+    "reshaped bias subtracted": modified(lambda s, b, m: s - b.flatten(1).view(H, 32, -1).mT.reshape(b.shape)),
     "bias from a product": modified(lambda s, b, m: b @ b.mT / 9 + s),
     "slice of a larger mask": modified(
         lambda s, b, m: s + torch.arange(4096.0).view(64, 64).sin()[3 : 3 + s.shape[-1], -s.shape[-1] :]
@@ -109,6 +116,7 @@ FUSED = {
         function.__name__: function
         for function in (
             *(in_place, mask_written_through_a_view, mask_changed_between_layers, mask_changed_before_the_softmax),
+            output_written_through_a_view,
             *(bias_made_without_gradients, windows_folded_into_the_batch, grouped_by_broadcasting, transposed_scores),
         )
     },

@@ -133,9 +133,8 @@ class Dataflow:
         if written_by(value.node):  # later nodes may still name the tensor by the node that made it
             aliases = self._aliases[StorageWeakRef(value.example.untyped_storage())]
             holders = [x for x in aliases if example_of(x) is value.example and self.positions[x] <= value.time]
-        last = self.next_write(value) or len(self.nodes)
         nodes = dict.fromkeys(reader for holder in holders for reader in self._readers(holder))
-        return [self._step_reading(value, node) for node in nodes if value.time < self.positions[node] <= last]
+        return [self._step_reading(value, node) for node in nodes if self.positions[node] > value.time]
 
     def only_reader(self, value: Value, ignoring: Container[Value | None] = ()) -> Value | None:
         readers = [reader for reader in self.readers(value) if reader not in ignoring]

@@ -179,7 +179,7 @@ def _sinks(softmax: Softmax, average: _Average, followed: set[Value]) -> Operand
     lifter = Lifter(end, (), Operands(axes, end.example.device, set()), end, MAX_DEPTH)
     if sinks.op in POINTWISE and (lifted := lifter.lift(sinks, coordinates)).is_constant():
         followed |= lifter.followed
-        return lifted.value
+        return float(lifted.value)
     while axes_of(coordinates) - {HEAD} or sinks.node is None:
         if not (views.is_view(sinks) or views.is_float_cast(sinks)) or not end.flow.can_move(sinks, end.time):
             raise Decline(

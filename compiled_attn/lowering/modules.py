@@ -72,7 +72,8 @@ class OpenedModules:
                     copies[node] = self.graph.node_copy(node, copies.__getitem__)
                     copies[node].meta = origin | {"example_value": interpreter.env[node]}
                     self._added.append(copies[node])
-        for item, result in zip(items, traced.graph.output_node().all_input_nodes, strict=True):
+        results: Any = traced.graph.output_node().args[0]
+        for item, result in zip(items, results, strict=True):
             item.replace_all_uses_with(copies[result])
             self._replacements[item] = copies[result]
 

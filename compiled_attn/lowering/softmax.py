@@ -165,8 +165,11 @@ def _statistic(
     """Follows `located` back to a reduction, which must give each position the statistic of its own row in `rows`."""
     (value, coordinates), steps = located, set()
     while value.op not in reductions:
-        if views.is_view(value) and not views.is_selection(value):
-            coordinates = views.pull(value, coordinates)
+        if views.is_view(value):
+            try:
+                coordinates = views.pull(value, coordinates)
+            except Decline:  # it may still be an ordinary operand
+                return None
         elif not (views.is_float_cast(value) or value.op in transparent):
             return None
         steps.add(value)
