@@ -13,7 +13,7 @@ from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.operands import Operand
 from compiled_attn.lowering.site import Site
 from compiled_attn.lowering.sizes import Size
-from compiled_attn.lowering.views import is_selection, is_view
+from compiled_attn.lowering.views import CASTS, is_selection, is_view
 from compiled_attn.variant.expression import SCORE, Expr, substitute
 from compiled_attn.variant.masking import split_masks
 from compiled_attn.variant.readable import readable
@@ -91,7 +91,7 @@ def _name(operand: Operand | Size) -> str:
     if not isinstance(operand, Operand):
         return f"({operand})"
     value = operand.value
-    while is_view(value) and not is_selection(value):
+    while value.op in CASTS or (is_view(value) and not is_selection(value)):
         value = value.inputs[0]
     # Dynamo names an input after its path, as in "l_self_modules_attn_parameters_bias_".
     return re.sub(r"^(.*_(parameters|buffers)|[lg](_kwargs)?)_|_$", "", value.flow.nodes[value.time].name.lower())

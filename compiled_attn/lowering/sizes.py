@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -19,19 +20,20 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
 def as_shape(sizes: Iterable[Any]) -> Shape:
-    return tuple(_expression(size) if isinstance(size, SYMBOLIC) else sympy.Integer(size) for size in sizes)
+    return tuple(_simplified(size.node.expr) if isinstance(size, SYMBOLIC) else sympy.Integer(size) for size in sizes)
 
 
 def as_number(value: Any) -> Number:
-    value = _expression(value) if isinstance(value, SYMBOLIC) else value
+    value = _simplified(value.node.expr) if isinstance(value, SYMBOLIC) else value
     if isinstance(value, sympy.Expr) and value.is_number:
         return int(value) if value.is_integer else float(value)
     return value
 
 
-def _expression(number: Any) -> sympy.Expr:
+@functools.lru_cache(maxsize=1024)
+def _simplified(size: sympy.Expr) -> sympy.Expr:
     """Without divisions that are exact, such as the `(s * s) // s` that torch leaves."""
-    return number.node.expr.replace(FloorDiv, lambda a, b: quotient(a, b) or FloorDiv(a, b))
+    return size.replace(FloorDiv, lambda a, b: quotient(a, b) or FloorDiv(a, b))
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:
