@@ -85,3 +85,10 @@ def assert_as_eager(fused, function, make_inputs=inputs, tolerance=2e-5):
     got, want = outputs_and_gradients(fused, got_inputs, {}), outputs_and_gradients(function, want_inputs, {})
     torch.testing.assert_close((got, got_inputs), (want, want_inputs), atol=tolerance, rtol=tolerance)
     assert got["output 0"].stride() == want["output 0"].stride()
+
+
+def assert_fuses(function, dynamic=False):
+    fused = Fused(function, dynamic)
+    assert_as_eager(fused, function)
+    assert fused.is_fused, fused.reports
+    return fused

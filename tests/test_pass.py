@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from graphs import B, D, Fused, H, assert_as_eager, inputs
+from graphs import B, D, Fused, H, assert_as_eager, assert_fuses, inputs
 from support import NEG_INF
 from torch.utils.checkpoint import checkpoint
 
@@ -169,9 +169,7 @@ LEFT = {
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_fuses(name, dynamic):
-    fused = Fused(FUSED[name], dynamic)
-    assert_as_eager(fused, FUSED[name])
-    assert fused.is_fused
+    assert_fuses(FUSED[name], dynamic)
 
 
 @pytest.mark.parametrize("name", LEFT)

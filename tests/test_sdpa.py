@@ -3,7 +3,7 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from graphs import D, Fused, H, S, assert_as_eager, inputs
+from graphs import D, Fused, H, S, assert_as_eager, assert_fuses, inputs
 from support import NEG_INF
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -43,9 +43,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_fuses(name, dynamic):
-    fused = Fused(CALLS[name], dynamic)
-    assert_as_eager(fused, CALLS[name])
-    assert fused.is_fused, fused.reports
+    assert_fuses(CALLS[name], dynamic)
 
 
 def test_grouped_heads():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from graphs import Fused, assert_as_eager
+from graphs import Fused, assert_as_eager, assert_fuses
 from support import NEG_INF
 
 
@@ -109,9 +109,7 @@ LEFT = {
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_fuses(name, dynamic):
-    fused = Fused(FUSED[name], dynamic)
-    assert_as_eager(fused, FUSED[name])
-    assert fused.is_fused, fused.reports
+    fused = assert_fuses(FUSED[name], dynamic)
     assert not fused.calls("exp")
 
 

@@ -112,11 +112,13 @@ def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Re
     problem = task.forward
     is_plain = problem.scores.variant.mixed_score is SCORE and not problem.dropout_p
     tiles = tuning.HOPPER_BACKWARD.get((problem.head_dim, is_plain))
-    # The Hopper backward adds up the queries' gradient in whatever order its blocks arrive.
-    if tiles is None or task.deterministic or not _suits_tma(task.grad_out):
-        return Plan("triton", triton=found.triton)
-    is_mostly_padding = 2 * problem.query.shape[-2] <= tiles.queries  # and so would its float32 sums be
-    return Plan("triton", triton=found.triton) if is_mostly_padding else found._replace(hopper=tiles)
+    is_taken = (
+        tiles is not None
+        and not task.deterministic  # it adds up the queries' gradient in whatever order its blocks arrive
+        and 2 * problem.query.shape[-2] > tiles.queries  # or its float32 sums would be mostly padding
+        and _suits_tma(task.grad_out)
+    )
+    return found._replace(hopper=tiles) if is_taken else Plan("triton", triton=found.triton)
 
 
 def why_eager_wins(problem: Problem) -> str | None:

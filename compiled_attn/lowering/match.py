@@ -17,8 +17,8 @@ from compiled_attn.lowering.lift import MAX_DEPTH, Lifter
 from compiled_attn.lowering.operands import Operand, Operands
 from compiled_attn.lowering.pointwise import POINTWISE
 from compiled_attn.lowering.products import PRODUCTS, read_product
-from compiled_attn.lowering.site import Located, Site, arranged_factors, lift_variant, origin, views_after
-from compiled_attn.lowering.sizes import ONE, Size
+from compiled_attn.lowering.site import Located, Site, arranged_factors, axes_for, lift_variant, origin, views_after
+from compiled_attn.lowering.sizes import Size
 from compiled_attn.lowering.softmax import Softmax, late_division
 from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, Expr
 
@@ -82,7 +82,7 @@ def _assign_axes(softmax: Softmax, weights: list[Value], output: Value) -> _Aver
         dims = dict.fromkeys(other.labels, ()) | dims | {features[0]: whole(FEATURE, sizes[features[0]])}
         values = Located(other.value, other.coordinates(dims))
         if QUERY not in axes_of(values.coordinates):
-            axes = ({HEAD: ONE} if len(shape) == 2 else {}) | {axis_of[dim]: shape[dim] for dim in order}
+            axes = axes_for(tuple(shape[dim] for dim in order))
             result = Located(output, tuple(dims[label] for label in product.labels))
             return _Average(axes, Located(softmax.logits, scores), weights, values, result)
     raise Decline("each query has values of its own")

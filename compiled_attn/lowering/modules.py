@@ -30,9 +30,10 @@ class OpenedModules:
 
     def open_all(self) -> None:
         modules = [node for node in self.graph.nodes if is_module(node) and _is_traceable(node)]
-        flow = Dataflow(self.graph, ()) if modules else None
+        if not modules:
+            return
+        flow = Dataflow(self.graph, ())
         for node in modules:
-            assert flow is not None
             is_enabled, inference_depth = flow.grad_mode(flow.positions[node])
             with torch.set_grad_enabled(is_enabled and not inference_depth):
                 self._open(node)

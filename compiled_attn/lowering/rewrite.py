@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compiled_attn.kernels.dispatch import Inputs
+from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.lowering.coordinates import FEATURE, arrange, digits_of
 from compiled_attn.lowering.dataflow import Dataflow, Value
 from compiled_attn.lowering.decline import Decline
@@ -82,13 +83,13 @@ class Rewriter:
     def _variant_tensor(self, operand: Operand | Number, site: Site) -> Node:
         if isinstance(operand, Operand):
             return self._tensor(operand, site, operand.value.dtype)
-        options = {"dtype": torch.promote_types(site.dtype, torch.float32), "device": site.output.example.device}
-        return self.emit.call(aten.scalar_tensor.default, self.emit.number(operand), **options)
+        return self.emit.call(aten.scalar_tensor.default, self.emit.number(operand), **_like_scores(site))
 
     def _sinks(self, site: Site) -> Node | None:
         if isinstance(site.sinks, float):
-            options = {"dtype": torch.promote_types(site.dtype, torch.float32), "device": site.output.example.device}
-            return self.emit.call(aten.full.default, [self.emit.number(site.axes[HEAD])], site.sinks, **options)
+            return self.emit.call(
+                aten.full.default, [self.emit.number(site.axes[HEAD])], site.sinks, **_like_scores(site)
+            )
         return site.sinks and self._tensor(site.sinks, site, site.sinks.value.dtype)
 
     def _tensor(self, operand: Operand, site: Site, dtype: torch.dtype) -> Node:
@@ -149,6 +150,10 @@ class Rewriter:
         out = emit.call(aten.clone.default, out, memory_format=torch.contiguous_format)
         out = emit.reshape(out, split, tuple(result.shape[dim] for dim in stride_order))
         return emit.permute(out, _inverse(stride_order))
+
+
+def _like_scores(site: Site) -> dict[str, Any]:
+    return {"dtype": statistic_dtype(site.dtype), "device": site.output.example.device}
 
 
 def _stride_order(value: Value) -> list[int]:

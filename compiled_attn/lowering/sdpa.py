@@ -12,7 +12,16 @@ from compiled_attn.lowering.dataflow import Value
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.lift import Lifter
 from compiled_attn.lowering.read import SDPA, name_of
-from compiled_attn.lowering.site import Located, Site, arranged_factors, check_shape, lift_variant, origin, views_after
+from compiled_attn.lowering.site import (
+    Located,
+    Site,
+    arranged_factors,
+    axes_for,
+    check_shape,
+    lift_variant,
+    origin,
+    views_after,
+)
 from compiled_attn.lowering.sizes import ONE, Size, as_number, quotient, same
 from compiled_attn.variant.expression import AXES, HEAD, HIDDEN, KEY, QUERY, SCORE, Expr
 from compiled_attn.variant.primitives import Kind
@@ -42,8 +51,7 @@ def match_sdpa(call: Value) -> Site:
         raise Decline("the heads are not vectors of floats")
     if mask is not None and mask.dtype not in (torch.bool, call.dtype) and not _is_autocast(call):
         raise Decline("the mask has a dtype of its own", "pass a boolean mask")
-    axes = {HEAD: ONE} if len(shape) == 2 else {}
-    axes |= zip(AXES[-len(shape) :], shape, strict=True)
+    axes = axes_for(shape)
     *leading, rows, columns = scores = tuple(map(whole, AXES[-len(shape) :], shape))
     scale = as_number(query.shape[-1] ** sympy.Rational(-1, 2)) if call.args["scale"] is None else call.args["scale"]
 

@@ -18,7 +18,7 @@ from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.lift import MAX_DEPTH, Lifter
 from compiled_attn.lowering.operands import Operand, Operands
 from compiled_attn.lowering.sizes import ONE, Number, Shape, Size, as_number, quotient
-from compiled_attn.variant.expression import HEAD, KEY, QUERY, SCORE, Expr, substitute, walk
+from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, SCORE, Expr, substitute, walk
 from compiled_attn.variant.text import MAX_NODES
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
@@ -53,6 +53,12 @@ class Site:
 def check_shape(scores: Shape) -> None:
     if not 2 <= len(scores) <= RANK or 0 in scores:
         raise Decline(f"the scores are empty, or do not have 2 to {RANK} dimensions")
+
+
+def axes_for(scores: Shape) -> dict[Expr, Size]:
+    """The sizes by axis, for dimensions in the op's order. The op always has heads."""
+    shape = (ONE, *scores) if len(scores) == 2 else scores
+    return dict(zip(AXES[-len(shape) :], shape, strict=True))
 
 
 def lift_variant(

@@ -1,6 +1,7 @@
 // From transposed tiles of q·k and dO·v products to weights and the products' gradients.
 #pragma once
 #include "dropout.cuh"
+#include "scaling.cuh"
 
 using Scores = Fragment<TILE_QUERIES>;  // a row is a key, and a column a query
 
@@ -27,7 +28,6 @@ struct RowStatistics {
 
 template <bool MIXED>
 struct BackwardTile {
-  static constexpr bool SCALE_IS_PENDING = FOLDS_SCALE && !(MIXED && HAS_TILE_MAP);
   // A derivative reads the product again. Registers do not hold both that and the weight, which then has to wait.
   static constexpr bool HAS_DERIVATIVE = MIXED ? HAS_MIXED_DERIVATIVE : HAS_CLEAR_DERIVATIVE;
 
@@ -67,7 +67,7 @@ struct BackwardTile {
  private:
   INLINE float weight(float product, int r, int c) const {
     float exponent;
-    if constexpr (SCALE_IS_PENDING) {
+    if constexpr (SCALE_IS_PENDING<MIXED>) {
       exponent = fmaf(product, scoring.scale * LOG2_E, -statistics(RowStatistics::LOG2_TOTAL, c));
     } else {
       const Position at = position(r, c);

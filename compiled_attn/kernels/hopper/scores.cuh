@@ -1,12 +1,9 @@
 // From a tile of q·k products to the softmax's input.
 #pragma once
+#include "scaling.cuh"
 #include "tiles.cuh"
 
 using Scores = Fragment<TILE_KEYS>;
-
-// Where a tile needs no arithmetic but the scale, that is left to the softmax, which gets it for free.
-template <bool MIXED>
-constexpr bool SCALE_IS_PENDING = FOLDS_SCALE && !(MIXED && HAS_TILE_MAP);
 
 // `corner` is the position of this thread's element (0, 0).
 template <bool MIXED>
