@@ -16,9 +16,12 @@ import triton
 
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.dispatch import describe_backward, describe_forward
+from compiled_attn.kernels.driver import pack
+from compiled_attn.kernels.hopper.runtime import Clear
 from compiled_attn.kernels.plan import plan, plan_backward
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores
 from compiled_attn.kernels.triton import describe
+from compiled_attn.kernels.triton.runtime import cubin_parameters
 from compiled_attn.variant.options import Broadcast, Options, variant_for
 
 SHARED_MEMORY = {"sm80": 166912, "sm86": 101376, "sm90": 232448, "gfx942": 65536}
@@ -55,12 +58,22 @@ def programs_for(problem, kernel):
         yield describe.tile_map(problem.scores)
 
 
+def assert_parameters_match(binary, args):
+    """We launch Triton's cubins ourselves, and so must pass what each declares."""
+    declared = [
+        int(bits) // 8 for bits in re.findall(rf"\.param \.[a-z](\d+) .*{binary.name}_param", binary.asm["ptx"])
+    ]
+    assert declared == [len(pack([leaf])[0]) for leaf in cubin_parameters(binary, args)]
+
+
 def report(launch, device):
     binary = launch.kernel.compile(launch.args, device)
     if hasattr(binary, "log"):
         name, cubin, shared, log = launch.kernel.name, binary.cubin, launch.kernel.shared_memory, binary.log
     else:
         name, cubin, shared, log = binary.name, binary.asm.get("cubin"), binary.metadata.shared, ""
+        if cubin:
+            assert_parameters_match(binary, launch.args)
     usage = {}
     if cubin:
         with tempfile.NamedTemporaryFile() as file:
@@ -82,4 +95,5 @@ if __name__ == "__main__":
     for case in cases:
         for program in programs_for(problem_for(case, arch, getattr(torch, dtype), int(dim)), kernel):
             for launch in program.launches:
-                print(json.dumps({"case": case, **report(launch, program.device)}), flush=True)
+                if not isinstance(launch.kernel, Clear):
+                    print(json.dumps({"case": case, **report(launch, program.device)}), flush=True)

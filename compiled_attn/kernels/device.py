@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from typing import Any, NamedTuple
 
 import torch
@@ -25,3 +26,11 @@ def describe_device(device: torch.device) -> Device:
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
     shared_memory = gpu.shared_memory_per_block if torch.version.hip else gpu.shared_memory_per_block_optin
     return Device("cuda", device.index, arch, gpu.multi_processor_count, shared_memory, gpu.L2_cache_size)
+
+
+@functools.cache
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False

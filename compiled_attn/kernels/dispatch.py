@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,16 +13,14 @@ from compiled_attn.kernels import choice
 from compiled_attn.kernels.arguments import MAX_ROW_STRIDE
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.launch import Program, Tensors
+from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_backward, runs_triton
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, statistic_dtype
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference.tile_map import make_tile_map
 from compiled_attn.kernels.validation import check_problem, check_scores, check_tensors
 from compiled_attn.variant.expression import AXES, ZERO, Expr
-from compiled_attn.variant.variant import Variant
-
-# Describing a launch costs more than a short kernel takes, so the latest descriptions are kept.
-_RECENT_PROBLEMS = 256
+from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
 Runner = Callable[[Tensors, torch.device], Tensors]
 
@@ -45,10 +43,20 @@ class Inputs(NamedTuple):
     variant: str
 
 
+class _Options(NamedTuple):
+    ints: tuple[int, ...]
+    floats: tuple[float, ...]
+    scale: float
+    dropout_p: float
+    heads_inner: bool
+    variant: str
+    allow_tf32: bool
+
+
 def forward(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """(out, row_max, log_sum)."""
-    problem, tensors = _prepare(inputs)
-    results = _forward_runner(problem, choice.forced_kernel())(tensors, inputs.query.device)
+    tensors, options = _separate(inputs)
+    results = _forward_runner(tensors, options, choice.forced_kernel())(tensors, inputs.query.device)
     choice.remember_choice(results["log_sum"])
     return results["out"], results["row_max"], results["log_sum"]
 
@@ -60,23 +68,17 @@ def backward(
     log_sum: torch.Tensor,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
-    grad_slots: Sequence[int],
+    grad_slots: tuple[int, ...],
 ) -> Tensors:
     """grad_query, grad_key, grad_value, grad_tensor<slot>, and delta: each row's dO·O less its grad_lse."""
-    problem, tensors = _prepare(inputs)
+    tensors, options = _separate(inputs)
     out, grad_out = _with_plain_rows(out), _with_plain_rows(grad_out)
     tensors.update(out=out, grad_out=grad_out, row_max=row_max.contiguous(), log_sum=log_sum.contiguous())
     if grad_lse is not None:
         tensors["grad_lse"] = grad_lse.contiguous()
-    task = BackwardProblem(
-        problem,
-        Layout.of(out),
-        Layout.of(grad_out),
-        grad_lse is not None,
-        tuple(grad_slots),
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    return _backward_runner(task, choice.recall_choice(log_sum))(tensors, out.device)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    run = _backward_runner(tensors, options, grad_slots, deterministic, choice.recall_choice(log_sum))
+    return run(tensors, out.device)
 
 
 def tile_map(
@@ -87,57 +89,68 @@ def tile_map(
     device: torch.device,
     variant: str,
 ) -> torch.Tensor:
-    scores, named = _prepare_scores(variant, tuple(shape), tensors, ints, floats, device)
-    return _tile_map_runner(scores, choice.forced_kernel())(named, device)["tile_map"]
+    named = _name_slots(tensors)
+    run = _tile_map_runner(named, variant, tuple(shape), tuple(ints), tuple(floats), device, choice.forced_kernel())
+    return run(named, device)["tile_map"]
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _prepare_scores(
+def _name_slots(tensors: Sequence[torch.Tensor | None]) -> Tensors:
+    return {f"tensor{slot}": tensor for slot, tensor in enumerate(tensors) if tensor is not None}
+
+
+def _separate(inputs: Inputs) -> tuple[Tensors, _Options]:
+    """The tensors, by name and in a form that kernels read, and the rest."""
+    query, key, value, sinks, seed, states, slots, ints, floats, *rest = inputs
+    tensors = _name_slots(slots)
+    tensors.update(query=_with_plain_rows(query), key=_with_plain_rows(key), value=_with_plain_rows(value))
+    if sinks is not None:
+        tensors["sinks"] = sinks.to(statistic_dtype(query.dtype)).contiguous()
+    if seed is not None:
+        tensors["seed"] = seed
+    if states is not None:
+        tensors["tile_map"] = states.contiguous()
+    return tensors, _Options._make([tuple(ints), tuple(floats), *rest, allows_tf32(query.dtype)])
+
+
+def _scores(
+    tensors: Tensors,
     variant: str,
     shape: tuple[int, ...],
-    tensors: Sequence[torch.Tensor | None],
-    ints: Sequence[int],
-    floats: Sequence[float],
+    ints: tuple[int, ...],
+    floats: tuple[float, ...],
     device: torch.device,
-) -> tuple[Scores, Tensors]:
-    layouts = tuple(None if tensor is None else Layout.of(tensor) for tensor in tensors)
-    named = {f"tensor{slot}": tensor for slot, tensor in enumerate(tensors) if tensor is not None}
-    return Scores(Variant.parse(variant), shape, layouts, tuple(ints), tuple(floats), describe_device(device)), named
+) -> Scores:
+    slots = (tensors.get(f"tensor{slot}") for slot in range(TENSOR_SLOTS))
+    layouts = tuple(None if tensor is None else Layout.of(tensor) for tensor in slots)
+    return Scores(Variant.parse(variant), shape, layouts, ints, floats, describe_device(device))
 
 
-def _prepare(inputs: Inputs) -> tuple[Problem, Tensors]:
-    query, key, value = map(_with_plain_rows, inputs[:3])
+def _problem(tensors: Tensors, options: _Options) -> Problem:
+    query, key, value = tensors["query"], tensors["key"], tensors["value"]
     shape = (*query.shape[:-1], key.shape[-2])
-    scores, tensors = _prepare_scores(inputs.variant, shape, inputs.tensors, inputs.ints, inputs.floats, query.device)
-    tensors.update(query=query, key=key, value=value)
-    if inputs.sinks is not None:
-        tensors["sinks"] = inputs.sinks.to(statistic_dtype(query.dtype)).contiguous()
-    if inputs.seed is not None:
-        tensors["seed"] = inputs.seed
-    if inputs.tile_map is not None:
-        tensors["tile_map"] = inputs.tile_map.contiguous()
     problem = Problem(
-        scores,
+        _scores(tensors, options.variant, shape, options.ints, options.floats, query.device),
         Layout.of(query),
         Layout.of(key),
         Layout.of(value),
-        inputs.scale,
-        inputs.dropout_p,
-        has_sinks=inputs.sinks is not None,
-        heads_inner=inputs.heads_inner,
-        allow_tf32=allows_tf32(query.dtype),
+        options.scale,
+        options.dropout_p,
+        has_sinks="sinks" in tensors,
+        heads_inner=options.heads_inner,
+        allow_tf32=options.allow_tf32,
     )
     check_tensors(problem, tensors)
-    return problem, tensors
+    return problem
 
 
 def _with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, copied if its columns are not adjacent or its rows are very far apart."""
-    *_, row_stride, column_stride = tensor.stride()
-    return tensor if column_stride == 1 and row_stride < MAX_ROW_STRIDE else tensor.contiguous()
+    strides = tensor.stride()
+    return tensor if strides[-1] == 1 and strides[-2] < MAX_ROW_STRIDE else tensor.contiguous()
 
 
 def _plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
@@ -151,16 +164,23 @@ def _plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
     return found
 
 
-@functools.lru_cache(_RECENT_PROBLEMS)
-def _forward_runner(problem: Problem, kernel: str | None) -> Runner:
+@by_layouts
+def _forward_runner(tensors: Tensors, options: _Options, kernel: str | None) -> Runner:
+    problem = _problem(tensors, options)
     found = _plan(problem, kernel)
     if found.kernel == "reference":
         return functools.partial(reference.forward, problem)
     return describe_forward(problem, found).run
 
 
-@functools.lru_cache(_RECENT_PROBLEMS)
-def _backward_runner(problem: BackwardProblem, kernel: str | None) -> Runner:
+@by_layouts
+def _backward_runner(
+    tensors: Tensors, options: _Options, grad_slots: tuple[int, ...], deterministic: bool, kernel: str | None
+) -> Runner:
+    out, grad_out = Layout.of(tensors["out"]), Layout.of(tensors["grad_out"])
+    problem = BackwardProblem(
+        _problem(tensors, options), out, grad_out, "grad_lse" in tensors, grad_slots, deterministic
+    )
     found = _plan(problem, kernel)
     if found.kernel == "reference":
         return functools.partial(reference.backward, problem)
@@ -183,8 +203,9 @@ def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> tor
     return sums.movedim(order, list(range(len(order)))).reshape(tensor.shape).to(tensor.dtype).contiguous()
 
 
-@functools.lru_cache(_RECENT_PROBLEMS)
-def _tile_map_runner(scores: Scores, kernel: str | None) -> Runner:
+@by_layouts
+def _tile_map_runner(tensors: Tensors, *options: Any) -> Runner:
+    scores, kernel = _scores(tensors, *options[:-1]), options[-1]
     check_scores(scores, scores.variant.mask_slots)
     wants_triton = kernel == "triton" or (kernel != "reference" and scores.device.type == "cuda")
     if not (wants_triton and runs_triton(scores.device) and all(scores.shape)):

@@ -6,6 +6,7 @@ and Python floats (float32). Tensors appear by name, so one description serves e
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -72,21 +73,17 @@ class Launch:
 class Program:
     device: Device
     buffers: dict[str, Layout] = field(default_factory=dict)
-    zeroed: list[str] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
 
-    def allocate(self, name: str, layout: Layout, zeroed: bool = False) -> Pointer:
+    def allocate(self, name: str, layout: Layout) -> Pointer:
         self.buffers[name] = layout
-        if zeroed:
-            self.zeroed.append(name)
         return Pointer(name, layout.dtype, aligned=True)
 
     def run(self, inputs: Tensors, device: torch.device) -> Tensors:
         """The inputs and all buffers, by name, once the launches are queued."""
         tensors = inputs | {name: layout.empty(device) for name, layout in self.buffers.items()}
-        for name in self.zeroed:
-            tensors[name].zero_()
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        is_current = device.index is None or device.index == torch.cuda.current_device()
+        with contextlib.nullcontext() if is_current else torch.cuda.device(device):
             for launch in self._bound_launches:
                 launch(tensors)
         return tensors

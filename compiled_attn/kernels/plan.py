@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 import math
 import os
 from collections.abc import Callable
@@ -12,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from compiled_attn.kernels import tuning
-from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.device import Device, is_installed
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
 from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
@@ -38,18 +36,10 @@ class Requirement(NamedTuple):
     holds: Callable[[Problem], bool]
 
 
-@functools.cache
-def _is_installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except (ImportError, ValueError):
-        return False
-
-
 def runs_triton(device: Device) -> bool:
     is_nvidia = device.arch.startswith("sm") and int(device.arch[2:]) >= 80
     is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    return (is_nvidia or device.arch.startswith("gfx") or is_interpreted) and _is_installed("triton")
+    return (is_nvidia or device.arch.startswith("gfx") or is_interpreted) and is_installed("triton")
 
 
 def _suits_tma(layout: Layout) -> bool:
@@ -62,7 +52,7 @@ _TRITON = Requirement("Triton and a GPU that it supports", lambda p: runs_triton
 REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
     "hopper": (
         Requirement("a Hopper GPU (sm90)", lambda p: p.scores.device.arch == "sm90"),
-        Requirement("the cuda-bindings package", lambda p: _is_installed("cuda.bindings")),
+        Requirement("the cuda-bindings package", lambda p: is_installed("cuda.bindings")),
         _TRITON,
         Requirement("float16 or bfloat16", lambda p: p.dtype.itemsize == 2),
         Requirement("a head dim of 64, 128 or 256", lambda p: p.head_dim in (64, 128, 256)),

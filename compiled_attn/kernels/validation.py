@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping
 
 import torch
@@ -51,7 +50,6 @@ def check_tensors(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None
             raise ValueError(f"{name} must be on query's device, {device}, got {tensor.device}")
 
 
-@functools.lru_cache
 def _expected_extras(problem: Problem) -> Mapping[str, tuple[torch.dtype, tuple[int, ...]]]:
     scores = problem.scores
     expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compiled_attn.kernels.dispatch import Inputs
+from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.problem import RANK
 from compiled_attn.ops import checks, core
+from compiled_attn.ops.registration import define, library
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.options import Broadcast, Options, variant_for
 from compiled_attn.variant.variant import Variant
@@ -24,6 +26,7 @@ _ARGUMENTS = (
     'str align="top_left"'
 )
 SEED_RANGE = 2**63 - 1
+_CONCRETE_TYPES = frozenset([Tensor, torch.nn.Parameter, int, float, bool, str, type(None)])
 
 
 def _attend(
@@ -46,43 +49,92 @@ def _attend(
     align: str = "top_left",
 ) -> Sequence[Tensor]:
     """(out, row_max, log_sum)."""
+    query, key, value = _autocast(query, key, value)
+    tensors = {"query": query, "key": key, "value": value}
+    for name, tensor in (("attn_mask", attn_mask), ("bias", bias), ("alibi_slopes", alibi_slopes), ("sinks", sinks)):
+        if tensor is not None:
+            tensors[name] = tensor
+    numbers = dropout_p, is_causal, scale, softcap, window_left, window_right, chunk_size, align
+    work_out = _remembered_call if _are_concrete(tensors, numbers) else _work_out_call
+    call = work_out(tensors, *numbers)
+
+    def run(query: Tensor, key: Tensor, value: Tensor, *operands: Tensor | None) -> Sequence[Tensor]:
+        seed = torch.randint(SEED_RANGE, (), device=query.device) if dropout_p else None
+        tile_map = None if call.variant.masking is None else _tile_map(call, operands, query, key)
+        options = call.ints, call.floats, call.scale, dropout_p, call.heads_inner, call.variant.text
+        return core.attention_forward(query, key, value, sinks, seed, tile_map, *core.in_slots(operands), *options)
+
+    operands = attn_mask, bias, None if alibi_slopes is None else alibi_slopes[..., None, None]
+    if call.is_ready:
+        return run(query, key, value, *operands)
+    results = _over_extra_dims(run, *_broadcast(query, key, value), *operands)
+    return results if max(query.ndim, key.ndim, value.ndim) > 2 else [result.squeeze(0) for result in results]
+
+
+class _Call(NamedTuple):
+    """What follows from the arguments' layouts and the options."""
+
+    is_ready: bool  # the core op takes query, key and value as they are
+    variant: Variant
+    ints: list[Any]
+    floats: list[float]
+    scale: float
+    heads_inner: bool
+
+
+def _work_out_call(
+    tensors: Mapping[str, Tensor],
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    softcap: float | None,
+    window_left: int | None,
+    window_right: int | None,
+    chunk_size: int | None,
+    align: str,
+) -> _Call:
     checks.check_numbers(dropout_p, scale, softcap, window_left, window_right, chunk_size, align)
-    has_heads = max(query.ndim, key.ndim, value.ndim) > 2
-    query, key, value = _broadcast(*_autocast(query, key, value))
+    given = tensors["query"], tensors["key"], tensors["value"]
+    query, key, _ = broadcast = _broadcast(*given)
     *rows, head_dim = query.shape
     shape = (*rows, key.shape[-2])
+    attn_mask, bias, alibi_slopes, sinks = map(tensors.get, ("attn_mask", "bias", "alibi_slopes", "sinks"))
     if attn_mask is not None:
         checks.check_operand("attn_mask", attn_mask, shape, query, may_be_bool=True)
     if bias is not None:
         checks.check_operand("bias", bias, shape, query)
     if alibi_slopes is not None:
         checks.check_operand("alibi_slopes", alibi_slopes, shape[:-2], query)
-        alibi_slopes = alibi_slopes[..., None, None]
     if sinks is not None:
         checks.check_sinks(sinks, query)
 
-    tensors = [attn_mask, bias, alibi_slopes]
     sizes = window_left, window_right, chunk_size
     ints: list[Any] = [shape[-1] - shape[-2] if align == "bottom_right" else 0]
     ints += [0 if size is None else torch.sym_min(size, MAX_SIZE - 1) for size in sizes]
-    floats = [softcap, 1 / softcap] if softcap is not None else []
-    scale = 1 / math.sqrt(head_dim) if scale is None else scale
+    operands = _describe(attn_mask), _describe(bias), _describe(alibi_slopes, missing_dims=2)
+    present = softcap is not None, is_causal, *(size is not None for size in sizes)
+    return _Call(
+        is_ready=query.ndim <= RANK and all(map(operator.is_, given, broadcast)),
+        variant=variant_for(Options._make([*operands, *present])),
+        ints=ints,
+        floats=[softcap, 1 / softcap] if softcap is not None else [],
+        scale=1 / math.sqrt(head_dim) if scale is None else scale,
+        heads_inner=_has_heads_inner(query),
+    )
 
-    def call(query: Tensor, key: Tensor, value: Tensor, *tensors: Tensor | None) -> Sequence[Tensor]:
-        present = softcap is not None, is_causal, *(size is not None for size in sizes)
-        variant = variant_for(Options._make([*map(_describe, tensors), *present]))
-        seed = torch.randint(SEED_RANGE, (), device=query.device) if dropout_p else None
-        tile_map = _tile_map(variant, tensors, ints, floats, query, key)
-        options = scale, dropout_p, _has_heads_inner(query), variant.text
-        return core.attention_forward(
-            *core.flatten(Inputs(query, key, value, sinks, seed, tile_map, tensors, ints, floats, *options))
-        )
 
-    results = _over_extra_dims(call, query, key, value, *tensors)
-    return results if has_heads else [result.squeeze(0) for result in results]
+_remembered_call = by_layouts(_work_out_call)
+
+
+def _are_concrete(tensors: Mapping[str, Tensor], numbers: tuple[Any, ...]) -> bool:
+    """False under tracing and transforms, where sizes may be symbols and tensors have no address."""
+    is_plain = _CONCRETE_TYPES.issuperset(map(type, (*tensors.values(), *numbers)))
+    return is_plain and not torch._C._are_functorch_transforms_active()
 
 
 def _autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    if not torch._C._is_any_autocast_enabled():  # the quickest way to know
+        return tensors
     device = tensors[0].device.type
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
         return tensors
@@ -98,7 +150,7 @@ def _broadcast(*tensors: Tensor) -> Sequence[Tensor]:
     query, key, value = (x.unsqueeze(0) if x.ndim == 2 else x for x in tensors)
     checks.check_inputs(query, key, value)
     if not (key.ndim == value.ndim == query.ndim and key.shape[:-2] == value.shape[:-2]) or (
-        query.shape[:-3] != key.shape[:-3] or query.shape[-3] == 1
+        query.shape[:-3] != key.shape[:-3] or query.shape[-3] == 1 != key.shape[-3]
     ):
         try:
             *leading, key_heads = torch.broadcast_shapes((*query.shape[:-3], 1), key.shape[:-2], value.shape[:-2])
@@ -129,8 +181,11 @@ def _over_extra_dims(call: Any, *tensors: Any) -> Sequence[Tensor]:
     return [torch.stack(results)[:count] for results in zip(*parts, strict=True)]
 
 
-def _describe(tensor: Tensor | None) -> Broadcast | None:
-    return None if tensor is None else Broadcast(tensor.dtype, tuple(bool(size != 1) for size in tensor.shape))
+def _describe(tensor: Tensor | None, missing_dims: int = 0) -> Broadcast | None:
+    """`tensor` as the kernels get it, with `missing_dims` more at its end."""
+    if tensor is None:
+        return None
+    return Broadcast(tensor.dtype, (*(bool(size != 1) for size in tensor.shape), *[False] * missing_dims)[-RANK:])
 
 
 def _has_heads_inner(query: Tensor) -> bool:
@@ -139,14 +194,11 @@ def _has_heads_inner(query: Tensor) -> bool:
     return not query.is_contiguous() and statically_known_true(head_stride <= row_stride)
 
 
-def _tile_map(
-    variant: Variant, tensors: Sequence[Tensor | None], ints: list[int], floats: list[float], query: Tensor, key: Tensor
-) -> Tensor | None:
-    if variant.masking is None:
-        return None
-    masks = [x.detach() if x is not None and slot in variant.mask_slots else None for slot, x in enumerate(tensors)]
+def _tile_map(call: _Call, operands: Sequence[Tensor | None], query: Tensor, key: Tensor) -> Tensor:
+    slots = call.variant.mask_slots
+    masks = [x.detach() if x is not None and slot in slots else None for slot, x in enumerate(operands)]
     shape = (*query.shape[:-1], key.shape[-2])
-    return core.tile_map(*core.in_slots(masks), ints, floats, shape, query.device, variant.text)
+    return core.tile_map(*core.in_slots(masks), call.ints, call.floats, shape, query.device, call.variant.text)
 
 
 def _flash(*args: Any, **options: Any) -> Tensor:
@@ -158,10 +210,7 @@ def _flash_with_lse(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return out, row_max + log_sum
 
 
-_library = torch.library.Library("compiled_attn", "FRAGMENT")
-for _name, _returns, _function in (
-    ("flash", "Tensor", _flash),
-    ("flash_with_lse", "(Tensor, Tensor)", _flash_with_lse),
-):
-    _library.define(f"{_name}({_ARGUMENTS}) -> {_returns}", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(_name, _function, "CompositeImplicitAutograd")
+library.impl(define("flash", f"({_ARGUMENTS}) -> Tensor"), _flash, "CompositeImplicitAutograd")
+library.impl(
+    define("flash_with_lse", f"({_ARGUMENTS}) -> (Tensor, Tensor)"), _flash_with_lse, "CompositeImplicitAutograd"
+)

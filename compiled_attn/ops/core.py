@@ -7,7 +7,7 @@ DTensor cannot shard a list of outputs.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from compiled_attn.kernels.dispatch import Inputs
 from compiled_attn.kernels.problem import Layout, statistic_dtype
 from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.ops.forward_mode import refuse_forward_mode
+from compiled_attn.ops.registration import define, implement
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
 _OPERANDS = ", ".join(f"Tensor? tensor{slot}" for slot in range(TENSOR_SLOTS)) + ", SymInt[] ints, float[] floats"
@@ -26,6 +27,16 @@ _INPUTS = (
 )
 _FIRST_SLOT = Inputs._fields.index("tensors")
 _TENSOR_COUNT = _FIRST_SLOT + TENSOR_SLOTS
+_GRADIENTS = ("grad_query", "grad_key", "grad_value", "delta", *(f"grad_tensor{slot}" for slot in range(TENSOR_SLOTS)))
+
+tile_map = define("tile_map", f"({_OPERANDS}, SymInt[] shape, Device device, str variant) -> Tensor")
+attention_forward = define("attention_forward", f"({_INPUTS}) -> (Tensor out, Tensor row_max, Tensor log_sum)")
+attention_backward = define(
+    "attention_backward",
+    f"(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor log_sum, int grad_slots, {_INPUTS}) -> "
+    "(Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor delta, "
+    f"{', '.join(f'Tensor? grad_tensor{slot}' for slot in range(TENSOR_SLOTS))})",
+)
 
 
 def in_slots(tensors: Sequence[Any]) -> list[Any]:
@@ -41,28 +52,17 @@ def _unflatten(args: Sequence[Any]) -> Inputs:
     return Inputs._make([*args[:_FIRST_SLOT], args[_FIRST_SLOT:_TENSOR_COUNT], *args[_TENSOR_COUNT:]])
 
 
-@torch.library.custom_op(
-    "compiled_attn::tile_map",
-    mutates_args=(),
-    schema=f"({_OPERANDS}, SymInt[] shape, Device device, str variant) -> Tensor",
-)
-def tile_map(*args: Any) -> Tensor:
+def _tile_map(*args: Any) -> Tensor:
     """What the variant's masks do to each block of scores of `shape`. Only the masks' slots need be filled."""
     return dispatch.tile_map(args[:TENSOR_SLOTS], *args[TENSOR_SLOTS:])
 
 
-@tile_map.register_fake
 def _fake_tile_map(*args: Any) -> Tensor:
     *_, shape, device, variant = args
     return torch.empty(tile_map_shape(Variant.parse(variant), shape), dtype=torch.uint8, device=device)
 
 
-@torch.library.custom_op(
-    "compiled_attn::attention_forward",
-    mutates_args=(),
-    schema=f"({_INPUTS}) -> (Tensor out, Tensor row_max, Tensor log_sum)",
-)
-def attention_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The log-sum-exp is `row_max + log_sum`, kept apart because float32 would lose the second beside a fill.
 
     `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the whole gradient.
@@ -71,7 +71,6 @@ def attention_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return dispatch.forward(_unflatten(args))
 
 
-@attention_forward.register_fake
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     refuse_forward_mode()
     inputs = _unflatten(args)
@@ -81,16 +80,7 @@ def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, row_max, torch.empty_like(row_max)
 
 
-@torch.library.custom_op(
-    "compiled_attn::attention_backward",
-    mutates_args=(),
-    schema=(
-        "(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor log_sum, int grad_slots, "
-        f"{_INPUTS}) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor delta, "
-        f"{', '.join(f'Tensor? grad_tensor{slot}' for slot in range(TENSOR_SLOTS))})"
-    ),
-)
-def attention_backward(
+def _backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     out: Tensor,
@@ -101,13 +91,11 @@ def attention_backward(
 ) -> tuple[Tensor | None, ...]:
     """`grad_slots` has a bit for each slot that needs a gradient. `delta` is each row's dO·O, less its `grad_lse`."""
     refuse_forward_mode()
-    slots = [slot for slot in range(TENSOR_SLOTS) if grad_slots >> slot & 1]
+    slots = tuple(slot for slot in range(grad_slots.bit_length()) if grad_slots >> slot & 1)
     results = dispatch.backward(_unflatten(args), out, row_max, log_sum, grad_out, grad_lse, slots)
-    names = ("grad_query", "grad_key", "grad_value", "delta", *(f"grad_tensor{slot}" for slot in range(TENSOR_SLOTS)))
-    return tuple(map(results.get, names))
+    return tuple(map(results.get, _GRADIENTS))
 
 
-@attention_backward.register_fake
 def _fake_backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
@@ -137,7 +125,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
     out, row_max, log_sum, *tensors = ctx.saved_tensors
-    args, needs_grad = (*tensors, *ctx.options), _unflatten(ctx.needs_input_grad)
+    args, needs_grad = (*tensors, *ctx.options), _unflatten(ctx.needs_input_grad[:-1])
     grad_slots = sum(1 << slot for slot, needed in enumerate(needs_grad.tensors) if needed)
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     *grads, delta = (results := attention_backward(grad_out, grad_lse, out, row_max, log_sum, grad_slots, *args))[:4]
@@ -150,9 +138,10 @@ def _sink_gradient(sinks: Any, row_max: Tensor, log_sum: Tensor, delta: Tensor) 
     return -(weights * delta).sum(-1).sum_to_size(sinks.shape).to(sinks.dtype)
 
 
-def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
+def _refuse_double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
     raise NotImplementedError("compiled_attn has no double backward; write this attention in plain PyTorch instead")
 
 
-attention_forward.register_autograd(_differentiate, setup_context=_save)
-attention_backward.register_autograd(_refuse_double_backward)
+implement(tile_map, _tile_map, _fake_tile_map)
+implement(attention_forward, _forward, _fake_forward, _differentiate, _save)
+implement(attention_backward, _backward, _fake_backward, _refuse_double_backward)

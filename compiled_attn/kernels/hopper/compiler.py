@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cuda.bindings import nvrtc
 
 from compiled_attn.kernels.cache import cached
+from compiled_attn.kernels.driver import checked
 
 _FLAGS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
 
@@ -17,13 +18,6 @@ _FLAGS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execu
 class Binary(NamedTuple):
     cubin: bytes
     log: str  # with ptxas's report of registers and spills
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    """The last value of a cuda.bindings call, whose first is a status."""
-    if int(result[0]):
-        raise RuntimeError(f"a CUDA call failed with {result[0].name}")
-    return result[-1]
 
 
 @functools.cache

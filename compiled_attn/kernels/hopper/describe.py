@@ -11,7 +11,7 @@ from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import ROW_VECTORS
 from compiled_attn.kernels.dropout import PHILOX_ROUNDS
 from compiled_attn.kernels.hopper import generate
-from compiled_attn.kernels.hopper.runtime import CudaKernel
+from compiled_attn.kernels.hopper.runtime import Clear, CudaKernel
 from compiled_attn.kernels.launch import Launch, Pointer, Program, TensorMap
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, ceil_div
 from compiled_attn.kernels.triton.describe import (
@@ -95,7 +95,8 @@ def _add_schedule(
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
     counter, final_heads = Pointer(None, torch.int32), 1
     if (scores.variant.limits or scores.variant.masking) and heads * tiles > blocks:
-        counter = program.allocate("claimed", Layout.packed(torch.int32, ()), zeroed=True)
+        counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
+        program.launches.append(Launch(Clear(), 1, (counter,)))
         final_heads = min(max(round(_FINAL_ITEMS_PER_BLOCK * blocks / tiles), 1), heads)
     return blocks, (add_tile_lists(program, scores, own, step, by_key), counter, final_heads)
 

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.device import Device, is_installed
 from compiled_attn.kernels.launch import Constant, Integer, Path, Pointer, Tensors, leaves, map_leaves
 from compiled_attn.kernels.problem import ALIGNMENT
 
@@ -41,18 +41,36 @@ class TritonKernel:
     stages: int = 1
 
     def compile(self, args: tuple[Any, ...], device: Device) -> Any:
-        constants = tuple((path, _value(leaf)) for path, leaf in leaves(args) if _type_name(leaf) == "constexpr")
+        constants = tuple((path, _value(leaf, {})) for path, leaf in leaves(args) if _type_name(leaf) == "constexpr")
         multiples = tuple((path, _multiple(leaf)) for path, leaf in leaves(args) if _multiple(leaf) > 1)
         return _compile(self, map_leaves(_type_name, args), constants, multiples, device)
 
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         if isinstance(self.function, triton.JITFunction):
-            launch = self.compile(args, device)[blocks, 1, 1]
-            fill = _filler(args, torch.Tensor.data_ptr)
+            binary = self.compile(args, device)
+            if "cubin" in binary.asm and is_installed("cuda.bindings"):
+                return _bind_to_driver(binary, blocks, args, device)
+            launch = binary[blocks, 1, 1]
         else:  # TRITON_INTERPRET=1
             launch = self.function[(blocks,)]
-            fill = _filler(args, lambda tensor: tensor)
-        return lambda tensors: launch(*fill(tensors))
+        return lambda tensors: launch(*map_leaves(lambda leaf: _value(leaf, tensors), args))
+
+
+def _bind_to_driver(binary: Any, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
+    """Triton's launcher is slower, and needs a C compiler."""
+    from compiled_attn.kernels import driver
+
+    threads, shared_memory = 32 * binary.metadata.num_warps, binary.metadata.shared
+    function = driver.load(binary.asm["cubin"], binary.name, shared_memory, device.ordinal)
+    return driver.bind(function, blocks, threads, shared_memory, cubin_parameters(binary, args), device.ordinal)
+
+
+def cubin_parameters(binary: Any, args: tuple[Any, ...]) -> list[Any]:
+    """Triton flattens tuples, drops constants, and appends pointers to scratch memory, which these kernels lack."""
+    passed = [leaf for _, leaf in leaves(args) if _type_name(leaf) != "constexpr"]
+    if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
+        raise RuntimeError(f"Triton compiled {binary.name} to use scratch memory; turn its instrumentation off")
+    return [*passed, *[Pointer(None, torch.uint8)] * 2]
 
 
 @functools.cache
@@ -95,28 +113,7 @@ def _multiple(leaf: Any) -> int:
     return leaf.multiple_of if isinstance(leaf, Integer) else 1
 
 
-def _value(leaf: Any) -> Any:
-    """An argument that names no tensor. Triton takes a null pointer as None."""
+def _value(leaf: Any, tensors: Tensors) -> Any:
     if isinstance(leaf, Pointer):
-        return None
+        return None if leaf.tensor is None else tensors[leaf.tensor]
     return leaf.value if isinstance(leaf, Constant | Integer) else leaf
-
-
-def _filler(args: Any, address: Callable[[torch.Tensor], Any]) -> Callable[[Tensors], Any]:
-    """A function that gives the values of `args`, rebuilding only the tuples that hold a tensor."""
-    if isinstance(args, Pointer) and (name := args.tensor) is not None:
-        return lambda tensors: address(tensors[name])
-    values = map_leaves(_value, args)
-    changing = [
-        (position, _filler(arg, address))
-        for position, arg in enumerate(args if isinstance(args, tuple) else ())
-        if any(isinstance(leaf, Pointer) and leaf.tensor for _, leaf in leaves(arg))
-    ]
-
-    def fill(tensors: Tensors) -> Any:
-        filled = list(values)
-        for position, fill_arg in changing:
-            filled[position] = fill_arg(tensors)
-        return tuple.__new__(type(values), filled)
-
-    return fill
