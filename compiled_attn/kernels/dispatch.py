@@ -89,6 +89,8 @@ def tile_map(
     device: torch.device,
     variant: str,
 ) -> torch.Tensor:
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     named = _name_slots(tensors)
     run = _tile_map_runner(named, variant, tuple(shape), tuple(ints), tuple(floats), device, choice.forced_kernel())
     return run(named, device)["tile_map"]
