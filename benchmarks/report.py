@@ -1,11 +1,10 @@
-"""What the benchmarks share: a fair timer, and results as a Markdown table and a JSON file."""
+"""Results as a Markdown table and a JSON file."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +15,6 @@ def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("results", name), help="writes OUT.md and OUT.json")
     return parser
-
-
-def milliseconds(
-    calls: Mapping[str, Callable[[], Any]], timer: Callable[..., float], rounds: int = 5
-) -> dict[str, float]:
-    """Medians. Contenders take turns in a rotating order, since a GPU slows down as it warms up."""
-    names, times = list(calls), {name: [] for name in calls}
-    for start in range(rounds):
-        for turn in range(len(names)):
-            name = names[(start + turn) % len(names)]
-            times[name].append(timer(calls[name]))
-    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def write(rows: Sequence[Mapping[str, Any]], out: Path) -> None:

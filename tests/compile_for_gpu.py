@@ -1,6 +1,6 @@
 """Compiles kernels for a GPU that need not be there, and prints a line of JSON about each.
 
-    python compile_for_gpu.py KERNEL ARCH DTYPE HEAD_DIM CASE [CASE ...]
+    python compile_for_gpu.py KERNEL ARCH DTYPE HEAD_DIM[/VALUE_DIM] CASE [CASE ...]
 
 It is a script because the tests' own process has Triton interpreting.
 """
@@ -17,7 +17,7 @@ import triton
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.dispatch import describe_backward, describe_forward
 from compiled_attn.kernels.driver import pack
-from compiled_attn.kernels.hopper.runtime import Clear
+from compiled_attn.kernels.launch import HostCall
 from compiled_attn.kernels.plan import plan, plan_backward
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores
 from compiled_attn.kernels.triton import describe
@@ -28,8 +28,8 @@ SHARED_MEMORY = {"sm80": 166912, "sm86": 101376, "sm90": 232448, "gfx942": 65536
 LENGTH = 4096
 
 
-def problem_for(case, arch, dtype, dim):
-    """`case` joins features with "+"."""
+def problem_for(case, arch, dtype, dims):
+    """`case` joins features with "+". `dims` has the head dim, and the values' if it differs."""
     features = case.split("+")
     mask = Layout.packed(dtype if "fill" in features else torch.bool, (2, 1, LENGTH, LENGTH))
     tensors = (
@@ -42,16 +42,14 @@ def problem_for(case, arch, dtype, dim):
     device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
     variant = variant_for(Options(*described, *switches))
     scores = Scores(variant, (2, 8, LENGTH, LENGTH), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
-    layout = Layout.packed(dtype, (2, 8, LENGTH, dim))
-    return Problem(
-        scores, layout, layout, layout, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False
-    )
+    key, value = (Layout.packed(dtype, (2, 8, LENGTH, int(width))) for width in (dims[0], dims[-1]))
+    return Problem(scores, key, key, value, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False)
 
 
-def programs_for(problem, kernel):
+def programs_for(problem, kernel, deterministic):
     yield describe_forward(problem, plan(problem, kernel))
     slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
-    task = BackwardProblem(problem, problem.out, problem.out, False, slots)
+    task = BackwardProblem(problem, problem.out, problem.out, False, slots, deterministic)
     if (found := plan_backward(task, kernel)).kernel == kernel:
         yield describe_backward(task, found)
     if kernel == "triton" and problem.scores.variant.masking:
@@ -93,7 +91,9 @@ def report(launch, device):
 if __name__ == "__main__":
     kernel, arch, dtype, dim, *cases = sys.argv[1:]
     for case in cases:
-        for program in programs_for(problem_for(case, arch, getattr(torch, dtype), int(dim)), kernel):
+        for program in programs_for(
+            problem_for(case, arch, getattr(torch, dtype), dim.split("/")), kernel, "deterministic" in case
+        ):
             for launch in program.launches:
-                if not isinstance(launch.kernel, Clear):
+                if not isinstance(launch.kernel, HostCall):
                     print(json.dumps({"case": case, **report(launch, program.device)}), flush=True)

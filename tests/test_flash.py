@@ -95,8 +95,8 @@ def test_pair_bias(backend, outer):
 @pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (13, 13), (80, 80), (128, 128), (192, 128), (256, 256)])
 def test_head_dims(backend, dim, value_dim):
     inputs = backend.qkv(70, 150, lead=(1, 2), dim=dim, value_dim=value_dim)
-    if backend.kernel == "hopper" and dim not in (128, 256):
-        with pytest.raises(RuntimeError, match="needs a head dim of 64, 128 or 256"):
+    if backend.kernel == "hopper" and dim % 8:
+        with pytest.raises(RuntimeError, match="needs head dims that are multiples of 8"):
             compiled_attn.flash(*inputs)
     else:
         assert_flash_matches(*inputs, is_causal=True, align="bottom_right")

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import NEG_INF
 
 from compiled_attn import flash
 from compiled_attn.kernels.tile_map import CLEAR, HIDDEN, MIXED
 from compiled_attn.ops import core
 from compiled_attn.variant import expression
-from compiled_attn.variant.expression import KEY, QUERY, SCORE, load
+from compiled_attn.variant.expression import HEAD, KEY, QUERY, SCORE, TRUE, load
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
 
@@ -47,6 +48,23 @@ def test_a_bias_can_make_a_fill_the_best_of_its_row(backend):
     bias = torch.zeros(40, 40)
     bias[20, :21] = NEG_INF
     assert picture(backend, SCORE + BIAS + MASK.apply("mask"), additive(CAUSAL, -1e9), bias) == "x.. oxx oox"
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(70, 1072), (64, 64)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_boolean_mask_read_in_words(backend, queries, keys, is_causal):
+    mask = (torch.rand(2, 5, keys // 16) < 0.5).repeat_interleave(16, 1).repeat_interleave(16, 2)[:, :queries]
+    mask ^= torch.rand(mask.shape) < 0.002
+    shown = load(0, Kind.BOOL, (HEAD, QUERY, KEY)) & ((KEY <= QUERY) if is_causal else TRUE)
+    text = Variant.of(shown.where(SCORE, expression.HIDDEN)).text
+    states = core.tile_map(*core.in_slots([backend.put(mask)]), [], [], mask.shape, torch.device(backend.device), text)
+    visible = (mask.tril() if is_causal else mask).float()
+    shows_any, hides_any = (F.max_pool2d(x, 16, ceil_mode=True).byte() for x in (visible, 1 - visible))
+    want, got = shows_any * CLEAR | hides_any * HIDDEN, states[0, 0].cpu()
+    if is_causal:  # a block that the band cuts may pass for mixed
+        assert (got | want == got).diagonal(0, 1, 2).all()
+        got.diagonal(0, 1, 2).copy_(want.diagonal(0, 1, 2))
+    assert torch.equal(got, want)
 
 
 @pytest.mark.parametrize("fill", [None, NEG_INF, "min"])

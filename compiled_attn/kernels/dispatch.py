@@ -230,10 +230,10 @@ def describe_forward(problem: Problem, found: Plan) -> Program:
 
 def describe_backward(task: BackwardProblem, found: Plan) -> Program:
     assert found.triton is not None
-    if found.hopper is not None:
+    if found.hopper_passes:
         from compiled_attn.kernels.hopper import describe as hopper
 
-        return hopper.backward(task, found.hopper, found.triton.tensor_gradient)
+        return hopper.backward(task, found.hopper_passes, found.triton.tensor_gradient)
     from compiled_attn.kernels.triton import describe
 
     return describe.backward(task, found.triton)

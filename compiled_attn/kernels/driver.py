@@ -108,12 +108,13 @@ def _tensor_map_encoder(description: TensorMap) -> Callable[[int], bytes]:
     layout = description.layout
     sizes = [driver.cuuint64_t(size) for size in reversed(padded_shape(layout.shape))]
     strides = [driver.cuuint64_t(stride * layout.dtype.itemsize) for stride in reversed(layout.padded_strides[:-1])]
+    element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.dtype.itemsize}")
     box = [driver.cuuint32_t(size) for size in (description.columns, description.rows, 1, 1, 1)]
 
     @functools.lru_cache(maxsize=128)  # the caching allocator hands out the same addresses step after step
     def encode(address: int) -> bytes:
         result = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            element,
             len(sizes),
             address,
             sizes,

@@ -63,6 +63,19 @@ class Kernel(Protocol):
 
 
 @dataclass(frozen=True)
+class HostCall:
+    """Takes a kernel's place: calls `function` with the tensors that the arguments point to."""
+
+    function: Callable[..., Any]
+
+    def compile(self, args: tuple[Any, ...], device: Device) -> None:
+        return None
+
+    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
+        return lambda tensors: self.function(*[tensors[arg.tensor] for arg in args])
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     blocks: int

@@ -12,12 +12,15 @@ from compiled_attn.kernels.problem import ALIGNMENT
 
 _CAPACITY = 1024
 
+_caches: list[dict[Hashable, Any]] = []
+
 Result = TypeVar("Result")
 
 
 def by_layouts(function: Callable[..., Result]) -> Callable[..., Result]:
     """Caches `function(tensors, *options)`, which must neither read nor keep the tensors. Options are hashable."""
     results: dict[Hashable, Result] = {}
+    _caches.append(results)
 
     @functools.wraps(function)
     def cached(tensors: Mapping[str, Tensor], *options: Any) -> Result:
@@ -32,3 +35,9 @@ def by_layouts(function: Callable[..., Result]) -> Callable[..., Result]:
         return result
 
     return cached
+
+
+def forget() -> None:
+    """For whoever changes the tuning tables."""
+    for results in _caches:
+        results.clear()

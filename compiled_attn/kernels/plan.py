@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from compiled_attn.kernels import tuning
+from compiled_attn.kernels import tuned, tuning
 from compiled_attn.kernels.device import Device, is_installed
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
-from compiled_attn.variant.expression import KEY, QUERY, SCORE
+from compiled_attn.kernels.problem import BackwardProblem, Problem
+from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig
+from compiled_attn.variant.expression import KEY, QUERY
 
 MAX_GPU_HEAD_DIM = 256
 # With fewer queries, as in decoding, a tile is mostly padding.
@@ -23,8 +24,9 @@ _MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
 
 class Plan(NamedTuple):
     kernel: str
-    hopper: tuning.HopperTiles | None = None
-    triton: tuning.TritonConfig | None = None
+    hopper: HopperTiles | None = None
+    triton: TritonConfig | None = None
+    hopper_passes: tuple[HopperPass, ...] = ()  # of a backward
 
 
 class Refusal(NamedTuple):
@@ -42,11 +44,10 @@ def runs_triton(device: Device) -> bool:
     return (is_nvidia or device.arch.startswith("gfx") or is_interpreted) and is_installed("triton")
 
 
-def _suits_tma(layout: Layout) -> bool:
-    return layout.has_aligned_rows and (layout.strides[-2] > 0 or layout.shape[-2] == 1)
-
-
 _TRITON = Requirement("Triton and a GPU that it supports", lambda p: runs_triton(p.scores.device))
+_NARROW_HEADS = Requirement(
+    f"head dims up to {MAX_GPU_HEAD_DIM}", lambda p: max(p.head_dim, p.value_dim) <= MAX_GPU_HEAD_DIM
+)
 
 # In order of preference.
 REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
@@ -55,11 +56,11 @@ REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
         Requirement("the cuda-bindings package", lambda p: is_installed("cuda.bindings")),
         _TRITON,
         Requirement("float16 or bfloat16", lambda p: p.dtype.itemsize == 2),
-        Requirement("a head dim of 64, 128 or 256", lambda p: p.head_dim in (64, 128, 256)),
-        Requirement("values as wide as keys", lambda p: p.value_dim == p.head_dim),
+        _NARROW_HEADS,
+        Requirement("head dims that are multiples of 8", lambda p: p.head_dim % 8 == p.value_dim % 8 == 0),
         Requirement(
             "distinct rows that start at multiples of 16 bytes",
-            lambda p: all(map(_suits_tma, (p.query, p.key, p.value))),
+            lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
         ),
     ),
     "triton": (
@@ -67,7 +68,7 @@ REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
         # The interpreter's bfloat16 products are wrong.
         Requirement("a GPU for bfloat16", lambda p: p.dtype != torch.bfloat16 or p.scores.device.type != "cpu"),
         Requirement("float16, bfloat16 or float32", lambda p: p.dtype != torch.float64),
-        Requirement(f"head dims up to {MAX_GPU_HEAD_DIM}", lambda p: max(p.head_dim, p.value_dim) <= MAX_GPU_HEAD_DIM),
+        _NARROW_HEADS,
     ),
     "reference": (),
 }
@@ -84,31 +85,34 @@ def plan(problem: Problem, kernel: str | None = None) -> Plan | Refusal:
             return Refusal(f"the {kernel} kernel needs {need}; got {given}")
     return Plan(
         kernel,
-        hopper=tuning.HOPPER[problem.head_dim, _workload(problem)] if kernel == "hopper" else None,
-        triton=_triton_config(problem) if kernel != "reference" else None,
+        hopper=tuning.hopper_forward(problem) if kernel == "hopper" else None,
+        triton=tuning.triton_config(problem) if kernel != "reference" else None,
     )
 
 
 def best_plan(problem: Problem) -> Plan:
     candidates = REQUIREMENTS if problem.scores.device.type == "cuda" else ["reference"]
-    return next(found for name in candidates if isinstance(found := plan(problem, name), Plan))
+    found = next(found for name in candidates if isinstance(found := plan(problem, name), Plan))
+    return _unless_slower(found, "forward", problem)
 
 
 def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Refusal:
-    """Follows the forward's plan, except that Triton takes what the Hopper backward cannot."""
-    found = plan(task.forward, kernel)
+    """Like `plan`. Triton takes a gradient that TMA cannot read, even if the Hopper kernel was asked for."""
+    found = plan(task.forward, kernel or "hopper")
     if isinstance(found, Refusal) or found.kernel != "hopper":
-        return found
-    problem = task.forward
-    is_plain = problem.scores.variant.mixed_score is SCORE and not problem.dropout_p
-    tiles = tuning.HOPPER_BACKWARD.get((problem.head_dim, is_plain))
-    is_taken = (
-        tiles is not None
-        and not task.deterministic  # it adds up the queries' gradient in whatever order its blocks arrive
-        and 2 * problem.query.shape[-2] > tiles.queries  # or its float32 sums would be mostly padding
-        and _suits_tma(task.grad_out)
+        return plan(task.forward, kernel)
+    if not task.grad_out.suits_tma:
+        return Plan("triton", triton=found.triton)
+    found = found._replace(hopper_passes=tuning.hopper_backward(task))
+    return (
+        found if kernel else _unless_slower(found, "deterministic" if task.deterministic else "backward", task.forward)
     )
-    return found._replace(hopper=tiles) if is_taken else Plan("triton", triton=found.triton)
+
+
+def _unless_slower(found: Plan, direction: str, problem: Problem) -> Plan:
+    if found.kernel == "hopper" and (direction, *tuning.hopper_row(problem)) in tuned.TRITON_IS_FASTER:
+        return Plan("triton", triton=found.triton)
+    return found
 
 
 def why_eager_wins(problem: Problem) -> str | None:
@@ -129,20 +133,3 @@ def why_sdpa_wins(problem: Problem, has_mask: bool) -> str | None:
     if isinstance(refusal := plan(problem, "hopper"), Refusal):
         return f"SDPA is replaced only on the hopper kernel, and {refusal.reason}"
     return why_eager_wins(problem) if has_mask else "without a mask, SDPA is about as fast"
-
-
-def _workload(problem: Problem) -> str:
-    variant = problem.scores.variant
-    if variant.clear_score is not SCORE or problem.dropout_p:
-        return "heavy"
-    band, (queries, keys) = problem.scores.band, problem.scores.shape[-2:]
-    is_banded = band.low > -queries or band.high < keys
-    return "short rows" if variant.masking or (is_banded and min(keys, band.high - band.low) <= 2048) else "plain"
-
-
-def _triton_config(problem: Problem) -> tuning.TritonConfig:
-    table = tuning.TRITON_ELSEWHERE
-    if problem.scores.device.arch == "sm90":
-        table = tuning.TRITON_SM90 | (tuning.TRITON_SM90_HEAVY if _workload(problem) == "heavy" else {})
-    width = max(problem.head_dim, problem.value_dim)
-    return next(config for (size, dim), config in table.items() if size == problem.dtype.itemsize and width <= dim)

@@ -10,7 +10,7 @@ import torch
 
 from compiled_attn.kernels.device import Device
 from compiled_attn.variant.band import Band, evaluate_band
-from compiled_attn.variant.expression import AXES, SCORE
+from compiled_attn.variant.expression import AXES, SCORE, Expr, is_direct
 from compiled_attn.variant.variant import Variant
 
 # Kernels see (outer, batch, head, row, column); tensors of lower rank count as padded on the left.
@@ -21,6 +21,10 @@ ALIGNMENT = 16
 
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
 
 
 def padded_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -60,6 +64,11 @@ class Layout(NamedTuple):
         row_starts = self.broadcast_strides[:-1]
         return self.starts_aligned and all(stride * self.dtype.itemsize % ALIGNMENT == 0 for stride in row_starts)
 
+    @property
+    def suits_tma(self) -> bool:
+        has_distinct_rows = self.strides[-2] > 0 or self.shape[-2] == 1
+        return self.strides[-1] == 1 and self.has_aligned_rows and has_distinct_rows
+
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
@@ -77,6 +86,15 @@ class Scores(NamedTuple):
     @property
     def band(self) -> Band:
         return evaluate_band(self.variant.limits, self.ints, *self.shape[-2:])
+
+    def view(self, node: Expr) -> Layout | None:
+        """What a load reads, with the scores' axes and size 1 where it is broadcast. None for anything else."""
+        if node.op != "load" or not is_direct(node) or (layout := self.tensors[node.value]) is None:
+            return None
+        by_axis = dict(zip(node.args, layout.broadcast_strides, strict=True))
+        strides = tuple(by_axis.get(axis, 0) for axis in AXES)
+        shape = tuple(size if stride else 1 for size, stride in zip(padded_shape(self.shape), strides, strict=True))
+        return layout._replace(shape=shape, strides=strides)
 
 
 class Problem(NamedTuple):

@@ -1,69 +1,19 @@
-"""Tile sizes, by device, element size and head dim."""
+"""Looks up a problem's tiles in the tables of tuned.py."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
 
+from compiled_attn.kernels import tuned
+from compiled_attn.kernels.problem import BackwardProblem, Problem, ceil_div
+from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig, TritonTiles
+from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
-class HopperTiles(NamedTuple):
-    queries: int  # in the forward, 64 per warpgroup
-    keys: int  # in the backward, likewise
-    lazy_rescale: bool = False  # rescale the output only when a row's maximum has grown by 2^8
-    stages: int = 2
-
-
-class TritonTiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-class TritonConfig(NamedTuple):
-    forward: TritonTiles
-    query_gradient: TritonTiles
-    key_gradient: TritonTiles
-    tensor_gradient: TritonTiles
-
-
-# (head dim, workload). A "heavy" variant needs the registers that a third warpgroup would take.
-HOPPER = {
-    (64, "plain"): HopperTiles(192, 128, lazy_rescale=False),
-    (64, "short rows"): HopperTiles(128, 128, lazy_rescale=False),
-    (64, "heavy"): HopperTiles(128, 128, lazy_rescale=False),
-    (128, "plain"): HopperTiles(128, 128, lazy_rescale=True),
-    (128, "short rows"): HopperTiles(128, 128, lazy_rescale=True),
-    (128, "heavy"): HopperTiles(128, 96, lazy_rescale=True),
-    (256, "plain"): HopperTiles(128, 80, lazy_rescale=True),
-    (256, "short rows"): HopperTiles(128, 80, lazy_rescale=True),
-    (256, "heavy"): HopperTiles(128, 64, lazy_rescale=True),
-}
-
-# (head dim, whether the variant is at most a band). The gradients of a wider head do not fit in registers.
-HOPPER_BACKWARD = {
-    (64, True): HopperTiles(128, 128),
-    (64, False): HopperTiles(64, 128),
-    (128, True): HopperTiles(64, 128),
-    (128, False): HopperTiles(64, 128),
-}
+# A row of a table serves head dims and value dims up to these.
+WIDTHS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 
 _T = TritonTiles
-# (bytes per element, head dim up to). Timed on Hopper.
-TRITON_SM90 = {
-    (2, 64): TritonConfig(_T(128, 64, 4, 3), _T(64, 64, 4, 3), _T(64, 64, 4, 3), _T(64, 64, 4, 2)),
-    (2, 128): TritonConfig(_T(128, 64, 8, 3), _T(128, 64, 8, 3), _T(64, 128, 8, 3), _T(64, 64, 4, 2)),
-    (2, 256): TritonConfig(_T(128, 64, 8, 2), _T(128, 32, 8, 2), _T(64, 64, 8, 2), _T(32, 32, 4, 1)),
-    (4, 64): TritonConfig(_T(64, 32, 4, 2), _T(64, 32, 4, 2), _T(32, 64, 4, 2), _T(32, 32, 4, 1)),
-    (4, 128): TritonConfig(_T(32, 32, 4, 2), _T(32, 32, 4, 1), _T(32, 32, 4, 1), _T(16, 16, 4, 1)),
-    (4, 256): TritonConfig(_T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
-}
-
-# Where a heavy variant is faster with other tiles.
-TRITON_SM90_HEAVY = {
-    (2, 64): TritonConfig(_T(64, 64, 4, 3), _T(64, 64, 4, 3), _T(32, 64, 4, 3), _T(64, 64, 4, 2)),
-}
-
-# Not timed: sized to fit the 64 KiB of shared memory that every supported GPU has.
+# By bytes per element and head dim. Not timed: sized to fit the 64 KiB of shared memory that every supported GPU has.
 TRITON_ELSEWHERE = {
     (2, 64): TritonConfig(_T(128, 64, 4, 2), _T(64, 64, 4, 2), _T(64, 64, 4, 2), _T(64, 64, 4, 2)),
     (2, 128): TritonConfig(_T(64, 64, 4, 2), _T(64, 32, 4, 2), _T(32, 64, 4, 2), _T(64, 64, 4, 2)),
@@ -72,3 +22,51 @@ TRITON_ELSEWHERE = {
     (4, 128): TritonConfig(_T(32, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
     (4, 256): TritonConfig(_T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
 }
+
+
+def workload(problem: Problem) -> str:
+    variant, band = problem.scores.variant, problem.scores.band
+    queries, keys = problem.scores.shape[-2:]
+    if any(node.op == "load" and {QUERY, KEY} <= node.sources for node in variant.clear_score.sources):
+        return "biased"
+    if variant.clear_score is not SCORE or problem.dropout_p:
+        return "heavy"
+    if variant.masking:
+        return "masked"
+    if queries <= 512:
+        return "short"
+    is_banded = band.low > -queries or band.high < keys
+    return "narrow" if is_banded and min(keys, band.high - band.low) <= 2048 else "plain"
+
+
+def hopper_row(problem: Problem) -> tuple[int, int, str]:
+    widths = next(pair for pair in WIDTHS if problem.head_dim <= pair[0] and problem.value_dim <= pair[1])
+    return *widths, workload(problem)
+
+
+def hopper_forward(problem: Problem) -> HopperTiles:
+    """The table's tiles, or lower ones where those would leave much of the GPU idle."""
+    tiles, scores = tuned.HOPPER_FORWARD[hopper_row(problem)], problem.scores
+
+    def cost(rows: int) -> int:
+        waves = ceil_div(math.prod(scores.shape[:-2]) * ceil_div(scores.shape[-2], rows), scores.device.multiprocessors)
+        return waves * (rows + 48)  # a tile of 64 rows takes about two thirds as long as one of 128
+
+    return tiles._replace(queries=min(range(tiles.queries, 0, -64), key=cost))
+
+
+def hopper_backward(task: BackwardProblem) -> tuple[HopperPass, ...]:
+    # With very few queries, the float32 sums of a single pass would be mostly padding.
+    avoids_sums = task.deterministic or task.forward.query.shape[-2] <= 32
+    return (tuned.HOPPER_DETERMINISTIC if avoids_sums else tuned.HOPPER_BACKWARD)[hopper_row(task.forward)]
+
+
+def triton_config(problem: Problem) -> TritonConfig:
+    size, width = problem.dtype.itemsize, max(problem.head_dim, problem.value_dim)
+    if problem.scores.device.arch != "sm90":
+        return TRITON_ELSEWHERE[size, _next_width(width, 64)]
+    return tuned.TRITON[size, _next_width(width, 32), "heavy" if workload(problem) in ("heavy", "biased") else "plain"]
+
+
+def _next_width(width: int, least: int) -> int:
+    return max(1 << (width - 1).bit_length(), least)

@@ -32,6 +32,11 @@ def split_band(score: Expr) -> tuple[tuple[Limit, ...], Expr]:
     return tuple(limit for limits in found.values() for limit in limits), inside
 
 
+def where_shown(score: Expr) -> Expr:
+    """`score` as it reads wherever no condition makes it -inf."""
+    return substitute(score, dict.fromkeys(_required_conditions(score), TRUE))
+
+
 def evaluate_band(limits: Sequence[Limit], ints: Sequence[int], queries: int, keys: int) -> Band:
     low, high = -queries, keys
     for direction, offset, weights in limits:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
@@ -93,6 +93,11 @@ class Printer(abc.ABC):
                 terms.append(f"{self.widen(inside)} * {tensor}.strides[{dim}]")
         return " + ".join(terms)
 
+    def guard(self, node: Expr, indices: list[str], tensor: str, axes: Collection[Expr]) -> str:
+        """The condition that a load is inside its tensor along `axes`; empty if it has none of them."""
+        dims = enumerate(zip(node.args, indices, strict=True))
+        return " & ".join(f"({name} < {tensor}.sizes[{dim}])" for dim, (index, name) in dims if index in axes)
+
 
 def is_wide(node: Expr) -> bool:
     return node.kind is Kind.INT and not node.bounds.within(INT32)
@@ -108,11 +113,7 @@ class TritonPrinter(Printer):
     def load(self, node: Expr, indices: list[str]) -> str:
         tensor = f"operands.tensors[{node.value}]"
         # Tiles overhang the last query and key. A mask, unlike a clamp, leaves the load vectorised.
-        inside = " & ".join(
-            f"({name} < {tensor}.sizes[{dim}])"
-            for dim, (index, name) in enumerate(zip(node.args, indices, strict=True))
-            if index in (QUERY, KEY)
-        )
+        inside = self.guard(node, indices, tensor, (QUERY, KEY))
         value = f"tl.load({self.address(node, indices, tensor)}{f', {inside}, 0' if inside else ''})"
         return f"{value} != 0" if node.kind is Kind.BOOL else f"{value}.to({self._type(node)})"
 
@@ -132,7 +133,10 @@ class TritonPrinter(Printer):
 
 
 class CudaPrinter(Printer):
-    """The kernel keeps `at` inside the sequences, so loads need no guard."""
+    """`staged` spells the loads that the kernel makes in its own way. The rest are guarded along `overhanging` axes."""
+
+    def __init__(self, staged: Mapping[Expr, str], overhanging: Collection[Expr]) -> None:
+        self._staged, self._overhanging = staged, overhanging
 
     def template(self, op: str) -> str:
         return PRIMITIVES[op].cuda
@@ -143,7 +147,11 @@ class CudaPrinter(Printer):
         return f"{value!r}f" if math.isfinite(value) else {"inf": "INF", "-inf": "-INF", "nan": "INF - INF"}[str(value)]
 
     def load(self, node: Expr, indices: list[str]) -> str:
-        return f"read({self.address(node, indices, f'operands.tensor{node.value}')})"
+        if node in self._staged:
+            return self._staged[node]
+        tensor = f"operands.tensor{node.value}"
+        inside = self.guard(node, indices, tensor, self._overhanging) or "true"
+        return f"read({self.address(node, indices, tensor)}, {inside})"
 
     def widen(self, name: str) -> str:
         return f"i64({name})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from compiled_attn.variant.band import split_band
+from compiled_attn.variant.band import split_band, where_shown
 from compiled_attn.variant.expression import Expr, is_direct, walk
 from compiled_attn.variant.masking import split_masks
 from compiled_attn.variant.primitives import Kind
@@ -27,6 +27,8 @@ class Variant:
         # Kernels apply the band themselves, `mixed_score` in tiles that a mask touches, and `clear_score` in the rest.
         self.limits, self.mixed_score = split_band(score)
         self.masking, self.clear_score = split_masks(self.mixed_score)
+        # A score of -inf has no weight, and so no gradient. Derivatives need not look at the masks that cause one.
+        self.shown_score = where_shown(self.mixed_score)
 
     def __repr__(self) -> str:
         return f"Variant({self.text!r})"

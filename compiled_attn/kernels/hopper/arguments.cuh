@@ -52,6 +52,12 @@ struct ScoringWith {
   VariantOperands operands;
 };
 
+// Where a load of the variant lies in shared memory, and when; see staging.py.
+struct StagedLoad {
+  int offset, slabs, slab_bytes, rows, element_bytes;
+  bool when_clear;
+};
+
 template <typename T, int RANK, bool UNIT_LAST_STRIDE>
 struct Strided {
   struct Strides {

@@ -1,232 +1,289 @@
-// Attention backward. A block stays on its multiprocessor and works through tiles of keys. Scores are transposed, keys
-// by queries, so that the gradients of keys and values stay in registers. The queries' is added up in global memory.
+// One pass of the attention backward. A block stays on its multiprocessor, works through the tiles that it owns, and
+// keeps their gradients in registers.
+//
+// With OWNS_KEYS, scores are transposed, and the pass gives the gradients of keys, of values, or of both; with
+// SUMS_QUERIES it also adds up the queries' in global memory. Otherwise it gives the queries' alone.
 #include "gradients.cuh"
 #include "query_sums.cuh"
-#include "schedule.cuh"
 
-constexpr int QUERY_STAGES = 2, GRADIENT_STAGES = 2;
-// Each consumer computes one piece of a visit's query gradient. If there are too few, they split the keys instead.
-constexpr int KEYS_PER_PIECE = TILE_KEYS * PIECES_PER_TILE / CONSUMERS;
+constexpr int GRADIENT_STAGES = 2;
+
+// Keys and values, or queries and the output's gradient. Two sides' `scored` tiles give the scores, and their `paired`
+// tiles the weights' gradients.
+struct SideMaps {
+  TensorMap scored, paired;
+};
 
 struct Arguments {
-  TensorMap query, key, value, grad_out;
+  SideMaps own, visited;
   Matrix<const float> rows;  // per head, the vectors of `RowStatistics`, padded to whole tiles
-  Matrix<Element> grad_key, grad_value;
+  Matrix<Element> grad_scored, grad_values;
   SumPiece* query_sums;
   Schedule schedule;
   Scoring scoring;
+  StagedMaps staged;
 };
 
-struct KeySide {
-  SharedTile<TILE_KEYS, HEAD_DIM> keys, values;
+// A side's tiles: the scored one, the paired one if the pass reads it, and for queries their statistics.
+template <int ROWS, bool IS_KEYS, bool HAS_PAIRED>
+struct alignas(1024) Side {
+  using Scored = SharedTile<ROWS, HEAD_COLUMNS>;
+  using Paired = SharedTile<ROWS, VALUE_COLUMNS>;
+  static constexpr int TILE_BYTES = sizeof(Scored) + HAS_PAIRED * sizeof(Paired);
+
+  mutable char bytes[TILE_BYTES + !IS_KEYS * sizeof(RowStatistics)];
+
+  INLINE Scored& scored() const { return *reinterpret_cast<Scored*>(bytes); }
+  INLINE Paired& paired() const { return *reinterpret_cast<Paired*>(bytes + sizeof(Scored)); }
+  INLINE RowStatistics& statistics() const { return *reinterpret_cast<RowStatistics*>(bytes + TILE_BYTES); }
+
+  INLINE void load(const SideMaps& maps, const Arguments& args, Head query_head, int first_row, Barrier& loaded) {
+    const Head head = IS_KEYS ? args.scoring.sizes.key_head(query_head) : query_head;
+    loaded.arrive_expecting(sizeof(bytes));
+    scored().load(maps.scored, head, first_row, loaded);
+    if constexpr (HAS_PAIRED) paired().load(maps.paired, head, first_row, loaded);
+    if constexpr (!IS_KEYS) statistics().load(args.rows, head, first_row, loaded);
+  }
+
+  static INLINE void prefetch(const SideMaps& maps, const Sizes& sizes, Head query_head, int first_row) {
+    const Head head = IS_KEYS ? sizes.key_head(query_head) : query_head;
+    Scored::prefetch(maps.scored, head, first_row);
+    if constexpr (HAS_PAIRED) Paired::prefetch(maps.paired, head, first_row);
+  }
 };
 
-struct QuerySide {
-  SharedTile<TILE_QUERIES, HEAD_DIM> queries, grad_out;
-  RowStatistics statistics;
-};
-
-using ScoreGradients = SharedTile<TILE_KEYS, TILE_QUERIES>;
+using OwnSide = Side<OWN_ROWS, OWNS_KEYS, DIFFERENTIATES_SCORES>;
+using VisitedSide = Side<VISIT_ROWS, !OWNS_KEYS, true>;
+using ScoreGradients = SharedTile<OWN_ROWS, VISIT_ROWS>;
 using GradientChannel = Channel<ScoreGradients, GRADIENT_STAGES>;
+using PackedScores = PackedFragment<VISIT_ROWS>;
 
 struct Shared {
-  KeySide key_side[1];
-  QuerySide query_side[QUERY_STAGES];
-  ScoreGradients gradients[GRADIENT_STAGES];
-  SumPiece pieces[CONSUMERS];
+  OwnSide own[OWN_STAGES];
+  VisitedSide visited[VISIT_STAGES];
+  StagedSlots staged;
   Work work[1];
-  ChannelBarriers<1> key_barriers, work_barriers;
-  ChannelBarriers<QUERY_STAGES> query_barriers;
+  ChannelBarriers<OWN_STAGES> own_barriers;
+  ChannelBarriers<VISIT_STAGES> visited_barriers;
+  ChannelBarriers<STAGED_STAGES> staged_barriers;
   ChannelBarriers<GRADIENT_STAGES> gradient_barriers;
+  ChannelBarriers<1> work_barriers;
+  // Last, so that an empty array's byte falls among the barriers and costs no padding.
+  Array<ScoreGradients, SUMS_QUERIES * GRADIENT_STAGES> gradients;
+  Array<SumPiece, SUMS_QUERIES * CONSUMERS> pieces;
 
   INLINE void init_barriers() {
-    key_barriers.init(CONSUMER_WARPS);
-    query_barriers.init(CONSUMER_WARPS);
-    gradient_barriers.init(CONSUMER_WARPS, CONSUMER_WARPS);
-    work_barriers.init(1 + CONSUMER_WARPS);
+    own_barriers.init(CONSUMER_WARPS);
+    visited_barriers.init(CONSUMER_WARPS);
+    staged_barriers.init(CONSUMER_WARPS);
+    gradient_barriers.init(PIECES_PER_TILE * WARPGROUP_THREADS / 32, CONSUMER_WARPS);
+    work_barriers.init(WORK_READERS);
   }
 };
 
 struct Channels {
-  Channel<KeySide, 1> key_side;
-  Channel<QuerySide, QUERY_STAGES> query_side;
+  Channel<OwnSide, OWN_STAGES> own;
+  Channel<VisitedSide, VISIT_STAGES> visited;
+  StagedChannel staged;
   WorkChannel work;
 
   INLINE explicit Channels(Shared& shared)
-      : key_side(shared.key_side, shared.key_barriers),
-        query_side(shared.query_side, shared.query_barriers),
+      : own(shared.own, shared.own_barriers),
+        visited(shared.visited, shared.visited_barriers),
+        staged(shared.staged.data(), shared.staged_barriers),
         work(shared.work, shared.work_barriers) {}
 };
 
 INLINE void schedule(const Arguments& args, Shared& shared) {
-  send_work(args.schedule, args.scoring.sizes, Channels(shared).work, [&](const Work& work) {
-    using Tile = decltype(KeySide::keys);
-    Tile::prefetch(args.key, args.scoring.sizes.key_head(work.head), work.first_row);
-    Tile::prefetch(args.value, args.scoring.sizes.key_head(work.head), work.first_row);
-  });
+  send_work(args.schedule, args.scoring.sizes, Channels(shared).work,
+            [&](const Work& work) { OwnSide::prefetch(args.own, args.scoring.sizes, work.head, work.first_row); });
 }
 
 INLINE void load(const Arguments& args, Shared& shared) {
+  const auto send = [&](auto& channel, const SideMaps& maps, Head head, int first_row) {
+    auto& side = channel.reserve();
+    side.load(maps, args, head, first_row, channel.publish());
+  };
   Channels channels(shared);
-  const auto send_keys = [&](Head head, int first_key) {
-    KeySide& slot = channels.key_side.reserve();
-    Barrier& loaded = channels.key_side.publish().arrive_expecting(sizeof(slot));
-    slot.keys.load(args.key, head, first_key, loaded);
-    slot.values.load(args.value, head, first_key, loaded);
-  };
-  const auto send_queries = [&](Head head, int first_query) {
-    QuerySide& slot = channels.query_side.reserve();
-    Barrier& loaded = channels.query_side.publish().arrive_expecting(sizeof(slot));
-    slot.queries.load(args.query, head, first_query, loaded);
-    slot.grad_out.load(args.grad_out, head, first_query, loaded);
-    slot.statistics.load(args.rows, head, first_query, loaded);
-  };
   while (true) {
     const Work work = channels.work.receive();
     if (work.visit_to_claim_at() == 0) channels.work.release(true);
     if (work.visits == Work::NONE_LEFT) return;
-    // Queries go first, because their slot is free sooner.
-    if (work.visits > 0) send_queries(work.head, work.first_row_of(0));
-    if (work.head.head % args.scoring.sizes.group_size == 0) {
-      send_keys(args.scoring.sizes.key_head(work.head), work.first_row);
-    }
+    // The first visit goes ahead, because its slot is free sooner.
+    if (work.visits > 0) send(channels.visited, args.visited, work.head, work.first_row_of(0));
+    if (work.head.head % args.schedule.members == 0) send(channels.own, args.own, work.head, work.first_row);
     NO_UNROLL for (int visit = 1; visit < work.visits; ++visit) {
-      send_queries(work.head, work.first_row_of(visit));
+      send(channels.visited, args.visited, work.head, work.first_row_of(visit));
       if (visit == work.visit_to_claim_at()) channels.work.release(true);
     }
   }
 }
 
-// Computes its 64 keys of each work item.
-class Consumer {
+// A consumer's part in the queries' gradient. That needs every consumer's score gradients, and lags by one visit so that
+// none waits for another. Consumers compute one piece each, or take turns if a tile has only one.
+class QuerySummer {
  public:
-  INLINE Consumer(const Arguments& args, Shared& shared, int consumer)
+  INLINE QuerySummer(const Arguments& args, Shared& shared, int consumer)
       : args_(args),
-        channels_(shared),
-        own_gradients_(shared.gradients, shared.gradient_barriers),
-        all_gradients_(shared.gradients, shared.gradient_barriers),
-        staging_(shared.pieces[consumer]),
+        written_(shared.gradients.data(), shared.gradient_barriers),
+        read_(shared.gradients.data(), shared.gradient_barriers),
+        staging_(shared.pieces.data()[consumer]),
         consumer_(consumer) {}
 
-  INLINE void run() {
-    while ((work_ = take_work(channels_.work)).visits != Work::NONE_LEFT) {
-      const KeySide& key_side = channels_.key_side.receive();
-      grad_keys_ = grad_values_ = {};
-      for (int member = 1;; ++member) {
-        visit_queries(key_side);
-        if (member == args_.scoring.sizes.group_size) break;
-        work_ = take_work(channels_.work);
-      }
-      __syncwarp();
-      channels_.key_side.release(leads_warp());
-      store();
-    }
-    SumPiece::wait_until_read();
+  INLINE void await_room() { written_.reserve(); }
+
+  INLINE void share(const PackedScores& grad_scores) {
+    written_.reserve().store(consumer_ * WARPGROUP_ROWS, grad_scores);
+    share_with_async_units();
+    written_.publish().arrive_if(leads_warp());
+  }
+
+  // Whether this consumer has a piece of the oldest shared tile to `start` and `add`.
+  INLINE bool takes_piece() {
+    if (PIECES_PER_TILE == CONSUMERS || read_.passed() % CONSUMERS == consumer_) return true;
+    read_.skip();
+    return false;
+  }
+
+  INLINE void start(SumPiece::Registers& piece, const OwnSide& own) {
+    start_transposed_product(piece, read_.receive(), piece_row(index()), own.scored(), piece_column(index()));
+  }
+
+  INLINE void add(const SumPiece::Registers& piece, Head head, int first_query) {
+    read_.release(leads_warp());
+    const Sizes& sizes = args_.scoring.sizes;
+    const i64 tile = sizes.flat_index(head) * ceil_div(sizes.queries, TILE_QUERIES) + first_query / TILE_QUERIES;
+    staging_.add_to(args_.query_sums[tile * PIECES_PER_TILE + index()], piece);
   }
 
  private:
-  INLINE void visit_queries(const KeySide& key_side) {
+  static_assert(!SUMS_QUERIES || (CONSUMERS == GRADIENT_STAGES && PIECES_PER_TILE <= CONSUMERS));
+
+  INLINE int index() const { return consumer_ % PIECES_PER_TILE; }
+
+  const Arguments& args_;
+  GradientChannel written_, read_;  // the two ends of one channel
+  SumPiece& staging_;
+  const int consumer_;
+};
+
+// Computes its 64 rows of each work item.
+class Consumer {
+ public:
+  INLINE Consumer(const Arguments& args, Shared& shared, int consumer)
+      : args_(args), channels_(shared), summer_(args, shared, consumer), consumer_(consumer) {}
+
+  INLINE void run() {
+    while ((work_ = take_work(channels_.work)).visits != Work::NONE_LEFT) {
+      const OwnSide& own = channels_.own.receive();
+      grad_scored_ = {};
+      grad_values_ = {};
+      for (int member = 1;; ++member) {
+        visit_tiles(own);
+        if (!OWNS_KEYS || member == args_.schedule.members) break;
+        work_ = take_work(channels_.work);
+      }
+      __syncwarp();
+      channels_.own.release(leads_warp());
+      store();
+    }
+    if constexpr (SUMS_QUERIES) SumPiece::wait_until_read();
+  }
+
+ private:
+  INLINE void visit_tiles(const OwnSide& own) {
     int visit = 0;
-    NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(key_side, visit);
-    NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(key_side, visit);
-    if (work_.visits > 0) {
+    NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(own, visit);
+    NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(own, visit);
+    if (SUMS_QUERIES && work_.visits > 0 && summer_.takes_piece()) {
       SumPiece::Registers piece;
-      start_piece(piece, key_side);
+      summer_.start(piece, own);
       finish<0>(piece);
-      add_piece(piece);
+      summer_.add(piece, work_.head, lagging_query_);
     }
   }
 
-  // The query gradient needs every consumer's score gradients. It lags by one visit, so that none waits for another.
   template <bool MIXED>
-  INLINE void step(const KeySide& key_side, int visit) {
-    const int first_query = work_.first_row_of(visit);
-    const QuerySide& query_side = channels_.query_side.receive();
-    PackedFragment<TILE_QUERIES> weights, grad_scores;
-    score<MIXED>(key_side, query_side, first_query, weights, grad_scores);
+  INLINE void step(const OwnSide& own, int visit) {
+    const int first_visited = work_.first_row_of(visit);
+    const VisitedSide& visited = channels_.visited.receive();
+    PackedScores weights, grad_scores;
+    score<MIXED>(own, visited, first_visited, weights, grad_scores);
 
-    start_accumulation(grad_values_, weights, query_side.grad_out);
-    own_gradients_.reserve().store(first_row(), grad_scores);
-    share_with_async_units();
-    own_gradients_.publish().arrive_if(leads_warp());
-    if (visit > 0) {
+    if constexpr (DIFFERENTIATES_VALUES) start_accumulation(grad_values_, weights, visited.paired());
+    if constexpr (SUMS_QUERIES) summer_.share(grad_scores);
+    if (SUMS_QUERIES && visit > 0 && summer_.takes_piece()) {
       SumPiece::Registers piece;
-      start_piece(piece, key_side);
-      start_accumulation(grad_keys_, grad_scores, query_side.queries);
+      summer_.start(piece, own);
+      start_accumulation(grad_scored_, grad_scores, visited.scored());
       finish<1>(piece);
-      add_piece(piece);
-      finish<0>(grad_keys_);
+      summer_.add(piece, work_.head, lagging_query_);
+      finish<0>(grad_scored_);
+    } else if constexpr (DIFFERENTIATES_SCORES) {
+      start_accumulation(grad_scored_, grad_scores, visited.scored());
+      finish<0>(grad_scored_);
     } else {
-      start_accumulation(grad_keys_, grad_scores, query_side.queries);
-      finish<0>(grad_keys_);
+      finish<0>(grad_values_);
     }
-    lagging_query_ = first_query;
-    grad_values_.pin();
-    channels_.query_side.release(leads_warp());
+    lagging_query_ = first_visited;
+    if constexpr (DIFFERENTIATES_VALUES) grad_values_.pin();
+    channels_.visited.release(leads_warp());
   }
 
   template <bool MIXED>
-  INLINE void score(const KeySide& key_side, const QuerySide& query_side, int first_query,
-                    PackedFragment<TILE_QUERIES>& weights, PackedFragment<TILE_QUERIES>& grad_scores) {
+  INLINE void score(const OwnSide& own, const VisitedSide& visited, int first_visited, PackedScores& weights,
+                    PackedScores& grad_scores) {
     Scores scores, grads;
-    start_product(scores, key_side.keys, first_row(), query_side.queries);
-    start_product(grads, key_side.values, first_row(), query_side.grad_out);
+    start_product(scores, own.scored(), first_row(), visited.scored());
+    if constexpr (DIFFERENTIATES_SCORES) start_product(grads, own.paired(), first_row(), visited.paired());
 
-    const Head head = work_.head;
-    const Position corner = {head.outer, head.batch, head.head, first_query + Scores::thread_column(), first_key()};
-    const BackwardTile<MIXED> tile = {corner, query_side.statistics, args_.scoring};
-    finish<1>(scores);
-    tile.prepare(scores);
-    if constexpr (TILE_QUERIES > WARPGROUP_ROWS) {
+    ScoreTile<MIXED> tile(args_.scoring, work_, consumer_, first_visited, channels_.staged);
+    const BackwardTile<MIXED> backward = {tile, OWNS_KEYS ? visited.statistics() : own.statistics(), first_row()};
+    finish<DIFFERENTIATES_SCORES>(scores);
+    backward.prepare(scores);
+    if constexpr (SUMS_QUERIES && VISIT_ROWS > WARPGROUP_ROWS) {
       // Any branch keeps ptxas from moving the next wait ahead of the exponentials. That pays only in wide tiles.
       scores.pin();
-      own_gradients_.reserve();
+      summer_.await_room();
     }
-    finish<0>(grads);
-    tile.differentiate(scores, grads);
-    weights.assign(scores);
-    grad_scores.assign(grads);
-  }
-
-  INLINE void start_piece(SumPiece::Registers& piece, const KeySide& key_side) {
-    const int index = consumer_ % PIECES_PER_TILE, first_key = consumer_ / PIECES_PER_TILE * KEYS_PER_PIECE;
-    start_transposed_product<KEYS_PER_PIECE>(piece, first_key, all_gradients_.receive(), piece_row(index),
-                                             key_side.keys, piece_column(index));
-  }
-
-  INLINE void add_piece(const SumPiece::Registers& piece) {
-    all_gradients_.release(leads_warp());
-    const Sizes& sizes = args_.scoring.sizes;
-    const i64 first_tile = sizes.flat_index(work_.head) * ceil_div(sizes.queries, TILE_QUERIES);
-    const i64 tile = first_tile + lagging_query_ / TILE_QUERIES;
-    staging_.add_to(args_.query_sums[tile * PIECES_PER_TILE + consumer_ % PIECES_PER_TILE], piece);
+    if constexpr (DIFFERENTIATES_SCORES) finish<0>(grads);
+    backward.differentiate(scores, grads);
+    tile.release(DIFFERENTIATES_SCORES ? grads : scores);
+    tile.for_each_outside([&](int r, int c) { scores(r, c) = grads(r, c) = 0.f; });
+    if constexpr (DIFFERENTIATES_VALUES) weights.assign(scores);
+    if constexpr (DIFFERENTIATES_SCORES) grad_scores.assign(grads);
   }
 
   INLINE void store() {
     const Scoring& scoring = args_.scoring;
-    const Head key_head = scoring.sizes.key_head(work_.head);
+    const Head head = {work_.head.outer, work_.head.batch, work_.head.head / args_.schedule.members};
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-      const int j = first_key() + Scores::row_offset(r);
-      grad_keys_.store_row(r, scoring.scale, args_.grad_key.row(key_head, j), j < scoring.sizes.keys);
-      grad_values_.store_row(r, scoring.dropout.keep_scale, args_.grad_value.row(key_head, j), j < scoring.sizes.keys);
+      const int row = work_.first_row + first_row() + Scores::thread_row() + Scores::row_offset(r);
+      const bool exists = row < (OWNS_KEYS ? scoring.sizes.keys : scoring.sizes.queries);
+      if constexpr (DIFFERENTIATES_SCORES) {
+        grad_scored_.store_row(r, scoring.scale, args_.grad_scored.row(head, row), HEAD_DIM, exists);
+      }
+      if constexpr (DIFFERENTIATES_VALUES) {
+        grad_values_.store_row(r, scoring.dropout.keep_scale, args_.grad_values.row(head, row), VALUE_DIM, exists);
+      }
     }
   }
 
   INLINE int first_row() const { return consumer_ * WARPGROUP_ROWS; }
-  INLINE int first_key() const { return work_.first_row + first_row() + Scores::thread_row(); }
 
   const Arguments& args_;
   Channels channels_;
-  GradientChannel own_gradients_, all_gradients_;  // the two ends of one channel
-  SumPiece& staging_;
+  QuerySummer summer_;
   const int consumer_;
   Work work_;
   int lagging_query_;
-  Fragment<HEAD_DIM> grad_keys_, grad_values_;
+  Fragment<HEAD_COLUMNS> grad_scored_;
+  Fragment<VALUE_COLUMNS> grad_values_;
 };
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_backward(const __grid_constant__ Arguments args) {
   run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+                    [&](Shared& shared) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
                     [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

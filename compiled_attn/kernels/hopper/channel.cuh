@@ -58,7 +58,7 @@ struct ChannelBarriers {
 template <typename Slot, int STAGES>
 class Channel {
  public:
-  INLINE Channel(Slot (&slots)[STAGES], ChannelBarriers<STAGES>& barriers, u32 passed = 0)
+  INLINE Channel(Slot* slots, ChannelBarriers<STAGES>& barriers, u32 passed = 0)
       : slots_(slots), barriers_(barriers), passed_(passed) {}
 
   // Writer: the next slot, once it is free.
@@ -85,11 +85,15 @@ class Channel {
     ++passed_;
   }
 
+  // For a reader that leaves this slot to others.
+  INLINE void skip() { ++passed_; }
+  INLINE u32 passed() const { return passed_; }
+
  private:
   INLINE u32 stage() const { return passed_ % STAGES; }
   INLINE u32 parity() const { return passed_ / STAGES % 2; }
 
-  Slot (&slots_)[STAGES];
+  Slot* slots_;
   ChannelBarriers<STAGES>& barriers_;
   u32 passed_;
 };

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import ROW_VECTORS
-from compiled_attn.kernels.dropout import PHILOX_ROUNDS
-from compiled_attn.kernels.hopper import generate
-from compiled_attn.kernels.hopper.runtime import Clear, CudaKernel
-from compiled_attn.kernels.launch import Launch, Pointer, Program, TensorMap
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, ceil_div
+from compiled_attn.kernels import arguments, driver
+from compiled_attn.kernels.arguments import NO_MATRIX, Matrix
+from compiled_attn.kernels.hopper import kernels
+from compiled_attn.kernels.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS
+from compiled_attn.kernels.hopper.staging import Staging, add_tensor_maps
+from compiled_attn.kernels.launch import HostCall, Launch, Pointer, Program, TensorMap
+from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, ceil_div, round_up
+from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonTiles
 from compiled_attn.kernels.triton.describe import (
     add_gradient,
     add_row_preparation,
@@ -21,143 +23,125 @@ from compiled_attn.kernels.triton.describe import (
     add_tensor_gradient,
     add_tile_lists,
 )
-from compiled_attn.kernels.tuning import HopperTiles, TritonTiles
-from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import GRAD, SCORE
+from compiled_attn.variant.expression import BATCH
 from compiled_attn.variant.spelling import to_float32
 
-_SLAB_COLUMNS = 64  # 128 bytes, the widest row that TMA can swizzle
-_WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
-_BARRIER_BYTES = 1024
 # Enough short items to even out the blocks, from few enough heads to fit the L2 cache.
 _FINAL_ITEMS_PER_BLOCK = 2
+# With fewer, blocks stand idle while the longest items finish.
+_ENOUGH_ITEMS_PER_BLOCK = 1.5
+
+_NO_SUMS = Pointer(None, torch.float32)
 
 
 def forward(problem: Problem, tiles: HopperTiles) -> Program:
     scores = problem.scores
     program = Program(scores.device)
     program.allocate("out", problem.out)
-    blocks, schedule = _add_schedule(program, scores, problem.query, tiles.queries, tiles.keys)
+    kernel, staging = kernels.forward_kernel(problem, tiles)
+    blocks, schedule = _add_schedule(program, scores, staging, tiles.queries, tiles.keys)
     args = (
-        TensorMap("query", problem.query, _WARPGROUP_ROWS, _SLAB_COLUMNS),
-        TensorMap("key", problem.key, tiles.keys, _SLAB_COLUMNS),
-        TensorMap("value", problem.value, tiles.keys, _SLAB_COLUMNS),
+        TensorMap("query", problem.query, WARPGROUP_ROWS, SLAB_COLUMNS),
+        TensorMap("key", problem.key, tiles.keys, SLAB_COLUMNS),
+        TensorMap("value", problem.value, tiles.keys, SLAB_COLUMNS),
         arguments.matrix("out", problem.out),
         program.allocate("row_max", problem.row_statistic),
         program.allocate("log_sum", problem.row_statistic),
         arguments.sinks(problem),
         schedule,
         arguments.scoring(problem),
+        add_tensor_maps(program, scores, staging),
     )
-    program.launches.append(Launch(_forward_kernel(problem, tiles), blocks, args))
+    program.launches.append(Launch(kernel, blocks, args))
     return program
 
 
-def backward(task: BackwardProblem, tiles: HopperTiles, tensor_tiles: TritonTiles) -> Program:
+def backward(task: BackwardProblem, passes: Sequence[HopperPass], tensor_tiles: TritonTiles) -> Program:
     """Triton kernels prepare the rows' statistics, and give the variant's tensors their gradients."""
     problem, scores = task.forward, task.forward.scores
     program = Program(scores.device)
-    saved = add_saved(program, task, tiles.queries)
-    padded_queries = program.buffers["rows"].shape[-1]
-    sums = Layout.packed(torch.float32, (*scores.shape[:-2], padded_queries, problem.head_dim))
-    query_sums = program.allocate("query_sums", sums)
+    query_tiles = [part.visit_rows if part.owns_keys else part.own_rows for part in passes]
+    padded_queries = round_up(max(round_up(scores.shape[-2], rows) for rows in query_tiles), WARPGROUP_ROWS)
+    saved = add_saved(program, task, padded_queries)
+
+    query_sums, columns = _NO_SUMS, kernels.piece_columns(problem)
+    sums = Layout.packed(torch.float32, (*scores.shape[:-2], padded_queries, round_up(problem.head_dim, columns)))
+    if passes[0].sums_queries:
+        query_sums = program.allocate("query_sums", sums)
     add_row_preparation(program, task, saved, query_sums)
 
-    blocks, schedule = _add_schedule(program, scores, problem.key, tiles.keys, tiles.queries, by_key=True)
-    args: tuple[Any, ...] = (
-        TensorMap("query", problem.query, tiles.queries, _SLAB_COLUMNS),
-        TensorMap("key", problem.key, tiles.keys, _SLAB_COLUMNS),
-        TensorMap("value", problem.value, tiles.keys, _SLAB_COLUMNS),
-        TensorMap("grad_out", task.grad_out, tiles.queries, _SLAB_COLUMNS),
-        saved.rows,
-        add_gradient(program, problem, "key"),
-        add_gradient(program, problem, "value"),
-        query_sums,
-        schedule,
-        arguments.scoring(problem),
-    )
-    program.launches.append(Launch(_backward_kernel(problem, tiles), blocks, args))
-
-    args = query_sums, add_gradient(program, problem, "query"), arguments.sizes(scores), to_float32(problem.scale)
-    pieces = math.prod(sums.shape) // (_WARPGROUP_ROWS * _SLAB_COLUMNS)
-    program.launches.append(Launch(_query_gradient_kernel(problem, tiles), pieces, args))
+    for part in passes:
+        _add_pass(program, task, part, saved.rows, query_sums)
+    if passes[0].sums_queries:
+        args = query_sums, add_gradient(program, problem, "query"), arguments.sizes(scores), to_float32(problem.scale)
+        pieces = math.prod(sums.shape) // (WARPGROUP_ROWS * columns)
+        program.launches.append(Launch(kernels.query_gradient_kernel(problem, passes[0]), pieces, args))
     for slot in task.grad_slots:
         add_tensor_gradient(program, problem, tensor_tiles, saved, slot)
     return program
 
 
+def _add_pass(program: Program, task: BackwardProblem, part: HopperPass, rows: Matrix, query_sums: Pointer) -> None:
+    problem, scores = task.forward, task.forward.scores
+    kernel, staging = kernels.backward_kernel(problem, part)
+    members = _members(problem, part.own_rows) if part.owns_keys else 1
+    blocks, schedule = _add_schedule(program, scores, staging, part.own_rows, part.visit_rows, part.owns_keys, members)
+    sides = [(("query", problem.query), ("grad_out", task.grad_out)), (("key", problem.key), ("value", problem.value))]
+    own, visited = reversed(sides) if part.owns_keys else sides
+    sums: list[Launch] = []
+
+    def add_result(name: str) -> Matrix:
+        """Where blocks share out a group's query heads, each leaves its own part of the key head's gradient."""
+        if name[0] not in part.gradients:
+            return NO_MATRIX
+        total = add_gradient(program, problem, name)
+        if not part.owns_keys or members == problem.group_size:
+            return total
+        *leading, _, keys, width = getattr(problem, name).shape
+        layout = Layout.packed(problem.dtype, (*leading, scores.shape[-3] // members, keys, width))
+        sums.append(Launch(HostCall(_sum_heads), 1, (program.allocate(f"{name}_parts", layout), total.data)))
+        return arguments.matrix(f"{name}_parts", layout)
+
+    args = (
+        *(TensorMap(*tensor, part.own_rows, SLAB_COLUMNS) for tensor in own),
+        *(TensorMap(*tensor, part.visit_rows, SLAB_COLUMNS) for tensor in visited),
+        rows,
+        add_result("key" if part.owns_keys else "query"),
+        add_result("value"),
+        query_sums,
+        schedule,
+        arguments.scoring(problem),
+        add_tensor_maps(program, scores, staging),
+    )
+    program.launches += [Launch(kernel, blocks, args), *sums]
+
+
+def _members(problem: Problem, own_rows: int) -> int:
+    """How many of a group's query heads one block takes: all, unless that leaves too few items to fill the GPU."""
+    scores, group = problem.scores, problem.group_size
+    items = math.prod(scores.shape[:-2]) * ceil_div(scores.shape[-1], own_rows)
+    most = items / (_ENOUGH_ITEMS_PER_BLOCK * scores.device.multiprocessors)
+    if scores.shape[-2] <= own_rows:  # the parts would cost more to store than to compute
+        return group
+    return max(count for count in range(1, group + 1) if group % count == 0 and count <= max(most, 1))
+
+
+def _sum_heads(parts: torch.Tensor, total: torch.Tensor) -> None:
+    torch.sum(parts.unflatten(-3, (total.shape[-3], -1)), -3, out=total)
+
+
 def _add_schedule(
-    program: Program, scores: Scores, owned: Layout, own: int, step: int, by_key: bool = False
+    program: Program, scores: Scores, staging: Staging, own: int, step: int, by_key: bool = False, members: int = 1
 ) -> tuple[int, tuple[Any, ...]]:
-    """The number of blocks, and the `Schedule` by which they share the tiles of `own` rows of `owned`."""
-    heads, tiles = math.prod(owned.shape[:-2]), ceil_div(owned.shape[-2], own)
+    """The number of blocks, and the `Schedule` by which they share the tiles of `own` rows."""
+    heads, tiles = math.prod(scores.shape[:-2]) // members, ceil_div(scores.shape[-1 if by_key else -2], own)
     blocks = min(heads * tiles, scores.device.multiprocessors)
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
     counter, final_heads = Pointer(None, torch.int32), 1
     if (scores.variant.limits or scores.variant.masking) and heads * tiles > blocks:
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
-        program.launches.append(Launch(Clear(), 1, (counter,)))
+        program.launches.append(Launch(HostCall(driver.clear), 1, (counter,)))
         final_heads = min(max(round(_FINAL_ITEMS_PER_BLOCK * blocks / tiles), 1), heads)
-    return blocks, (add_tile_lists(program, scores, own, step, by_key), counter, final_heads)
-
-
-def _forward_kernel(problem: Problem, tiles: HopperTiles) -> CudaKernel:
-    row_bytes = problem.head_dim * problem.dtype.itemsize
-    query_bytes, other_bytes = tiles.queries * row_bytes, 2 * tiles.stages * tiles.keys * row_bytes + _BARRIER_BYTES
-    query_stages = 2 if 2 * query_bytes + other_bytes <= problem.scores.device.shared_memory else 1
-    constants = {
-        "OWNS_KEYS": False,
-        "QUERY_STAGES": query_stages,
-        "KEY_STAGES": tiles.stages,
-        "SHARED_BYTES": query_stages * query_bytes + other_bytes,
-        "LAZY_RESCALE": tiles.lazy_rescale,
-        "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in problem.scores.variant.limits),
-    }
-    return _attention_kernel("forward", problem, tiles, constants, generate.mma_from_shared(problem.dtype, tiles.keys))
-
-
-def _backward_kernel(problem: Problem, tiles: HopperTiles) -> CudaKernel:
-    variant, dim, size = problem.scores.variant, problem.head_dim, problem.dtype.itemsize
-    mixed, clear = gradient(variant.mixed_score, SCORE), gradient(variant.clear_score, SCORE)
-    stage_bytes = tiles.queries * ((2 * dim + tiles.keys) * size + ROW_VECTORS * 4)
-    constants = {
-        "OWNS_KEYS": True,
-        "SHARED_BYTES": tiles.keys * (2 * dim * size + _SLAB_COLUMNS * 4) + 2 * stage_bytes + _BARRIER_BYTES,
-        "HAS_MIXED_DERIVATIVE": mixed is not GRAD,
-        "HAS_CLEAR_DERIVATIVE": clear is not GRAD,
-    }
-    functions = generate.gradient_function("mixed_gradient", mixed), generate.gradient_function("clear_gradient", clear)
-    products = (generate.mma_from_shared(problem.dtype, columns) for columns in sorted({tiles.queries, _SLAB_COLUMNS}))
-    return _attention_kernel("backward", problem, tiles, constants, *functions, *products)
-
-
-def _attention_kernel(
-    direction: str, problem: Problem, tiles: HopperTiles, constants: dict[str, int], *parts: str
-) -> CudaKernel:
-    variant = problem.scores.variant
-    common = {
-        "HEAD_DIM": problem.head_dim,
-        "TILE_QUERIES": tiles.queries,
-        "TILE_KEYS": tiles.keys,
-        "FOLDS_SCALE": problem.folds_scale,
-        "HAS_TILE_MAP": variant.masking is not None,
-        "HAS_DROPOUT": problem.dropout_p > 0,
-        "PHILOX_ROUNDS": PHILOX_ROUNDS,
-    }
-    generated = generate.header(
-        problem.dtype,
-        common | constants,
-        generate.operands_struct(arguments.operands(problem.scores)),
-        generate.score_function("mixed_score", variant.mixed_score),
-        generate.score_function("clear_score", variant.clear_score),
-        generate.mma_from_registers(problem.dtype, problem.head_dim),
-        *parts,
-    )
-    consumers = (tiles.keys if constants["OWNS_KEYS"] else tiles.queries) // _WARPGROUP_ROWS
-    threads = (1 + consumers) * _WARPGROUP_THREADS
-    return CudaKernel(f"{direction}.cu", f"hopper_attention_{direction}", generated, threads, constants["SHARED_BYTES"])
-
-
-def _query_gradient_kernel(problem: Problem, tiles: HopperTiles) -> CudaKernel:
-    generated = generate.header(problem.dtype, {"HEAD_DIM": problem.head_dim, "TILE_QUERIES": tiles.queries})
-    return CudaKernel("query_gradient.cu", "hopper_attention_query_gradient", generated, _WARPGROUP_THREADS, 0)
+    biases = [node for node, load in staging.loads.items() if load.when_clear and load.rows > 1]
+    batches_first = any(BATCH not in node.args for node in biases)
+    return blocks, (add_tile_lists(program, scores, own, step, by_key), counter, final_heads, members, batches_first)

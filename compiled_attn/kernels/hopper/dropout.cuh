@@ -16,51 +16,44 @@ INLINE uint4 philox(u64 seed, uint4 counter) {
   return counter;
 }
 
-// One Philox call covers a thread's eight weights in 16 keys.
-INLINE void drop_weights(Fragment<TILE_KEYS>& weights, Position corner, const Scoring& scoring) {
-  using Scores = Fragment<TILE_KEYS>;
-  const u64 seed = __ldg(scoring.dropout.seed);
-  const u32 head = scoring.sizes.flat_index({corner.outer, corner.batch, corner.head});
-  const u32 threshold = scoring.dropout.keep_threshold << 16;
-  UNROLL for (int c = 0; c < Scores::PER_ROW; c += 4) {
-    const uint4 bits = philox(seed, make_uint4(corner.j + Scores::column_offset(c), corner.i, head, 0));
-    const u32 words[Scores::ROWS][2] = {{bits.x, bits.y}, {bits.z, bits.w}};
-    UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-      UNROLL for (int pair = 0; pair < 2; ++pair) {
-        if (words[r][pair] << 16 < threshold) weights(r, c + 2 * pair) = 0.f;
-        if (words[r][pair] < threshold) weights(r, c + 2 * pair + 1) = 0.f;
-      }
-    }
-  }
-}
-
-// For a thread's two keys and its four of 16 queries, in a transposed tile. Two threads whose keys are neighbours need
-// the same two Philox calls, so each makes one and they trade.
-class TransposedDraws {
+// Which of a thread's eight weights in 16 columns are kept. One Philox call covers them.
+class Draws {
  public:
   static constexpr int COLUMNS = 4;
 
-  INLINE TransposedDraws(Position corner, int query_offset, const Scoring& scoring)
+  INLINE Draws(Position corner, int column_offset, const Scoring& scoring)
       : threshold_(scoring.dropout.keep_threshold << 16) {
     if constexpr (!HAS_DROPOUT) return;
-    const bool is_odd = threadIdx.x / 4 % 2;  // this thread's keys, and the queries that it draws for
+    const u64 seed = __ldg(scoring.dropout.seed);
     const u32 head = scoring.sizes.flat_index({corner.outer, corner.batch, corner.head});
-    const uint4 counter = make_uint4(corner.j & ~1, corner.i + query_offset + is_odd, head, 0);
-    const uint4 bits = philox(__ldg(scoring.dropout.seed), counter);
-    const u32 words[2][2] = {{bits.x, bits.y}, {bits.z, bits.w}};
-    constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const u32 even = __byte_perm(words[half][0], words[half][1], LOW_HALVES);
-      const u32 odd = __byte_perm(words[half][0], words[half][1], HIGH_HALVES);
-      const u32 traded = __shfl_xor_sync(WHOLE_WARP, is_odd ? even : odd, 4);
-      draws_[2 * half] = is_odd ? traded : even;
-      draws_[2 * half + 1] = is_odd ? odd : traded;
+    if constexpr (OWNS_KEYS) {
+      // Two threads whose keys are neighbours need the same two calls, so each makes one and they trade.
+      const bool is_odd = threadIdx.x / 4 % 2;  // this thread's keys, and the queries that it draws for
+      const uint4 bits = philox(seed, make_uint4(corner.j & ~1, corner.i + column_offset + is_odd, head, 0));
+      trade(bits.x, bits.y, is_odd, words_[0], words_[1]);
+      trade(bits.z, bits.w, is_odd, words_[2], words_[3]);
+    } else {
+      const uint4 bits = philox(seed, make_uint4(corner.j + column_offset, corner.i, head, 0));
+      words_[0] = bits.x, words_[1] = bits.y, words_[2] = bits.z, words_[3] = bits.w;
     }
   }
 
-  INLINE bool keeps(int r, int c) const { return !HAS_DROPOUT || (r ? draws_[c] : draws_[c] << 16) >= threshold_; }
+  INLINE bool keeps(int r, int c) const {
+    if constexpr (!HAS_DROPOUT) return true;
+    const u32 word = words_[OWNS_KEYS ? c : 2 * r + c / 2];
+    const bool is_high_half = OWNS_KEYS ? r : c % 2;
+    return (is_high_half ? word : word << 16) >= threshold_;
+  }
 
  private:
+  static INLINE void trade(u32 near_keys, u32 far_keys, bool is_odd, u32& even_query, u32& odd_query) {
+    constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
+    const u32 even = __byte_perm(near_keys, far_keys, LOW_HALVES), odd = __byte_perm(near_keys, far_keys, HIGH_HALVES);
+    const u32 traded = __shfl_xor_sync(WHOLE_WARP, is_odd ? even : odd, 4);
+    even_query = is_odd ? traded : even;
+    odd_query = is_odd ? odd : traded;
+  }
+
   u32 threshold_;
-  u32 draws_[COLUMNS];  // the first key's in the low half
+  u32 words_[4];
 };

@@ -1,12 +1,12 @@
 // Attention forward. A block stays on its multiprocessor and works through tiles of queries.
 #include "dropout.cuh"
-#include "schedule.cuh"
 #include "softmax.cuh"
 
-using QueryTile = SharedTile<WARPGROUP_ROWS, HEAD_DIM>;
-using KeyTile = SharedTile<TILE_KEYS, HEAD_DIM>;
-using QueryChannel = Channel<QueryTile, QUERY_STAGES>;
-using Output = Fragment<HEAD_DIM>;
+using QueryTile = SharedTile<WARPGROUP_ROWS, HEAD_COLUMNS>;
+using KeyTile = SharedTile<TILE_KEYS, HEAD_COLUMNS>;
+using ValueTile = SharedTile<TILE_KEYS, VALUE_COLUMNS>;
+using QueryChannel = Channel<QueryTile, OWN_STAGES>;
+using Output = Fragment<VALUE_COLUMNS>;
 
 struct Arguments {
   TensorMap query, key, value;
@@ -15,14 +15,18 @@ struct Arguments {
   const float* sinks;
   Schedule schedule;
   Scoring scoring;
+  StagedMaps staged;
 };
 
 struct Shared {
-  QueryTile queries[CONSUMERS][QUERY_STAGES];
-  KeyTile keys[KEY_STAGES], values[KEY_STAGES];
+  QueryTile queries[CONSUMERS][OWN_STAGES];
+  KeyTile keys[VISIT_STAGES];
+  ValueTile values[VISIT_STAGES];
+  StagedSlots staged;
   Work work[1];
-  ChannelBarriers<QUERY_STAGES> query_barriers[CONSUMERS];
-  ChannelBarriers<KEY_STAGES> key_barriers, value_barriers;
+  ChannelBarriers<OWN_STAGES> query_barriers[CONSUMERS];
+  ChannelBarriers<VISIT_STAGES> key_barriers, value_barriers;
+  ChannelBarriers<STAGED_STAGES> staged_barriers;
   ChannelBarriers<1> work_barriers;
 
   // One thread releases a tile for its warpgroup, whose four warps finish a wgmma together.
@@ -30,17 +34,21 @@ struct Shared {
     for (auto& barriers : query_barriers) barriers.init(1);
     key_barriers.init(CONSUMERS);
     value_barriers.init(CONSUMERS);
-    work_barriers.init(1 + CONSUMER_WARPS);
+    staged_barriers.init(CONSUMER_WARPS);
+    work_barriers.init(WORK_READERS);
   }
 };
 
 struct Channels {
-  Channel<KeyTile, KEY_STAGES> keys, values;
+  Channel<KeyTile, VISIT_STAGES> keys;
+  Channel<ValueTile, VISIT_STAGES> values;
+  StagedChannel staged;
   WorkChannel work;
 
   INLINE explicit Channels(Shared& shared)
       : keys(shared.keys, shared.key_barriers),
         values(shared.values, shared.value_barriers),
+        staged(shared.staged.data(), shared.staged_barriers),
         work(shared.work, shared.work_barriers) {}
 };
 
@@ -93,10 +101,12 @@ struct Turns {
   }
 
   INLINE void wait() const {
+    if constexpr (CONSUMERS == 1) return;
     asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP_THREADS) : "memory");
   }
 
   INLINE void pass() const {
+    if constexpr (CONSUMERS == 1) return;
     const int next = consumer + 1 == CONSUMERS ? 0 : consumer + 1;
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
   }
@@ -140,29 +150,38 @@ class Consumer {
 
   INLINE void start_first_scores() {
     const QueryTile& queries = queries_.receive();
-    start_product(scores_, queries, 0, channels_.keys.receive());
+    if constexpr (HOLDS_QUERIES) queries.read(0, held_queries_);
+    start_scores(channels_.keys.receive());
+  }
+
+  INLINE void start_scores(const KeyTile& keys) {
+    if constexpr (HOLDS_QUERIES) {
+      start_product(scores_, held_queries_, keys);
+    } else {
+      start_product(scores_, queries_.received(), 0, keys);
+    }
   }
 
   // From the first tile's scores to the last tile's weights.
   INLINE void attend() {
     channels_.keys.release(leads_warpgroup());
+    if constexpr (HOLDS_QUERIES) queries_.release(leads_warpgroup());
     const int first_key = work_.first_row_of(0);
     work_.mixed > 0 ? to_weights<true>(first_key) : to_weights<false>(first_key);
     weights_.assign(scores_);
 
-    const QueryTile& queries = queries_.received();
     int visit = 1;
-    NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(queries, work_.first_row_of(visit));
-    NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(queries, work_.first_row_of(visit));
-    queries_.release(leads_warpgroup());
+    NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(work_.first_row_of(visit));
+    NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(work_.first_row_of(visit));
+    if constexpr (!HOLDS_QUERIES) queries_.release(leads_warpgroup());
   }
 
   // Scores the next tile of keys, and takes their softmax while the last tile's weights meet its values.
   template <bool MIXED>
-  INLINE void step(const QueryTile& queries, int first_key) {
+  INLINE void step(int first_key) {
     const KeyTile& keys = channels_.keys.receive();
     turns_.wait();
-    start_product(scores_, queries, 0, keys);
+    start_scores(keys);
     start_accumulation(out_, weights_, channels_.values.receive());
     turns_.pass();
 
@@ -179,7 +198,7 @@ class Consumer {
   // The last product and the results. With SCORES_NEXT_ITEM, the tensor cores go on to that item meanwhile.
   template <bool SCORES_NEXT_ITEM>
   INLINE void conclude() {
-    const KeyTile& values = channels_.values.receive();
+    const ValueTile& values = channels_.values.receive();
     if constexpr (SCORES_NEXT_ITEM) turns_.wait();
     start_accumulation(out_, weights_, values);
     if constexpr (SCORES_NEXT_ITEM) {
@@ -195,12 +214,26 @@ class Consumer {
 
   template <bool MIXED>
   INLINE bool to_weights(int first_key) {
-    const Head head = work_.head;
-    const Position corner = {head.outer, head.batch, head.head, first_query(), first_key + Scores::thread_column()};
-    apply_variant<MIXED>(scores_, corner, args_.scoring);
-    const bool rescales = softmax_.exponentiate<SCALE_IS_PENDING<MIXED>>(scores_, args_.scoring.scale);
-    if constexpr (HAS_DROPOUT) drop_weights(scores_, corner, args_.scoring);
+    ScoreTile<MIXED> tile(args_.scoring, work_, turns_.consumer, first_key, channels_.staged);
+    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores_(r, c) = tile.score(scores_(r, c), r, c);
+    }
+    tile.release(scores_);
+    tile.for_each_outside([&](int r, int c) { scores_(r, c) = -INF; });
+    const bool rescales = softmax_.exponentiate<ScoreTile<MIXED>::SCALE_IS_PENDING>(scores_, args_.scoring.scale);
+    if constexpr (HAS_DROPOUT) drop_weights(tile.corner);
     return rescales;
+  }
+
+  INLINE void drop_weights(Position corner) {
+    UNROLL for (int first = 0; first < Scores::PER_ROW; first += Draws::COLUMNS) {
+      const Draws draws(corner, Scores::column_offset(first), args_.scoring);
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
+        UNROLL for (int c = 0; c < Draws::COLUMNS; ++c) {
+          if (!draws.keeps(r, c)) scores_(r, first + c) = 0.f;
+        }
+      }
+    }
   }
 
   INLINE void store_statistics() {
@@ -220,7 +253,7 @@ class Consumer {
   INLINE void store_output() {
     UNROLL for (int r = 0; r < Output::ROWS; ++r) {
       const int i = first_query() + Output::row_offset(r);
-      out_.store_row(r, normalisers_[r], args_.out.row(work_.head, i), i < args_.scoring.sizes.queries);
+      out_.store_row(r, normalisers_[r], args_.out.row(work_.head, i), VALUE_DIM, i < args_.scoring.sizes.queries);
     }
   }
 
@@ -233,6 +266,7 @@ class Consumer {
   Work work_;
   OnlineSoftmax softmax_;
   float normalisers_[Output::ROWS];
+  PackedFragment<HEAD_COLUMNS> held_queries_;
   Scores scores_;
   PackedFragment<TILE_KEYS> weights_;
   Output out_;
@@ -241,5 +275,6 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_forward(const __grid_constant__ Arguments args) {
   run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+                    [&](Shared& shared) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
                     [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

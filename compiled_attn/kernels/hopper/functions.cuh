@@ -3,16 +3,12 @@
 #include "types.cuh"
 
 template <typename T>
-INLINE T read(const T* address) {
-  return __ldg(address);
-}
-
-INLINE float read(const Bfloat16* address) { return __uint_as_float(u32(__ldg(&address->bits)) << 16); }
-
-INLINE float read(const Float16* address) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(__ldg(&address->bits)));
-  return value;
+INLINE T read(const T* address, bool exists) {
+  if constexpr (requires { address->bits; }) {
+    return {read(&address->bits, exists)};
+  } else {
+    return exists ? __ldg(address) : T();
+  }
 }
 
 template <typename Int>

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 import torch
 
 from compiled_attn.kernels.arguments import Operands
+from compiled_attn.kernels.hopper.staging import Staging
 from compiled_attn.kernels.launch import Constant
-from compiled_attn.variant.expression import Expr
+from compiled_attn.kernels.problem import Scores
+from compiled_attn.variant.expression import KEY, QUERY, Expr
 from compiled_attn.variant.spelling import CudaPrinter
 
 _TYPE_NAMES = {
@@ -45,39 +47,60 @@ def operands_struct(operands: Operands) -> str:
     return f"struct Operands {{ {' '.join(members)} }};\nusing Scoring = ScoringWith<Operands>;"
 
 
-def score_function(name: str, root: Expr, parameters: str = "float score") -> str:
-    body = "".join(f"  {line}\n" for line in CudaPrinter().body(root))
-    return f"INLINE float {name}({parameters}, Position at, const Operands& operands) {{\n{body}}}"
+def staged_loads(staging: Staging) -> str:
+    """The entry after the last load has the end of them all as its offset."""
+    entries = [", ".join(str(int(field)) for field in load) for load in staging.loads.values()]
+    table = ", ".join(f"{{{entry}}}" for entry in (*entries, staging.stage_bytes))
+    return f"constexpr StagedLoad staged_load(int index) {{ const StagedLoad all[] = {{{table}}}; return all[index]; }}"
 
 
-def gradient_function(name: str, root: Expr) -> str:
-    return score_function(name, root, "float score, float grad")
+def variant_function(signature: str, mixed: Expr, clear: Expr, scores: Scores, staging: Staging) -> str:
+    """`signature` is the function's name and its first parameters, without the closing parenthesis."""
+    staged = {
+        node: f"staged.template read<{_TYPE_NAMES[layout.dtype]}, {index}>()"
+        for index, node in enumerate(staging.loads)
+        if (layout := scores.tensors[node.value])
+    }
+    # A clear tile may overhang the last query, but never the last key.
+    when_mixed, when_clear = (
+        "".join(f"    {line}\n" for line in CudaPrinter(staged, overhanging).body(root))
+        for root, overhanging in ((mixed, (QUERY, KEY)), (clear, (QUERY,)))
+    )
+    return (
+        "template <bool MIXED, typename Staged>\n"
+        f"INLINE float {signature}, Position at, const Operands& operands, const Staged& staged) {{\n"
+        f"  if constexpr (MIXED) {{\n{when_mixed}  }} else {{\n{when_clear}  }}\n}}"
+    )
 
 
 # An asm statement must name each accumulator register, and no template can write that list for any width.
 
 
-def mma_from_shared(dtype: torch.dtype, columns: int) -> str:
-    """`d = a · bᵀ`, or `aᵀ · b` if TRANSPOSED, 16 deep, from shared memory. With ACCUMULATE it is `d +=`."""
-    count = columns // 2
-    inputs, transpose = '"l"(a), "l"(b), "n"(int(TRANSPOSED))', f"%{count + 2}"
-    add, overwrite = (
-        _wgmma(dtype, columns, constraint, f"%{count}, %{count + 1}, {keep}, 1, 1, {transpose}, {transpose}", inputs)
-        for keep, constraint in ((1, "+f"), (0, "=f"))
-    )
-    signature = (
-        f"template <bool ACCUMULATE, bool TRANSPOSED = false> INLINE void mma(float (&d)[{count}], u64 a, u64 b)"
-    )
-    return f"{signature} {{\n  if constexpr (ACCUMULATE) {add}\n  else {overwrite}\n}}"
+def mma_functions(dtype: torch.dtype, columns: int) -> str:
+    """`d = a · bᵀ`, 16 deep, with `b` in shared memory and `a` there or in registers.
 
-
-def mma_from_registers(dtype: torch.dtype, columns: int) -> str:
-    """`d += a · b`, for 16 columns of `a` in registers and 16 rows of `b` in shared memory."""
-    count = columns // 2
-    operands = f"{{{', '.join(f'%{count + k}' for k in range(4))}}}, %{count + 4}, 1, 1, 1, 1"
-    inputs = ", ".join(f'"r"(a[{k}])' for k in range(4)) + ', "l"(b)'
-    signature = f"INLINE void mma(float (&d)[{count}], const u32 (&a)[4], u64 b)"
-    return f"{signature} {{\n  {_wgmma(dtype, columns, '+f', operands, inputs)}\n}}"
+    With ACCUMULATE it is `d +=`. TRANSPOSED transposes whichever of the two are in shared memory.
+    """
+    first = columns // 2
+    in_registers = (
+        f"{{{', '.join(f'%{first + 2 + k}' for k in range(4))}}}",
+        ", ".join(f'"r"(a[{k}])' for k in range(4)),
+    )
+    functions = []
+    for parameter, (a, inputs), transposes in (
+        ("u64 a", (f"%{first + 2}", '"l"(a)'), f"%{first + 1}, %{first + 1}"),
+        ("const u32 (&a)[4]", in_registers, f"%{first + 1}"),
+    ):
+        inputs = f'"l"(b), "n"(int(TRANSPOSED)), {inputs}'
+        add, overwrite = (
+            _wgmma(dtype, columns, constraint, f"{a}, %{first}, {keep}, 1, 1, {transposes}", inputs)
+            for keep, constraint in ((1, "+f"), (0, "=f"))
+        )
+        functions.append(
+            f"template <bool ACCUMULATE, bool TRANSPOSED> INLINE void mma(float (&d)[{first}], {parameter}, u64 b) {{\n"
+            f"  if constexpr (ACCUMULATE) {add}\n  else {overwrite}\n}}"
+        )
+    return "\n".join(functions)
 
 
 def _wgmma(dtype: torch.dtype, columns: int, constraint: str, operands: str, inputs: str) -> str:

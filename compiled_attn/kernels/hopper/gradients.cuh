@@ -1,9 +1,7 @@
-// From transposed tiles of q·k and dO·v products to weights and the products' gradients.
+// From tiles of q·k and dO·v products to weights and the products' gradients.
 #pragma once
 #include "dropout.cuh"
-#include "scaling.cuh"
-
-using Scores = Fragment<TILE_QUERIES>;  // a row is a key, and a column a query
+#include "scores.cuh"
 
 // What triton/rows.py stores for a tile of queries.
 struct RowStatistics {
@@ -19,21 +17,25 @@ struct RowStatistics {
     }
   }
 
-  // For this thread's column c.
-  INLINE float operator()(Vector vector, int c) const {
-    const float2 pair = pairs[vector][Scores::thread_column() / 2 + Scores::column_offset(c) / 2];
-    return c % 2 ? pair.y : pair.x;
+  // For this thread's score (r, c), in a consumer whose rows start at `first_row`.
+  INLINE float of(Vector vector, int first_row, int r, int c) const {
+    if constexpr (OWNS_KEYS) {
+      const float2 pair = pairs[vector][Scores::thread_column() / 2 + Scores::column_offset(c) / 2];
+      return c % 2 ? pair.y : pair.x;
+    } else {
+      return reinterpret_cast<const float*>(pairs[vector])[first_row + Scores::thread_row() + Scores::row_offset(r)];
+    }
   }
 };
 
 template <bool MIXED>
 struct BackwardTile {
   // A derivative reads the product again. Registers do not hold both that and the weight, which then has to wait.
-  static constexpr bool HAS_DERIVATIVE = MIXED ? HAS_MIXED_DERIVATIVE : HAS_CLEAR_DERIVATIVE;
+  static constexpr bool HAS_DERIVATIVE = DIFFERENTIATES_SCORES && (MIXED ? HAS_MIXED_DERIVATIVE : HAS_CLEAR_DERIVATIVE);
 
-  Position corner;  // of this thread's element (0, 0)
+  const ScoreTile<MIXED>& tile;
   const RowStatistics& statistics;
-  const Scoring& scoring;
+  int first_row;
 
   // The part of the work that does not need the dO·v products.
   INLINE void prepare(Scores& scores) const {
@@ -45,19 +47,14 @@ struct BackwardTile {
 
   // Leaves the weights that dropout kept, not yet scaled up, and the gradients of the scaled products.
   INLINE void differentiate(Scores& scores, Scores& grads) const {
-    UNROLL for (int first = 0; first < Scores::PER_ROW; first += TransposedDraws::COLUMNS) {
-      const TransposedDraws draws(corner, Scores::column_offset(first), scoring);
-      UNROLL for (int c = first; c < first + TransposedDraws::COLUMNS; ++c) {
+    UNROLL for (int first = 0; first < Scores::PER_ROW; first += Draws::COLUMNS) {
+      const Draws draws(tile.corner, Scores::column_offset(first), tile.scoring);
+      UNROLL for (int c = first; c < first + Draws::COLUMNS; ++c) {
         UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-          float &score = scores(r, c), &grad = grads(r, c);
-          const float w = HAS_DERIVATIVE ? weight(score, r, c) : score, delta = statistics(RowStatistics::DELTA, c);
+          float& score = scores(r, c);
+          const float w = HAS_DERIVATIVE ? weight(score, r, c) : score;
           const bool is_kept = draws.keeps(r, c - first);
-          grad = w * (HAS_DROPOUT ? fmaf(grad, is_kept ? scoring.dropout.keep_scale : 0.f, -delta) : grad - delta);
-          if constexpr (HAS_DERIVATIVE) {
-            const Position at = position(r, c);
-            grad = (MIXED ? mixed_gradient : clear_gradient)(score * scoring.scale, grad, at, scoring.operands);
-            if (!is_visible(r, c)) grad = 0.f;
-          }
+          if constexpr (DIFFERENTIATES_SCORES) grads(r, c) = gradient(score, w, grads(r, c), is_kept, r, c);
           score = is_kept ? w : 0.f;
         }
       }
@@ -65,32 +62,21 @@ struct BackwardTile {
   }
 
  private:
+  using enum RowStatistics::Vector;
+
   INLINE float weight(float product, int r, int c) const {
-    float exponent;
-    if constexpr (SCALE_IS_PENDING<MIXED>) {
-      exponent = fmaf(product, scoring.scale * LOG2_E, -statistics(RowStatistics::LOG2_TOTAL, c));
+    const float score = tile.score(product, r, c);
+    if constexpr (ScoreTile<MIXED>::SCALE_IS_PENDING) {
+      return fast_exp2(fmaf(score, tile.scoring.scale * LOG2_E, -statistics.of(LOG2_TOTAL, first_row, r, c)));
     } else {
-      const Position at = position(r, c);
-      const float score = (MIXED ? mixed_score : clear_score)(product * scoring.scale, at, scoring.operands);
-      exponent = fmaf(score - statistics(RowStatistics::ROW_MAX, c), LOG2_E, -statistics(RowStatistics::LOG2_SUM, c));
+      const float lowered = score - statistics.of(ROW_MAX, first_row, r, c);
+      return fast_exp2(fmaf(lowered, LOG2_E, -statistics.of(LOG2_SUM, first_row, r, c)));
     }
-    return fast_exp2(is_visible(r, c) ? exponent : -INF);
   }
 
-  // Kept inside the sequences, since the variant may load at it.
-  INLINE Position position(int r, int c) const {
-    Position at = corner;
-    at.i += Scores::column_offset(c);
-    at.j += Scores::row_offset(r);
-    if constexpr (MIXED) at.i = min(at.i, scoring.sizes.queries - 1), at.j = min(at.j, scoring.sizes.keys - 1);
-    return at;
-  }
-
-  INLINE bool is_visible(int r, int c) const {
-    if constexpr (!MIXED) return true;
-    const Sizes& sizes = scoring.sizes;
-    const int j = corner.j + Scores::row_offset(r), first = j - sizes.band_high;
-    const int count = j < sizes.keys ? max(min(j - sizes.band_low + 1, sizes.queries) - first, 0) : 0;
-    return u32(corner.i - first + Scores::column_offset(c)) < u32(count);
+  INLINE float gradient(float product, float weight, float grad, bool is_kept, int r, int c) const {
+    const float delta = statistics.of(DELTA, first_row, r, c), kept = is_kept ? tile.scoring.dropout.keep_scale : 0.f;
+    grad = weight * (HAS_DROPOUT ? fmaf(grad, kept, -delta) : grad - delta);
+    return HAS_DERIVATIVE ? tile.gradient(product, grad, r, c) : grad;
   }
 };

@@ -11,18 +11,31 @@ INLINE void start_product(Fragment<COLUMNS>& result, const SharedTile<LEFT_ROWS,
                           const SharedTile<COLUMNS, DEPTH>& right) {
   const u64 a = left.descriptor(first_row), b = right.descriptor();
   begin_product();
-  mma<false>(result.values, a, b);
+  mma<false, false>(result.values, a, b);
   UNROLL for (int k = MMA_DEPTH; k < DEPTH; k += MMA_DEPTH) {
-    mma<true>(result.values, a + left.offset(0, k), b + right.offset(0, k));
+    mma<true, false>(result.values, a + left.offset(0, k), b + right.offset(0, k));
   }
   commit_product();
 }
 
-// Starts result = leftᵀ · right, for DEPTH rows of each from `first_row` on, and for columns from the given ones on.
-template <int DEPTH, int COLUMNS, typename Left, typename Right>
-INLINE void start_transposed_product(Fragment<COLUMNS>& result, int first_row, const Left& left, int left_column,
-                                     const Right& right, int right_column) {
-  const u64 a = left.descriptor(first_row, left_column), b = right.descriptor(first_row, right_column);
+// Starts result = left · rightᵀ.
+template <int COLUMNS, int DEPTH>
+INLINE void start_product(Fragment<COLUMNS>& result, const PackedFragment<DEPTH>& left,
+                          const SharedTile<COLUMNS, DEPTH>& right) {
+  const u64 b = right.descriptor();
+  begin_product();
+  mma<false, false>(result.values, left.pairs[0], b);
+  UNROLL for (int k = MMA_DEPTH; k < DEPTH; k += MMA_DEPTH) {
+    mma<true, false>(result.values, left.pairs[k / MMA_DEPTH], b + right.offset(0, k));
+  }
+  commit_product();
+}
+
+// Starts result = leftᵀ · right, for the columns of each from the given ones on.
+template <int COLUMNS, int DEPTH, int LEFT_COLUMNS, int RIGHT_COLUMNS>
+INLINE void start_transposed_product(Fragment<COLUMNS>& result, const SharedTile<DEPTH, LEFT_COLUMNS>& left,
+                                     int left_column, const SharedTile<DEPTH, RIGHT_COLUMNS>& right, int right_column) {
+  const u64 a = left.descriptor(0, left_column), b = right.descriptor(0, right_column);
   begin_product();
   mma<false, true>(result.values, a, b);
   UNROLL for (int k = MMA_DEPTH; k < DEPTH; k += MMA_DEPTH) {
@@ -38,7 +51,9 @@ INLINE void start_accumulation(Fragment<COLUMNS>& sum, const PackedFragment<DEPT
   const u64 b = right.descriptor();
   sum.pin();
   begin_product();
-  UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH) mma(sum.values, left.pairs[k / MMA_DEPTH], b + right.offset(k, 0));
+  UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH) {
+    mma<true, true>(sum.values, left.pairs[k / MMA_DEPTH], b + right.offset(k, 0));
+  }
   commit_product();
 }
 

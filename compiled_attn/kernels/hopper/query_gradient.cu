@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS)
   SumPiece::Registers sums = args.query_sums[index].read();
   UNROLL for (int r = 0; r < sums.ROWS; ++r) {
     const int i = piece_row(piece) + sums.thread_row() + sums.row_offset(r);
-    sums.store_row(r, args.scale, args.grad_query.row(head, i) + piece_column(piece), i < args.sizes.queries);
+    const int column = piece_column(piece);
+    sums.store_row(r, args.scale, args.grad_query.row(head, i) + column, HEAD_DIM - column, i < args.sizes.queries);
   }
 }

@@ -1,14 +1,15 @@
-// The queries' gradient while it is being added up: float32, in pieces of 64 by 64 that keep their threads' order.
+// The queries' gradient while it is being added up: float32, in pieces of 64 rows that keep their threads' order.
 #pragma once
 #include "tiles.cuh"
 
-constexpr int PIECES_ACROSS = HEAD_DIM / SLAB_COLUMNS, PIECES_PER_TILE = TILE_QUERIES / WARPGROUP_ROWS * PIECES_ACROSS;
+constexpr int PIECES_ACROSS = ceil_div(HEAD_COLUMNS, PIECE_COLUMNS);
+constexpr int PIECES_PER_TILE = ceil_div(TILE_QUERIES, WARPGROUP_ROWS) * PIECES_ACROSS;
 
 INLINE int piece_row(int piece) { return piece / PIECES_ACROSS * WARPGROUP_ROWS; }
-INLINE int piece_column(int piece) { return piece % PIECES_ACROSS * SLAB_COLUMNS; }
+INLINE int piece_column(int piece) { return piece % PIECES_ACROSS * PIECE_COLUMNS; }
 
 struct SumPiece {
-  using Registers = Fragment<SLAB_COLUMNS>;
+  using Registers = Fragment<PIECE_COLUMNS>;
   static constexpr int QUADS = sizeof(Registers) / sizeof(float4);
 
   float4 quads[WARPGROUP_THREADS / 32][QUADS][32];

@@ -26,13 +26,3 @@ class CudaKernel:
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         function = driver.load(self.compile(args, device).cubin, self.name, self.shared_memory, device.ordinal)
         return driver.bind(function, blocks, self.threads, self.shared_memory, [args], device.ordinal)
-
-
-class Clear:
-    """Takes a kernel's place, and zeroes the tensor that is its one argument."""
-
-    def compile(self, args: tuple[Any, ...], device: Device) -> None:
-        return None
-
-    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
-        return lambda tensors: driver.clear(tensors[args[0].tensor])

@@ -1,14 +1,13 @@
-// Work items: which tile a block owns next, and which tiles it visits for it. The forward owns queries and visits keys;
-// the backward, with OWNS_KEYS, does the reverse.
+// Work items: which tile a block owns next, and which tiles it visits for it.
 #pragma once
 #include "warpgroups.cuh"
-
-constexpr int OWN_ROWS = OWNS_KEYS ? TILE_KEYS : TILE_QUERIES, VISIT_ROWS = OWNS_KEYS ? TILE_QUERIES : TILE_KEYS;
 
 struct Schedule {
   Matrix<const int> tile_lists;
   u32* claimed;  // counts the items taken after each block's first; if null, blocks take turns
   int final_heads;
+  int members;        // the query heads that share an owned tile, and that one block takes in a row
+  int batches_first;  // whether a head's batches follow each other, because they read the same bias
 };
 
 struct Work {
@@ -33,8 +32,9 @@ struct Work {
 };
 
 using WorkChannel = Channel<Work, 1>;
+constexpr int WORK_READERS = 1 + (STAGED_LOADS > 0) + CONSUMER_WARPS;
 
-// For a consumer. The loader is the channel's one other reader.
+// For a consumer.
 INLINE Work take_work(WorkChannel& channel) {
   const Work work = channel.receive();
   __syncwarp();
@@ -65,20 +65,27 @@ INLINE Work work_for(Head head, int tile, const Sizes& sizes, const Matrix<const
   return work;
 }
 
-// Sends a block its work: for a tile of keys, one item per query head of the group. Heads go one by one, which keeps
-// their tiles in the L2 cache. Only the final ones go together, the tiles that a causal mask makes the longest first,
-// so that all blocks end at once.
+// The first of the members whose turn it is.
+INLINE Head head_in_turn(u32 turn, u32 members, bool batches_first, const Sizes& sizes) {
+  if (!batches_first) return sizes.head_at(turn * members);
+  const u32 flat = turn / sizes.batch * members;
+  return {int(flat / sizes.heads), int(turn % sizes.batch), int(flat % sizes.heads)};
+}
+
+// Sends a block its work: for each owned tile, one item per member. Heads go one by one, which keeps their tiles in
+// the L2 cache. Only the final ones go together, the tiles that a causal mask makes the longest first, so that all
+// blocks end at once.
 template <typename Prefetch>
 INLINE void send_work(const Schedule& schedule, const Sizes& sizes, WorkChannel channel, Prefetch prefetch) {
-  const u32 members = OWNS_KEYS ? sizes.group_size : 1, heads = sizes.outer * sizes.batch * sizes.heads / members;
+  const u32 members = OWNS_KEYS ? schedule.members : 1, heads = sizes.outer * sizes.batch * sizes.heads / members;
   const u32 tiles = ceil_div(OWNS_KEYS ? sizes.keys : sizes.queries, OWN_ROWS);
   const u32 final_heads = schedule.final_heads, early_heads = heads - final_heads;
   for (u32 item = blockIdx.x; item < heads * tiles;) {
     const u32 late = item - early_heads * tiles;
     const bool is_early = item < early_heads * tiles;
-    const u32 first_head = (is_early ? item / tiles : early_heads + late % final_heads) * members;
+    const u32 turn = is_early ? item / tiles : early_heads + late % final_heads;
     const u32 rank = is_early ? item % tiles : late / final_heads;
-    Head head = sizes.head_at(first_head);
+    Head head = head_in_turn(turn, members, schedule.batches_first, sizes);
     for (u32 member = 0; member < members; ++member, ++head.head) {
       const Work work = work_for(head, OWNS_KEYS ? rank : tiles - 1 - rank, sizes, schedule.tile_lists);
       channel.reserve() = work;

@@ -1,27 +1,91 @@
-// From a tile of q·k products to the softmax's input.
+// A thread's share of a tile of scores: where each is, whether it is visible, and what the variant makes of it.
 #pragma once
-#include "scaling.cuh"
-#include "tiles.cuh"
+#include "staging.cuh"
 
-using Scores = Fragment<TILE_KEYS>;
-
-// `corner` is the position of this thread's element (0, 0).
 template <bool MIXED>
-INLINE void apply_variant(Scores& scores, Position corner, const Scoring& scoring) {
-  const Sizes& sizes = scoring.sizes;
-  UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-    Position at = corner;
-    at.i = min(corner.i + Scores::row_offset(r), sizes.queries - 1);  // the variant may load at this position
-    const int first_visible = at.i + sizes.band_low - corner.j;
-    const int last_visible = min(at.i + sizes.band_high, sizes.keys - 1) - corner.j;
-    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
-      const int column = Scores::column_offset(c);
-      float& score = scores(r, c);
-      if constexpr (!SCALE_IS_PENDING<MIXED>) {
-        at.j = MIXED ? min(corner.j + column, sizes.keys - 1) : corner.j + column;
-        score = (MIXED ? mixed_score : clear_score)(score * scoring.scale, at, scoring.operands);
-      }
-      if (MIXED && (column > last_visible || (HAS_LOWER_LIMIT && column < first_visible))) score = -INF;
+class ScoreTile {
+ public:
+  // Where a tile needs no arithmetic but the scale, that is left to the exponential, which gets it for free.
+  static constexpr bool SCALE_IS_PENDING = FOLDS_SCALE && (ONLY_HIDES || !MIXED);
+
+  const Scoring& scoring;
+  Position corner;  // of this thread's element (0, 0)
+
+  // Waits for the tile's staged loads, which `release` must give back.
+  INLINE ScoreTile(const Scoring& scoring, const Work& work, int consumer, int first_visited, StagedChannel& staged)
+      : scoring(scoring), staged_(staged), first_row_(consumer * WARPGROUP_ROWS) {
+    const int row = work.first_row + first_row_ + Scores::thread_row(), column = first_visited + Scores::thread_column();
+    corner = {work.head.outer, work.head.batch, work.head.head, OWNS_KEYS ? column : row, OWNS_KEYS ? row : column};
+    if constexpr (STAGED_BYTES<MIXED> > 0) {
+      tiles_ = shared_address(&staged.receive());
+      asm volatile("" : "+r"(tiles_));  // keeps the reads behind the wait
     }
   }
-}
+
+  // `results` must depend on every read.
+  INLINE void release(Scores& results) {
+    if constexpr (STAGED_BYTES<MIXED> > 0) {
+      results.pin();
+      __syncwarp();
+      staged_.release(leads_warp());
+    }
+  }
+
+  INLINE float score(float product, int r, int c) const {
+    const StagedScore staged = {tiles_, first_row_, r, c};
+    const float scaled = SCALE_IS_PENDING ? product : product * scoring.scale;
+    return variant_score<MIXED>(scaled, position(r, c), scoring.operands, staged);
+  }
+
+  // The gradient of the scaled product, given the score's.
+  INLINE float gradient(float product, float grad, int r, int c) const {
+    const StagedScore staged = {tiles_, first_row_, r, c};
+    return variant_gradient<MIXED>(product * scoring.scale, grad, position(r, c), scoring.operands, staged);
+  }
+
+  // Calls `hide(r, c)` for each score that is outside the band or past the end of a sequence.
+  template <typename Hide>
+  INLINE void for_each_outside(Hide hide) const {
+    if constexpr (!MIXED) return;
+    const Columns inside[Scores::ROWS] = {columns_inside(0), columns_inside(1)};
+    if constexpr (HAS_TILE_MAP) {  // most mixed tiles then lie wholly inside
+      if (__all_sync(WHOLE_WARP, inside[0].are_all() && inside[1].are_all())) return;
+    }
+    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
+        const int column = Scores::column_offset(c);
+        if ((column > inside[r].last) | ((OWNS_KEYS || HAS_LOWER_LIMIT) & (column < inside[r].first))) hide(r, c);
+      }
+    }
+  }
+
+ private:
+  struct Columns {
+    int first, last;  // counted from the corner's
+
+    INLINE bool are_all() const { return (first <= 0) & (last >= Scores::column_offset(Scores::PER_ROW - 1)); }
+  };
+
+  // A surplus query that the block owns may keep its columns, since its row is never stored.
+  INLINE Columns columns_inside(int r) const {
+    const Sizes& sizes = scoring.sizes;
+    if constexpr (OWNS_KEYS) {
+      const int j = corner.j + Scores::row_offset(r), last = min(j - sizes.band_low, sizes.queries - 1);
+      return {j - sizes.band_high - corner.i, j < sizes.keys ? last - corner.i : -1};
+    } else {
+      const int i = corner.i + Scores::row_offset(r);
+      return {i + sizes.band_low - corner.j, min(i + sizes.band_high, sizes.keys - 1) - corner.j};
+    }
+  }
+
+  INLINE Position position(int r, int c) const {
+    Position at = corner;
+    (OWNS_KEYS ? at.j : at.i) += Scores::row_offset(r);
+    (OWNS_KEYS ? at.i : at.j) += Scores::column_offset(c);
+    return at;
+  }
+
+  StagedChannel& staged_;
+  const int first_row_;
+  u32 tiles_ = 0;
+};

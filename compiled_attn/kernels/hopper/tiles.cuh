@@ -8,23 +8,31 @@ constexpr int WARPGROUP_ROWS = 64;  // the height of every wgmma
 constexpr int MMA_DEPTH = 16;
 constexpr int SLAB_COLUMNS = 64;  // 128 bytes, the widest row that TMA can swizzle
 
+// Head dims as the products see them. TMA fills the extra columns with zeros.
+constexpr int HEAD_COLUMNS = round_up(HEAD_DIM, MMA_DEPTH), VALUE_COLUMNS = round_up(VALUE_DIM, MMA_DEPTH);
+
 template <int COLUMNS>
 struct PackedFragment;
+
+// Copies the tensor map's box at (row, column). What lies past the tensor's end arrives as zeros.
+INLINE void load_box(void* target, const TensorMap& tensor, Head at, int row, int column, Barrier& loaded) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(target)),
+      "l"(&tensor), "r"(column), "r"(row), "r"(at.head), "r"(at.batch), "r"(at.outer), "r"(shared_address(&loaded))
+      : "memory");
+}
 
 // The swizzle repeats every 8 rows of a slab, and must start on such a boundary.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) SharedTile {
-  Element slabs[COLUMNS / SLAB_COLUMNS][ROWS][SLAB_COLUMNS];
+  static constexpr int SLABS = ceil_div(COLUMNS, SLAB_COLUMNS);
+  Element slabs[SLABS][ROWS][SLAB_COLUMNS];
 
-  // Rows past the tensor's end arrive as zeros. `loaded` must expect the tile's bytes.
+  // `loaded` must expect the tile's bytes.
   INLINE void load(const TensorMap& tensor, Head at, int first_row, Barrier& loaded) {
-    UNROLL for (int slab = 0; slab < COLUMNS / SLAB_COLUMNS; ++slab) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(slabs[slab])),
-          "l"(&tensor), "r"(slab * SLAB_COLUMNS), "r"(first_row), "r"(at.head), "r"(at.batch), "r"(at.outer),
-          "r"(shared_address(&loaded))
-          : "memory");
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      load_box(slabs[slab], tensor, at, first_row, slab * SLAB_COLUMNS, loaded);
     }
   }
 
@@ -36,17 +44,33 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  // A warpgroup writes 64 rows, swizzled as TMA would.
+  // A warpgroup writes 64 rows.
   INLINE void store(int first_row, const PackedFragment<COLUMNS>& fragment) {
-    const int lane = threadIdx.x % 32, row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
     UNROLL for (int column = 0; column < COLUMNS; column += MMA_DEPTH) {
-      const int chunk = (column % SLAB_COLUMNS / 8 + lane / 16) ^ lane % 8;
       const u32(&pairs)[4] = fragment.pairs[column / MMA_DEPTH];
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       shared_address(&slabs[column / SLAB_COLUMNS][row][chunk * 8])),
-                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(first_row, column)),
+          "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+          : "memory");
+    }
+  }
+
+  // A warpgroup reads 64 rows.
+  INLINE void read(int first_row, PackedFragment<COLUMNS>& fragment) const {
+    UNROLL for (int column = 0; column < COLUMNS; column += MMA_DEPTH) {
+      u32(&pairs)[4] = fragment.pairs[column / MMA_DEPTH];
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                   : "r"(lane_address(first_row, column))
                    : "memory");
     }
+  }
+
+  // The 16 bytes that this lane names when its warp moves 16 rows by 16 columns, swizzled as TMA does.
+  INLINE u32 lane_address(int first_row, int column) const {
+    const int lane = threadIdx.x % 32, row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
+    const int chunk = (column % SLAB_COLUMNS / 8 + lane / 16) ^ lane % 8;
+    return shared_address(&slabs[column / SLAB_COLUMNS][row][chunk * 8]);
   }
 
   // A wgmma's view of the tile from (row, column) on. Its address and strides are in units of 16 bytes.
@@ -88,8 +112,8 @@ struct Fragment {
     UNROLL for (float& value : values) asm volatile("" : "+f"(value)::"memory");
   }
 
-  // Writes `factor` times row r to `row`. Neighbours trade pairs first, so that each stores 8 adjacent bytes.
-  INLINE void store_row(int r, float factor, Element* row, bool exists) {
+  // Writes `factor` times row r to `row`, up to `width`. Neighbours trade pairs first, so that each stores 8 bytes.
+  INLINE void store_row(int r, float factor, Element* row, int width, bool exists) {
     const bool is_odd = threadIdx.x % 2;
     Element* const start = row + (is_odd ? thread_column() + 6 : thread_column());
     UNROLL for (int c = 0; c < PER_ROW; c += 4) {
@@ -97,7 +121,8 @@ struct Fragment {
       const u32 right = Element::pack((*this)(r, c + 2) * factor, (*this)(r, c + 3) * factor);
       const u32 traded = __shfl_xor_sync(WHOLE_WARP, is_odd ? left : right, 1);
       const uint2 piece = is_odd ? make_uint2(traded, right) : make_uint2(left, traded);
-      if (exists) *reinterpret_cast<uint2*>(start + column_offset(c)) = piece;
+      const int room = width - column_offset(c);
+      if (exists && (room > 8 || (room > 0 && !is_odd))) *reinterpret_cast<uint2*>(start + column_offset(c)) = piece;
     }
     __syncwarp();  // unless it knows that the warp has converged, ptxas gives up on uniform registers
   }

@@ -16,10 +16,31 @@ constexpr float LOG2_E = 1.4426950408889634f;
 // Tells the compiler that the whole warp agrees on `value`, which can then live in a uniform register.
 INLINE u32 uniform(u32 value) { return __shfl_sync(WHOLE_WARP, value, 0); }
 
-INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// An array that may be empty, and then takes one byte. NVRTC 13.0 miscompiles [[no_unique_address]].
+template <typename T, int COUNT>
+struct Array {
+  T items[COUNT];
+
+  INLINE T* data() { return items; }
+  INLINE const T* data() const { return items; }
+};
+
+template <typename T>
+struct Array<T, 0> {
+  INLINE T* data() const { return nullptr; }
+};
 
 struct Float16 {
   unsigned short bits;
+
+  INLINE operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
 
   static INLINE u32 pack(float low, float high) {
     u32 pair;
@@ -30,6 +51,8 @@ struct Float16 {
 
 struct Bfloat16 {
   unsigned short bits;
+
+  INLINE operator float() const { return __uint_as_float(u32(bits) << 16); }
 
   static INLINE u32 pack(float low, float high) {
     u32 pair;

@@ -1,9 +1,11 @@
-// The roles in a block. In its first warpgroup, a scheduler thread picks work and a loader thread feeds shared memory
-// through TMA. Each further warpgroup is a consumer, and computes 64 rows.
+// The roles in a block. In its first warpgroup, a scheduler thread picks work, a loader thread feeds shared memory
+// through TMA, and a stager thread does the same for the variant. Each further warpgroup is a consumer of 64 rows.
 #pragma once
 #include "products.cuh"
 
-constexpr int CONSUMERS = (OWNS_KEYS ? TILE_KEYS : TILE_QUERIES) / WARPGROUP_ROWS;
+// A block owns a tile of queries and visits tiles of keys or, with OWNS_KEYS, does the reverse.
+constexpr int OWN_ROWS = OWNS_KEYS ? TILE_KEYS : TILE_QUERIES, VISIT_ROWS = OWNS_KEYS ? TILE_QUERIES : TILE_KEYS;
+constexpr int CONSUMERS = OWN_ROWS / WARPGROUP_ROWS;
 constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_THREADS / 32;
 constexpr int BLOCK_THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;
 
@@ -17,11 +19,12 @@ INLINE bool is_elected() {
 INLINE bool leads_warp() { return threadIdx.x % 32 == 0; }
 INLINE bool leads_warpgroup() { return threadIdx.x % WARPGROUP_THREADS == 0; }
 
-template <typename Shared, typename Schedule, typename Load, typename Consume>
-INLINE void run_roles(Schedule schedule, Load load, Consume consume) {
+template <typename Shared, typename Schedule, typename Load, typename Stage, typename Consume>
+INLINE void run_roles(Schedule schedule, Load load, Stage stage, Consume consume) {
   static_assert(sizeof(Shared) == SHARED_BYTES);
   // Together within the multiprocessor's 512 registers per lane of a warpgroup.
   constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+  constexpr bool TRADES_REGISTERS = CONSUMERS > 1;
 
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
@@ -33,12 +36,17 @@ INLINE void run_roles(Schedule schedule, Load load, Consume consume) {
 
   const int warpgroup = uniform(threadIdx.x / WARPGROUP_THREADS);
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     const int warp = uniform(threadIdx.x / 32);
-    if (warp == 0 && is_elected()) load(shared);
-    if (warp == 1 && is_elected()) schedule(shared);
+    if (warp == 0) {
+      if (is_elected()) load(shared);
+    } else if (warp == 1) {
+      if (is_elected()) schedule(shared);
+    } else if (warp == 2 && STAGED_LOADS > 0) {
+      if (is_elected()) stage(shared);
+    }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(shared, warpgroup - 1);
   }
 }

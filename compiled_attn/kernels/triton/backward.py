@@ -16,7 +16,6 @@ from compiled_attn.kernels.triton.tile_map import is_hidden
 from compiled_attn.kernels.triton.tiles import (
     Head,
     Position,
-    head_at,
     key_head_of,
     key_visits,
     load_tile,
@@ -110,7 +109,7 @@ def triton_attention_key_gradient(
                 grad_o = load_tile(
                     saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim, not CLEAR
                 )
-                normaliser, delta = load_rows(saved.rows, head, i, 0)
+                normaliser, delta = load_rows(saved.rows, head, i, 0, not CLEAR)
                 products = tl.dot(k, q.T, input_precision=spec.precision)
                 grad_weights = tl.dot(v, grad_o.T, input_precision=spec.precision)
                 weights, grad_scores = backward_tile(
@@ -129,18 +128,28 @@ def triton_attention_tensor_gradient(
 ) -> None:
     """Sums the gradient of one of the variant's loads over the axes along which it is broadcast.
 
-    Along each axis, either programs own a tile each, or each program sums over all; the other count is 1.
+    Along each axis, either programs own a tile each, or each program sums over all; the other count is 1. With
+    `shares_batch`, they take the batch's members in turn.
     """
     sizes = scoring.sizes
     own = _unravel(tl.program_id(0), owned)
+    if spec.shares_batch:
+        batch = tl.cdiv(summed.batch - own.batch, owned.batch)
+        summed = Grid(summed.outer, batch, summed.head, summed.query_tile, summed.key_tile)
+
+    # Hidden tiles are skipped only at the two ends, since a branch in the loop would keep its loads from overlapping.
+    start = tl.zeros_like(own.batch)
+    end = start + summed.outer * summed.batch * summed.head * summed.query_tile * summed.key_tile
+    if tile_map.data is not None or spec.has_band:
+        while (start < end) & is_hidden(
+            tile_map, _tile_at(tl.minimum(start, end - 1), own, owned, summed, spec), sizes, spec
+        ):
+            start += 1
+        while (start < end) & is_hidden(tile_map, _tile_at(end - 1, own, owned, summed, spec), sizes, spec):
+            end -= 1
     total = tl.zeros([spec.queries, spec.keys], tl.float32)
-    for step in range(summed.outer * summed.batch * summed.head * summed.query_tile * summed.key_tile):
-        other = _unravel(step, summed)
-        head = Head(own.outer + other.outer, own.batch + other.batch, own.head + other.head)
-        first_query = (own.query_tile + other.query_tile) * spec.queries
-        first_key = (own.key_tile + other.key_tile) * spec.keys
-        if not is_hidden(tile_map, head, first_query, first_key, sizes, spec):
-            total += _load_gradient_tile(saved, head, first_query, first_key, scoring, spec)
+    for step in range(start, end):
+        total += _load_gradient_tile(saved, _tile_at(step, own, owned, summed, spec), scoring, spec)
 
     head = Head(own.outer, own.batch, own.head)
     i = own.query_tile * spec.queries + tl.arange(0, spec.queries)[:, None]
@@ -154,10 +163,17 @@ def triton_attention_tensor_gradient(
 
 
 @triton.jit
-def _load_gradient_tile(
-    saved: Saved, head: Head, first_query: tl.tensor, first_key: tl.tensor, scoring: Scoring, spec: tl.constexpr
-) -> tl.tensor:
+def _tile_at(step: tl.tensor, own: Grid, owned: Grid, summed: Grid, spec: tl.constexpr) -> Position:
+    """The corner of the tile that a program sums at `step`."""
+    other = _unravel(step, summed)
+    i, j = (own.query_tile + other.query_tile) * spec.queries, (own.key_tile + other.key_tile) * spec.keys
+    return Position(own.outer + other.outer, own.batch + other.batch * owned.batch, own.head + other.head, i, j)
+
+
+@triton.jit
+def _load_gradient_tile(saved: Saved, corner: Position, scoring: Scoring, spec: tl.constexpr) -> tl.tensor:
     sizes = scoring.sizes
+    head, first_query, first_key = Head(corner.outer, corner.batch, corner.head), corner.i, corner.j
     key_head = key_head_of(head, sizes)
     q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
     grad_o = load_tile(saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
@@ -165,7 +181,7 @@ def _load_gradient_tile(
     v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
     i, j = first_query + tl.arange(0, spec.queries), first_key + tl.arange(0, spec.keys)
     at = Position(head.outer, head.batch, head.head, i[:, None], j[None, :])
-    normaliser, delta = load_rows(saved.rows, head, i, 1)
+    normaliser, delta = load_rows(saved.rows, head, i, 1, True)
     products = tl.dot(q, k.T, input_precision=spec.precision)
     grad_weights = tl.dot(grad_o, v.T, input_precision=spec.precision)
     return backward_tile(products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, True, spec)[1]
@@ -173,5 +189,7 @@ def _load_gradient_tile(
 
 @triton.jit
 def _unravel(flat: tl.tensor, counts: Grid) -> Grid:
-    head = head_at(flat // counts.key_tile // counts.query_tile, counts.batch, counts.head)
-    return Grid(head.outer, head.batch, head.head, flat // counts.key_tile % counts.query_tile, flat % counts.key_tile)
+    """A count that is the constant 1 gives a constant 0, which lets the compiler take a load out of the loop."""
+    heads = flat // counts.key_tile // counts.query_tile
+    outer, batch = heads // counts.head // counts.batch % counts.outer, heads // counts.head % counts.batch
+    return Grid(outer, batch, heads % counts.head, flat // counts.key_tile % counts.query_tile, flat % counts.key_tile)

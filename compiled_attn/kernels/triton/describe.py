@@ -8,10 +8,20 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import NO_MATRIX, ROW_VECTORS, Matrix, matrix
-from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, ceil_div, padded_shape
-from compiled_attn.kernels.tile_map import tile_map_shape
+from compiled_attn.kernels.arguments import NO_MATRIX, ROW_VECTORS, Matrix, Sizes, Strided, matrix
+from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
+from compiled_attn.kernels.problem import (
+    ALIGNMENT,
+    BackwardProblem,
+    Layout,
+    Problem,
+    Scores,
+    ceil_div,
+    padded_shape,
+    round_up,
+)
+from compiled_attn.kernels.tile_map import BLOCK, MIN_BLOCKS, tile_map_shape
+from compiled_attn.kernels.tiles import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton.backward import (
     Grid,
     Saved,
@@ -19,16 +29,18 @@ from compiled_attn.kernels.triton.backward import (
     triton_attention_query_gradient,
     triton_attention_tensor_gradient,
 )
+from compiled_attn.kernels.triton.copy import triton_aligned_copy
 from compiled_attn.kernels.triton.forward import triton_attention_forward
 from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_prepare_rows
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
-from compiled_attn.kernels.triton.tile_map import triton_tile_lists, triton_tile_map
-from compiled_attn.kernels.tuning import TritonConfig, TritonTiles
+from compiled_attn.kernels.triton.tile_map import triton_boolean_tile_map, triton_tile_lists, triton_tile_map
 from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import AXES, GRAD, KEY, QUERY, SCORE, Expr
+from compiled_attn.variant.expression import AXES, BATCH, GRAD, KEY, QUERY, SCORE, Expr
 
 _PREPARED_ROWS = 32
+_KEYS_IN_WORDS = 1024
+_PROGRAMS_PER_MULTIPROCESSOR = 8
 
 
 def forward(problem: Problem, tiles: TritonTiles) -> Program:
@@ -50,8 +62,7 @@ def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     problem, scores = task.forward, task.forward.scores
     program = Program(scores.device)
     tiles = config.query_gradient
-    assert tiles.queries >= config.key_gradient.queries, "it reads the padding of the rows"
-    saved = add_saved(program, task, tiles.queries)
+    saved = add_saved(program, task, round_up(scores.shape[-2], tiles.queries))
     lists = add_tile_lists(program, scores, tiles.queries, tiles.keys)
     args: tuple[Any, ...] = saved, _add_forward_results(program, task), add_gradient(program, problem, "query"), lists
     blocks = _tile_count(problem.query, tiles.queries)
@@ -73,16 +84,31 @@ def tile_map(scores: Scores) -> Program:
     program = Program(scores.device)
     layout = _tile_map_layout(scores)
     program.allocate("tile_map", layout)
-    conditions = scores.variant.masking._asdict()
-    spec = Spec(keys=256, **{name: None if root is None else jit_expression(root) for name, root in conditions.items()})
-    args = (
-        matrix("tile_map", layout, aligned=False),
-        _tile_map_sizes(scores),
-        arguments.operands(scores),
-        Constant(spec),
-    )
-    program.launches.append(Launch(TritonKernel(triton_tile_map), math.prod(layout.shape[:-1]), args))
+    states, sizes = matrix("tile_map", layout, aligned=False), _tile_map_sizes(scores)
+    rows = math.prod(layout.shape[:-1])
+    if mask := _mask_in_words(scores):
+        args: tuple[Any, ...] = states, mask, sizes, Constant(Spec(keys=_KEYS_IN_WORDS))
+        launch = Launch(TritonKernel(triton_boolean_tile_map), rows * ceil_div(scores.shape[-1], _KEYS_IN_WORDS), args)
+    else:
+        roots = scores.variant.masking._asdict()
+        conditions = {name: None if root is None else jit_expression(root) for name, root in roots.items()}
+        args = states, sizes, arguments.operands(scores), Constant(Spec(keys=256, **conditions))
+        launch = Launch(TritonKernel(triton_tile_map), rows, args)
+    program.launches.append(launch)
     return program
+
+
+def _mask_in_words(scores: Scores) -> Matrix | None:
+    """The variant's one mask as int32, if it is an aligned boolean tensor that hides whatever it does not show."""
+    variant = scores.variant
+    assert variant.masking is not None
+    view = scores.view(variant.masking.clear)
+    if view is None or variant.shown_score is not variant.clear_score or variant.masking.filled is not None:
+        return None
+    if not view.suits_tma or view.shape[-1] % BLOCK or min(view.shape[-1], scores.shape[-2]) < MIN_BLOCKS * BLOCK:
+        return None
+    words = Layout(torch.int32, view.shape, tuple(stride // 4 for stride in view.strides))
+    return matrix(f"tensor{variant.masking.clear.value}", words)
 
 
 def add_tile_lists(program: Program, scores: Scores, own: int, step: int, by_key: bool = False) -> Matrix:
@@ -92,18 +118,38 @@ def add_tile_lists(program: Program, scores: Scores, own: int, step: int, by_key
     states = _tile_map_layout(scores)
     own_length, length = reversed(scores.shape[-2:]) if by_key else scores.shape[-2:]
     layout = Layout.packed(torch.int32, (*states.shape[:3], ceil_div(own_length, own), 2 + ceil_div(length, step)))
-    name = "query_lists" if by_key else "key_lists"
-    program.allocate(name, layout)
+    name = f"{'query' if by_key else 'key'}_lists_{own}x{step}"
     lists = matrix(name, layout, aligned=False)
+    if name in program.buffers:
+        return lists
+    program.allocate(name, layout)
     spec = Spec(own=own, step=step, by_key=by_key, chunk=32)
     args = matrix("tile_map", states, aligned=False), lists, _tile_map_sizes(scores), Constant(spec)
     program.launches.append(Launch(TritonKernel(triton_tile_lists), math.prod(layout.shape[:-1]), args))
     return lists
 
 
-def add_saved(program: Program, task: BackwardProblem, tile_queries: int) -> Saved:
-    *leading, queries, _ = task.forward.scores.shape
-    rows = Layout.packed(torch.float32, (*leading, ROW_VECTORS, ceil_div(queries, tile_queries) * tile_queries))
+def add_aligned_copy(program: Program, source: str, view: Layout, name: str) -> Layout:
+    """Copies what `view`, which has the scores' axes, sees of `source`. Rows of the copy start aligned."""
+    *leading, queries, keys = view.shape
+    alignment = ALIGNMENT // view.dtype.itemsize
+    layout = Layout.packed(view.dtype, (*leading, queries, round_up(keys, alignment)))
+    if name not in program.buffers:
+        program.allocate(name, layout)
+        *strides, key_stride = (Integer(stride, 64) for stride in view.strides)
+        strided = Strided(
+            Pointer(source, view.dtype), (*strides, Constant(1) if key_stride.value == 1 else key_stride), ()
+        )
+        sizes = Sizes._make([*view.shape, 0, 0, 1, 1])
+        spec = Spec(queries=8, keys=256, alignment=alignment)
+        blocks = _tile_count(view, spec.queries.value) * ceil_div(keys, spec.keys.value)
+        args = strided, matrix(name, layout), sizes, Constant(spec)
+        program.launches.append(Launch(TritonKernel(triton_aligned_copy), blocks, args))
+    return layout._replace(shape=view.shape)
+
+
+def add_saved(program: Program, task: BackwardProblem, padded_queries: int) -> Saved:
+    rows = Layout.packed(torch.float32, (*task.forward.scores.shape[:-2], ROW_VECTORS, padded_queries))
     program.allocate("rows", rows)
     return Saved(*_inputs(task.forward), matrix("grad_out", task.grad_out), matrix("rows", rows))
 
@@ -116,10 +162,11 @@ def add_gradient(program: Program, problem: Problem, name: str) -> Matrix:
 
 def add_row_preparation(program: Program, task: BackwardProblem, saved: Saved, query_sums: Pointer) -> None:
     problem = task.forward
-    spec = Spec(queries=_PREPARED_ROWS, head_dim=problem.head_dim, value_dim=problem.value_dim)
+    sum_columns = program.buffers[query_sums.tensor].shape[-1] if query_sums.tensor else 0
+    spec = Spec(queries=_PREPARED_ROWS, value_dim=problem.value_dim, sum_columns=sum_columns)
     results, sizes = _add_forward_results(program, task), arguments.sizes(problem.scores)
     args = saved.rows, results, saved.grad_out, query_sums, sizes, Constant(spec)
-    blocks = _tile_count(program.buffers["query_sums"], _PREPARED_ROWS)
+    blocks = math.prod(program.buffers["rows"].shape) // (ROW_VECTORS * _PREPARED_ROWS)
     program.launches.append(Launch(TritonKernel(triton_attention_prepare_rows), blocks, args))
 
 
@@ -128,7 +175,6 @@ def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, 
     scores = problem.scores
     node, layout = scores.variant.differentiable_load(slot), scores.tensors[slot]
     assert layout is not None
-    assert program.buffers["rows"].shape[-1] % tiles.queries == 0, "this kernel reads the padding of the rows"
     if QUERY in node.args and KEY in node.args:
         kept, dtype = node.args, layout.dtype
     else:  # a tensor this small would give too few programs, and sums per head are small too
@@ -136,8 +182,13 @@ def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, 
     *leading, queries, keys = shape = padded_shape(scores.shape)
     counts = (*leading, ceil_div(queries, tiles.queries), ceil_div(keys, tiles.keys))
     owned = Grid._make(count if axis in kept else 1 for axis, count in zip(AXES, counts, strict=True))
-    summed = Grid._make(1 if axis in kept else count for axis, count in zip(AXES, counts, strict=True))
-    sums = Layout.packed(dtype, [size if axis in kept else 1 for axis, size in zip(AXES, shape, strict=True)])
+    summed = Grid._make(Constant(1) if axis in kept else count for axis, count in zip(AXES, counts, strict=True))
+    sizes = Grid._make(size if axis in kept else 1 for axis, size in zip(AXES, shape, strict=True))
+    if BATCH not in kept:  # a small bias has too few tiles to fill the GPU, so programs share out the batch too
+        wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors, math.prod(owned))
+        owned, sizes = (grid._replace(batch=min(wanted, counts[1])) for grid in (owned, sizes))
+        dtype = dtype if owned.batch == 1 else torch.float32
+    sums = Layout.packed(dtype, sizes)
     program.allocate(f"sums{slot}", sums)
     states = (
         NO_MATRIX if scores.variant.masking is None else matrix("tile_map", _tile_map_layout(scores), aligned=False)
@@ -150,6 +201,7 @@ def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, 
         math.prod(owned),
         (saved, matrix(f"sums{slot}", sums, aligned=False), owned, summed, states),
         node,
+        shares_batch=BATCH not in kept,
         varies_by_query=QUERY in kept,
         varies_by_key=KEY in kept,
         has_band=bool(scores.variant.limits),
@@ -182,7 +234,7 @@ def _add_launch(
     nvidia_precision = "tf32x3" if problem.dtype == torch.float32 and not problem.allow_tf32 else "tf32"
     roots = {"mixed_score": variant.mixed_score, "clear_score": variant.clear_score}
     if differentiated is not None:
-        roots["mixed_gradient"] = gradient(variant.mixed_score, differentiated)
+        roots["mixed_gradient"] = gradient(variant.shown_score, differentiated)
         roots["clear_gradient"] = gradient(variant.clear_score, differentiated)
         switches["gradient_is_identity"] = roots["mixed_gradient"] is GRAD
     spec = Spec(
@@ -192,6 +244,7 @@ def _add_launch(
         value_dim=problem.value_dim,
         precision=nvidia_precision if is_nvidia else "ieee",
         folds_scale=problem.folds_scale,
+        only_hides=variant.shown_score is SCORE,
         has_tile_map=variant.masking is not None,
         **switches,
         **{name: jit_expression(root, is_nvidia and problem.dtype.itemsize == 2) for name, root in roots.items()},
@@ -212,5 +265,5 @@ def _tile_map_layout(scores: Scores) -> Layout:
     return Layout.packed(torch.uint8, tile_map_shape(scores.variant, scores.shape))
 
 
-def _tile_map_sizes(scores: Scores) -> arguments.Sizes:
+def _tile_map_sizes(scores: Scores) -> Sizes:
     return arguments.sizes(scores._replace(shape=(*_tile_map_layout(scores).shape[:3], *scores.shape[-2:])))

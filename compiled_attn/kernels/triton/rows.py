@@ -1,6 +1,6 @@
 """What every backward reads for each query: the `Normaliser`'s three numbers and delta, which is dO·O less grad_lse.
 
-They are stored as four vectors per head, padded to whole tiles so that loads need no mask.
+They are stored as four vectors per head, padded to whole tiles.
 """
 
 from typing import Any, NamedTuple
@@ -25,14 +25,15 @@ class ForwardResults(NamedTuple):
 def triton_attention_prepare_rows(
     rows: Matrix, results: ForwardResults, grad_out: Matrix, query_sums: tl.tensor, sizes: Sizes, spec: tl.constexpr
 ) -> None:
-    """Runs before the Hopper backward, and also clears the sums that it adds to."""
+    """Runs before the Hopper backward, and also clears any sums that it adds to."""
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # leaves the first heads in the L2 cache
     tiles = rows.row_stride // spec.queries
     head, first_query = head_at(program // tiles, sizes.batch, sizes.heads), program % tiles * spec.queries
     grad_o = load_tile(grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
     store_rows(rows, results, grad_o, head, first_query, sizes, spec)
-    count: tl.constexpr = spec.queries * spec.head_dim
-    tl.store(query_sums + program.to(tl.int64) * count + tl.arange(0, count), 0.0)
+    for piece in tl.static_range(spec.sum_columns // 16):
+        first = (program.to(tl.int64) * spec.sum_columns + piece * 16) * spec.queries
+        tl.store(query_sums + first + tl.arange(0, spec.queries * 16), 0.0)
 
 
 @triton.jit
@@ -61,9 +62,13 @@ def store_rows(
 
 
 @triton.jit
-def load_rows(rows: Matrix, head: Head, i: tl.tensor, KEY_AXIS: tl.constexpr) -> tuple[Normaliser, tl.tensor]:
+def load_rows(
+    rows: Matrix, head: Head, i: tl.tensor, KEY_AXIS: tl.constexpr, MAY_OVERHANG: tl.constexpr
+) -> tuple[Normaliser, tl.tensor]:
     first = row_address(rows, head, tl.full([], 0, tl.int32)) + i
-    row_max = tl.load(first).expand_dims(KEY_AXIS)
-    log2_sum = tl.load(first + rows.row_stride).expand_dims(KEY_AXIS)
-    log2_total = tl.load(first + 2 * rows.row_stride).expand_dims(KEY_AXIS)
-    return Normaliser(row_max, log2_sum, log2_total), tl.load(first + 3 * rows.row_stride).expand_dims(KEY_AXIS)
+    exists, padding = (i < rows.row_stride, 0.0) if MAY_OVERHANG else (None, None)
+    row_max = tl.load(first, exists, padding).expand_dims(KEY_AXIS)
+    log2_sum = tl.load(first + rows.row_stride, exists, padding).expand_dims(KEY_AXIS)
+    log2_total = tl.load(first + 2 * rows.row_stride, exists, padding).expand_dims(KEY_AXIS)
+    delta = tl.load(first + 3 * rows.row_stride, exists, padding).expand_dims(KEY_AXIS)
+    return Normaliser(row_max, log2_sum, log2_total), delta

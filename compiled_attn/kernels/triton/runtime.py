@@ -115,5 +115,9 @@ def _multiple(leaf: Any) -> int:
 
 def _value(leaf: Any, tensors: Tensors) -> Any:
     if isinstance(leaf, Pointer):
-        return None if leaf.tensor is None else tensors[leaf.tensor]
+        return None if leaf.tensor is None else _typed(tensors[leaf.tensor], leaf.dtype)
     return leaf.value if isinstance(leaf, Constant | Integer) else leaf
+
+
+def _typed(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+    return tensor if tensor.dtype == dtype else triton.reinterpret(tensor, dtype)

@@ -23,7 +23,7 @@ class Normaliser(NamedTuple):
 
 @triton.constexpr_function
 def folds_scale(mixed: bool, spec: Any) -> bool:
-    return spec.folds_scale and not (mixed and spec.has_tile_map)
+    return spec.folds_scale and (spec.only_hides or not mixed)
 
 
 @triton.jit
@@ -31,14 +31,11 @@ def apply_variant(
     products: tl.tensor, at: Position, scoring: Scoring, MIXED: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
     """The scores; where `folds_scale`, still without their scale."""
-    if folds_scale(MIXED, spec):
-        scores = products
-    elif MIXED:
-        scores = spec.mixed_score(products * scoring.scale, None, at, scoring.operands)
-    else:
-        scores = spec.clear_score(products * scoring.scale, None, at, scoring.operands)
+    scores = products if folds_scale(MIXED, spec) else products * scoring.scale
     if MIXED:
-        scores = tl.where(is_inside(at, scoring.sizes), scores, -INF)
+        scores = tl.where(is_inside(at, scoring.sizes), spec.mixed_score(scores, None, at, scoring.operands), -INF)
+    else:
+        scores = spec.clear_score(scores, None, at, scoring.operands)
     return tl.broadcast_to(scores, products.shape)
 
 

@@ -44,6 +44,25 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
 
 
 @triton.jit
+def triton_boolean_tile_map(states: Matrix, mask: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
+    """The same for one boolean tensor, read four keys at a time. A program classifies `spec.keys` of a row."""
+    chunks, row_blocks = tl.cdiv(sizes.keys, spec.keys), tl.cdiv(sizes.queries, BLOCK)
+    chunk, row = tl.program_id(0) % chunks, tl.program_id(0) // chunks % row_blocks
+    head = head_at(tl.program_id(0) // chunks // row_blocks, sizes.batch, sizes.heads)
+    i = tl.minimum(row * BLOCK + tl.arange(0, BLOCK), sizes.queries - 1)[:, None]
+    word = chunk * (spec.keys // 4) + tl.arange(0, spec.keys // 4)[None, :]
+    words = tl.load(row_address(mask, head, i) + word, word < sizes.keys // BLOCK * 4, 0)
+    votes = _union(tl.where(words == 0, 0, CLEAR) | tl.where(words == 0x01010101, 0, HIDDEN), 0)
+    state = _union(votes.reshape(spec.keys // BLOCK, 4), 1)
+
+    column = chunk * (spec.keys // BLOCK) + tl.arange(0, spec.keys // BLOCK)
+    least, most = (column - row - 1) * BLOCK + 1, (column - row + 1) * BLOCK - 1  # of j - i
+    state |= tl.where((least < sizes.band_low) | (most > sizes.band_high), HIDDEN, 0)
+    state = tl.where((most < sizes.band_low) | (least > sizes.band_high), HIDDEN, state)
+    tl.store(row_address(states, head, row) + column, state, column * BLOCK < sizes.keys)
+
+
+@triton.jit
 def triton_tile_lists(states: Matrix, lists: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
     """A program writes one list: the count of mixed tiles, the count of all, the mixed ones, the clear ones."""
     own_tiles = tl.cdiv(sizes.keys if spec.by_key else sizes.queries, spec.own)
@@ -66,20 +85,14 @@ def triton_tile_lists(states: Matrix, lists: Matrix, sizes: Sizes, spec: tl.cons
 
 
 @triton.jit
-def is_hidden(
-    states: Matrix, head: Head, first_query: tl.tensor, first_key: tl.tensor, sizes: Sizes, spec: tl.constexpr
-) -> tl.tensor:
-    """Whether the band or the tile map hides a whole tile."""
+def is_hidden(states: Matrix, corner: Position, sizes: Sizes, spec: tl.constexpr) -> tl.tensor:
+    """Whether the tile map, or without one the band, hides a whole tile."""
     if states.data is not None:
-        one = tl.zeros([1], tl.int32)
-        hidden = (
-            tl.max(_tile_states(states, head, first_query + one, first_key, sizes, spec.queries, spec.keys)) == HIDDEN
-        )
-    elif spec.has_band:
-        distance = first_key - first_query
-        hidden = (distance - spec.queries >= sizes.band_high) | (distance + spec.keys <= sizes.band_low)
+        head, first_query = Head(corner.outer, corner.batch, corner.head), corner.i + tl.zeros([1], tl.int32)
+        hidden = tl.max(_tile_states(states, head, first_query, corner.j, sizes, spec.queries, spec.keys)) == HIDDEN
     else:
-        hidden = False
+        distance = corner.j - corner.i
+        hidden = (distance - spec.queries >= sizes.band_high) | (distance + spec.keys <= sizes.band_low)
     return hidden
 
 

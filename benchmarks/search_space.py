@@ -1,0 +1,109 @@
+"""What tune.py tries for each row of the tuning tables, and on which calls."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonTiles
+
+
+class Case(NamedTuple):
+    variant: str
+    length: int
+    batch: int
+    heads: int = 16
+
+    def inputs(self, dim: int, value_dim: int, dtype: torch.dtype) -> list[Tensor]:
+        shapes = ((self.batch, self.length, self.heads, width) for width in (dim, dim, value_dim))
+        return [torch.randn(shape, dtype=dtype, device="cuda").transpose(1, 2) for shape in shapes]
+
+    def options(self, dtype: torch.dtype) -> dict[str, Any]:
+        features, i = self.variant.split("+"), torch.arange(self.length, device="cuda")
+        options: dict[str, Any] = {"is_causal": "causal" in features}
+        if "documents" in features:
+            document = i // (self.length // 4 + 9)
+            options["attn_mask"] = (document[:, None] == document) & (i[:, None] >= i)
+        if "padding" in features:
+            options["attn_mask"] = torch.rand(self.batch, 1, 1, self.length, device="cuda") > 0.1
+        if "bias" in features:
+            options["bias"] = torch.randn(self.heads, self.length, self.length, dtype=dtype, device="cuda")
+        if "softcap" in features:
+            options["softcap"] = 30.0
+        if "dropout" in features:
+            options["dropout_p"] = 0.1
+        return options
+
+
+# By workload, as kernels/tuning.py names them.
+CASES = {
+    "plain": (Case("plain", 4096, 2), Case("causal", 8192, 1)),
+    "narrow": (Case("causal", 1024, 16),),
+    "short": (Case("plain", 200, 128), Case("plain", 512, 32)),
+    "masked": (Case("documents", 4096, 4),),
+    "biased": (Case("bias", 1024, 12), Case("bias+padding", 384, 48)),
+    "heavy": (Case("causal+softcap", 4096, 2), Case("causal+dropout", 2048, 8)),
+}
+TRITON_CASES = {
+    "plain": (Case("plain", 1024, 6), Case("documents", 4096, 2)),
+    "heavy": (Case("causal+softcap", 4096, 2),),
+    "tensor_gradient": CASES["biased"],
+}
+
+
+def forward_candidates(dim: int, value_dim: int) -> list[HopperTiles]:
+    if dim <= 64:
+        shapes = (192, 128), (192, 96), (128, 128), (128, 192)
+        return [HopperTiles(*shape, holds_queries=holds) for shape in shapes for holds in (False, True)][:-1]
+    if dim <= 128:
+        keys = (96, 128, 176) if dim > 96 else (96, 128, 160)
+        held = [HopperTiles(128, count, True, holds_queries=True) for count in keys[:2]]
+        return (
+            [HopperTiles(128, count, True) for count in keys] + held + [HopperTiles(192, 64 if dim > 96 else 96, True)]
+        )
+    keys = (64, 96, 128) if value_dim <= 128 else (64, 96, 112) if dim <= 192 else (64, 80)
+    return [HopperTiles(128, count, True) for count in keys]
+
+
+def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]]:
+    if dim <= 64:
+        return [
+            (HopperPass("qkv", 128),),
+            (HopperPass("qkv", 64),),
+            (HopperPass("qkv", 64, 3),),
+            (HopperPass("kv", 128), HopperPass("q", 128)),
+            (HopperPass("kv", 64, 3), HopperPass("q", 64, 3)),
+            (HopperPass("kv", 48, 3, 192), HopperPass("q", 64, 3, 192)),
+        ]
+    if dim <= 128:
+        return [
+            (HopperPass("qkv", 64),),
+            (HopperPass("kv", 64, 3), HopperPass("q", 128)),
+            (HopperPass("kv", 64), HopperPass("q", 64, 3)),
+            (HopperPass("kv", 80), HopperPass("q", 96)),
+        ]
+    if value_dim <= 128:
+        return [
+            (HopperPass("kv", 32, 3), HopperPass("q", 64)),
+            (HopperPass("kv", 48, 3), HopperPass("q", 64, 3)),
+            (HopperPass("kv", 48), HopperPass("q", 96)),
+            (HopperPass("v", 96), HopperPass("k", 96), HopperPass("q", 96)),
+        ]
+    sizes = ((96, 80, 2), (64, 64, 2), (48, 48, 3)) if dim <= 192 else ((64, 48, 2), (64, 32, 2))
+    return [(HopperPass("v", wide, n), HopperPass("k", rows, n), HopperPass("q", rows, n)) for wide, rows, n in sizes]
+
+
+def triton_candidates(kernel: str, element_bytes: int, dim: int) -> list[TritonTiles]:
+    """Tiles of (owned, visited) rows, which halve as rows get longer."""
+    shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 4, 3), (128, 32, 8, 3), (64, 64, 4, 3), (64, 32, 4, 3)]
+    if kernel == "tensor_gradient":
+        shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (64, 128, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2)]
+    if element_bytes == 4:
+        shapes = [(128, 64, 8, 2), (128, 32, 8, 2), (64, 64, 4, 2), (64, 32, 4, 2), (64, 16, 4, 2), (32, 32, 4, 2)]
+    if dim * element_bytes > 256:
+        shapes = [(own, visited // 2, warps, 2) for own, visited, warps, _ in shapes if visited >= 32]
+    if kernel == "key_gradient":
+        shapes = [(visited, own, *rest) for own, visited, *rest in shapes]
+    return [TritonTiles(*shape) for shape in shapes]

@@ -1,0 +1,58 @@
+"""GPU timing that is fair to every contender."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+def milliseconds(calls: Mapping[Name, Callable[[], Any]], rounds: int = 5, turn_ms: float = 20) -> dict[Name, float]:
+    """Medians per call.
+
+    A GPU at its power limit runs slower the hotter the last kernel was. So contenders take turns in a rotating order,
+    and each turn starts with a stretch that is not timed.
+    """
+    repeats = {name: max(round(turn_ms / min(_elapsed(call, 1), _elapsed(call, 2))), 1) for name, call in calls.items()}
+    names, samples = list(calls), {name: [] for name in calls}
+    for start in range(rounds):
+        for name in names[start % len(names) :] + names[: start % len(names)]:
+            _elapsed(calls[name], repeats[name])
+            samples[name].append(_elapsed(calls[name], repeats[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+@functools.cache
+def capture_stream() -> torch.cuda.Stream:
+    """A backward runs on its forward's stream, so to capture one alone, run the forward on this."""
+    return torch.cuda.Stream()
+
+
+def captured(call: Callable[[], Any]) -> Callable[[], None]:
+    """`call` as a CUDA graph, which leaves out its host time."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(capture_stream()):
+        call()
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph.replay
+
+
+def _elapsed(call: Callable[[], Any], repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / repeats

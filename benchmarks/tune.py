@@ -1,0 +1,189 @@
+"""Regenerates compiled_attn/kernels/tuned.py on a Hopper GPU. Rows that are not selected keep their tiles.
+
+A candidate is timed only if it passes the tests' accuracy rule, on a ragged version of the calls that it is timed on.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import re
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import search_space
+import timing
+import torch
+from search_space import Case
+from tuned_source import print_tables
+
+import compiled_attn
+from compiled_attn.kernels import memo, tuned, tuning
+from compiled_attn.kernels.tiles import TritonConfig
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support import assert_flash_matches
+
+RAGGED_LENGTH = 464
+# A challenger must win by this much, or noise would rewrite the tables at every run.
+MARGIN = 1.01
+
+
+class Contest(NamedTuple):
+    """One row of a table. `part` is "forward" or "backward" for Hopper, and otherwise a field of `TritonConfig`."""
+
+    kernel: str
+    part: str
+    dtype: torch.dtype
+    dim: int
+    value_dim: int
+    workload: str
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.part} {8 * self.dtype.itemsize}-bit {self.dim}/{self.value_dim} {self.workload}"
+
+    @property
+    def row(self) -> tuple[int, int, str]:
+        return (self.dim if self.kernel == "hopper" else self.dtype.itemsize), self.value_dim, self.workload
+
+    @property
+    def cases(self) -> Sequence[Case]:
+        if self.kernel == "hopper":
+            return search_space.CASES[self.workload]
+        return search_space.TRITON_CASES.get(self.part) or search_space.TRITON_CASES[self.workload]
+
+    def candidates(self) -> list[Any]:
+        """The holder first. None stands for Triton, as a rival of the Hopper kernel."""
+        if self.kernel == "triton":
+            holder = getattr(tuned.TRITON[self.row], self.part)
+            found = [holder, *search_space.triton_candidates(self.part, self.dtype.itemsize, self.dim)]
+        elif self.part == "forward":
+            found = [tuned.HOPPER_FORWARD[self.row], *search_space.forward_candidates(*self.row[:2]), None]
+        else:
+            holders = tuned.HOPPER_BACKWARD[self.row], tuned.HOPPER_DETERMINISTIC[self.row]
+            found = [*holders, *search_space.backward_candidates(*self.row[:2]), None]
+        return list(dict.fromkeys(found))
+
+    def arguments(self, case: Case) -> tuple[list[torch.Tensor], dict[str, Any]]:
+        inputs, options = case.inputs(self.dim, self.value_dim, self.dtype), case.options(self.dtype)
+        if self.part == "tensor_gradient":
+            options["bias"].requires_grad_()
+        return [x.requires_grad_(self.part != "forward") for x in inputs], options
+
+    @contextlib.contextmanager
+    def using(self, candidate: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.kernel == "triton":
+                config = tuned.TRITON[self.row]._replace(**{self.part: candidate})
+                stack.enter_context(mock.patch.object(tuning, "triton_config", lambda _: config))
+            elif candidate is not None:
+                stack.enter_context(mock.patch.object(tuning, f"hopper_{self.part}", lambda _: candidate))
+            stack.enter_context(compiled_attn.use_kernel("triton" if candidate is None else self.kernel))
+            memo.forget()
+            yield
+
+    def record(self, times: dict[Any, float]) -> None:
+        if self.kernel == "triton":
+            tuned.TRITON[self.row] = tuned.TRITON[self.row]._replace(**{self.part: winner(times)})
+            return
+        ours = {candidate: time for candidate, time in times.items() if candidate is not None}
+        tables: dict[str, Any] = {self.part: (getattr(tuned, f"HOPPER_{self.part.upper()}"), ours)}
+        if self.part == "backward":
+            without_sums = {passes: time for passes, time in ours.items() if not passes[0].sums_queries}
+            tables["deterministic"] = tuned.HOPPER_DETERMINISTIC, without_sums
+        for direction, (table, entrants) in tables.items():
+            table[self.row] = winner(entrants)
+            tuned.TRITON_IS_FASTER.discard((direction, *self.row))
+            if None in times and times[None] * MARGIN < entrants[table[self.row]]:
+                tuned.TRITON_IS_FASTER.add((direction, *self.row))
+
+
+def winner(times: dict[Any, float]) -> Any:
+    holder, best = next(iter(times)), min(times, key=times.__getitem__)
+    return best if times[best] * MARGIN < times[holder] else holder
+
+
+def all_contests() -> Iterator[Contest]:
+    for (size, dim, workload), part in itertools.product(tuned.TRITON, TritonConfig._fields):
+        if part != "tensor_gradient" or workload == "heavy":
+            yield Contest("triton", part, torch.bfloat16 if size == 2 else torch.float32, dim, dim, workload)
+    for row, part in itertools.product(tuned.HOPPER_FORWARD, ("forward", "backward")):
+        yield Contest("hopper", part, torch.bfloat16, *row)
+
+
+def objection(contest: Contest, candidate: Any) -> str | None:
+    """Why a candidate is unfit, if it is. This also leaves its kernels in the disk caches."""
+    try:
+        with contest.using(candidate):
+            for case in contest.cases:
+                inputs, options = contest.arguments(case._replace(length=RAGGED_LENGTH, batch=3))
+                if "dropout_p" in options:  # which the oracle cannot draw
+                    out = compiled_attn.flash(*inputs, **options)
+                    grads = torch.autograd.grad(out, inputs, out) if out.requires_grad else ()
+                    assert all(x.isfinite().all() for x in (out, *grads))
+                else:
+                    assert_flash_matches(*inputs, **options)
+    except (AssertionError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def replay(contest: Contest, candidate: Any, inputs: list[torch.Tensor], options: dict[str, Any]) -> Callable[[], None]:
+    forward = functools.partial(compiled_attn.flash, *inputs, **options)
+    with contest.using(candidate):
+        if contest.part == "forward":
+            return timing.captured(forward)
+        with torch.cuda.stream(timing.capture_stream()):
+            out = forward()
+        leaves = [x for x in (*inputs, options.get("bias")) if x is not None and x.requires_grad]
+        return timing.captured(functools.partial(torch.autograd.grad, out, leaves, out.detach(), retain_graph=True))
+
+
+def race(contest: Contest, candidates: list[Any], turn_ms: float) -> dict[Any, float]:
+    """Each candidate's geometric mean over the cases, in milliseconds."""
+    by_case = []
+    for case in contest.cases:
+        arguments = contest.arguments(case)
+        replays = {candidate: replay(contest, candidate, *arguments) for candidate in candidates}
+        by_case.append(timing.milliseconds(replays, rounds=3, turn_ms=turn_ms))
+    print(contest)
+    for candidate in candidates:
+        print("   ", *(f"{times[candidate]:.3f}" for times in by_case), candidate or "Triton", flush=True)
+    return {candidate: statistics.geometric_mean(times[candidate] for times in by_case) for candidate in candidates}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", default="", help='a regular expression for rows like "hopper forward 16-bit 64/64 plain"'
+    )
+    parser.add_argument("--jobs", type=int, default=8, help="processes that compile and check candidates")
+    parser.add_argument("--turn-ms", type=float, default=20, help="how long a candidate runs at a time")
+    parser.add_argument("--out", type=Path, default=Path(tuned.__file__))
+    options = parser.parse_args()
+
+    contests = [contest for contest in all_contests() if re.search(options.only, str(contest))]
+    trials = [(contest, candidate) for contest in contests for candidate in contest.candidates()]
+    fit: dict[Contest, list[Any]] = {contest: [] for contest in contests}
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for (contest, candidate), reason in zip(trials, pool.map(objection, *zip(*trials, strict=True)), strict=True):
+            if reason is None:
+                fit[contest].append(candidate)
+            else:
+                print(f"rejected {contest} {candidate}: {reason}", flush=True)
+    for contest, candidates in fit.items():
+        contest.record(race(contest, candidates, options.turn_ms))
+        options.out.write_text(print_tables(torch.cuda.get_device_name()), encoding="utf-8")
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

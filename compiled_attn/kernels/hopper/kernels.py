@@ -1,0 +1,131 @@
+"""What each Hopper kernel is compiled for: its constants, and how it shares out its shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from compiled_attn.kernels import arguments
+from compiled_attn.kernels.arguments import ROW_VECTORS
+from compiled_attn.kernels.dropout import PHILOX_ROUNDS
+from compiled_attn.kernels.hopper import generate
+from compiled_attn.kernels.hopper.runtime import CudaKernel
+from compiled_attn.kernels.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
+from compiled_attn.kernels.problem import Problem, ceil_div, round_up
+from compiled_attn.kernels.tiles import HopperPass, HopperTiles
+from compiled_attn.variant.derivative import gradient
+from compiled_attn.variant.expression import GRAD, SCORE
+
+SLAB_COLUMNS = SLAB_ROW_BYTES // 2
+WARPGROUP_ROWS = 64
+_WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
+_BARRIER_BYTES = SWIZZLE_BYTES
+_WIDEST_PIECE = 96
+
+
+class _Rings(NamedTuple):
+    """A kernel's tiles of queries, keys and values."""
+
+    owns_keys: bool
+    own_rows: int
+    own_bytes: int
+    visit_rows: int
+    visit_bytes: int
+    visit_stages: int
+    other_bytes: int = 0
+
+
+def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
+    own_bytes = _tile_bytes(tiles.queries, problem.head_dim)
+    visit_bytes = _tile_bytes(tiles.keys, problem.head_dim) + _tile_bytes(tiles.keys, problem.value_dim)
+    rings = _Rings(False, tiles.queries, own_bytes, tiles.keys, visit_bytes, tiles.stages)
+    constants: dict[str, int] = {"LAZY_RESCALE": tiles.lazy_rescale, "HOLDS_QUERIES": tiles.holds_queries}
+    return _attention_kernel("forward", problem, rings, constants)
+
+
+def backward_kernel(problem: Problem, part: HopperPass) -> tuple[CudaKernel, Staging]:
+    def side_bytes(rows: int, is_keys: bool, has_paired: bool) -> int:
+        statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
+        return _tile_bytes(rows, problem.head_dim) + has_paired * _tile_bytes(rows, problem.value_dim) + statistics
+
+    differentiates_scores = part.gradients != "v"
+    sum_bytes = 2 * _tile_bytes(part.own_rows, part.visit_rows) + part.own_rows * piece_columns(problem) * 4
+    rings = _Rings(
+        part.owns_keys,
+        part.own_rows,
+        side_bytes(part.own_rows, part.owns_keys, differentiates_scores),
+        part.visit_rows,
+        side_bytes(part.visit_rows, not part.owns_keys, True),
+        part.stages,
+        sum_bytes if part.sums_queries else 0,
+    )
+    variant = problem.scores.variant
+    constants = {
+        "DIFFERENTIATES_SCORES": differentiates_scores,
+        "DIFFERENTIATES_VALUES": "v" in part.gradients,
+        "SUMS_QUERIES": part.sums_queries,
+        "PIECE_COLUMNS": piece_columns(problem),
+        "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
+        "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
+    }
+    return _attention_kernel("backward", problem, rings, constants)
+
+
+def query_gradient_kernel(problem: Problem, part: HopperPass) -> CudaKernel:
+    constants = {"TILE_QUERIES": part.visit_rows, "PIECE_COLUMNS": piece_columns(problem)}
+    generated = generate.header(problem.dtype, _head_dims(problem) | constants)
+    return CudaKernel("query_gradient.cu", "hopper_attention_query_gradient", generated, _WARPGROUP_THREADS, 0)
+
+
+def piece_columns(problem: Problem) -> int:
+    """The width of a piece of the queries' sums: the whole head if that fits in registers."""
+    return round_up(problem.head_dim, _MMA_DEPTH) if problem.head_dim <= _WIDEST_PIECE else SLAB_COLUMNS
+
+
+def _attention_kernel(
+    direction: str, problem: Problem, rings: _Rings, constants: dict[str, int]
+) -> tuple[CudaKernel, Staging]:
+    scores, variant = problem.scores, problem.scores.variant
+    queries, keys = (rings.visit_rows, rings.own_rows) if rings.owns_keys else (rings.own_rows, rings.visit_rows)
+    used = rings.own_bytes + rings.visit_stages * rings.visit_bytes + rings.other_bytes + _BARRIER_BYTES
+    staging = plan_staging(scores, queries, keys, rings.owns_keys, scores.device.shared_memory - used)
+    used += staging.stages * staging.stage_bytes
+    own_stages = 2 if used + rings.own_bytes <= scores.device.shared_memory else 1
+    used += (own_stages - 1) * rings.own_bytes
+    common = {
+        "OWNS_KEYS": rings.owns_keys,
+        "TILE_QUERIES": queries,
+        "TILE_KEYS": keys,
+        "OWN_STAGES": own_stages,
+        "VISIT_STAGES": rings.visit_stages,
+        "STAGED_LOADS": len(staging.loads),
+        "STAGED_STAGES": staging.stages,
+        "SHARED_BYTES": used,
+        "FOLDS_SCALE": problem.folds_scale,
+        "ONLY_HIDES": variant.shown_score is SCORE,
+        "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),
+        "HAS_TILE_MAP": variant.masking is not None,
+        "HAS_DROPOUT": problem.dropout_p > 0,
+        "PHILOX_ROUNDS": PHILOX_ROUNDS,
+    }
+    mixed, clear = variant.mixed_score, variant.clear_score
+    gradients = gradient(variant.shown_score, SCORE), gradient(clear, SCORE)
+    widths = rings.visit_rows, problem.head_dim, problem.value_dim, piece_columns(problem)
+    generated = generate.header(
+        problem.dtype,
+        _head_dims(problem) | common | constants,
+        generate.operands_struct(arguments.operands(scores)),
+        generate.staged_loads(staging),
+        generate.variant_function("variant_score(float score", mixed, clear, scores, staging),
+        generate.variant_function("variant_gradient(float score, float grad", *gradients, scores, staging),
+        *(generate.mma_functions(problem.dtype, width) for width in sorted({round_up(x, _MMA_DEPTH) for x in widths})),
+    )
+    threads = (1 + rings.own_rows // WARPGROUP_ROWS) * _WARPGROUP_THREADS
+    return CudaKernel(f"{direction}.cu", f"hopper_attention_{direction}", generated, threads, used), staging
+
+
+def _head_dims(problem: Problem) -> dict[str, int]:
+    return {"HEAD_DIM": problem.head_dim, "VALUE_DIM": problem.value_dim}
+
+
+def _tile_bytes(rows: int, columns: int) -> int:
+    return rows * ceil_div(columns, SLAB_COLUMNS) * SLAB_ROW_BYTES

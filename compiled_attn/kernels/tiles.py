@@ -1,0 +1,46 @@
+"""The configurations that kernels are compiled for."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class HopperTiles(NamedTuple):
+    """The forward's."""
+
+    queries: int  # 64 per warpgroup
+    keys: int
+    lazy_rescale: bool = False  # rescale the output only when a row's maximum has grown by 2^8
+    holds_queries: bool = False  # in registers
+    stages: int = 2
+
+
+class HopperPass(NamedTuple):
+    """One kernel of the backward. "qkv" does everything; the others each score anew, and use no atomics."""
+
+    gradients: Literal["qkv", "kv", "k", "v", "q"]
+    visit_rows: int
+    stages: int = 2
+    own_rows: int = 128
+
+    @property
+    def owns_keys(self) -> bool:
+        return self.gradients != "q"
+
+    @property
+    def sums_queries(self) -> bool:
+        return self.gradients == "qkv"
+
+
+class TritonTiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class TritonConfig(NamedTuple):
+    forward: TritonTiles
+    query_gradient: TritonTiles
+    key_gradient: TritonTiles
+    tensor_gradient: TritonTiles
