@@ -141,6 +141,13 @@ def test_forward_mode_raises(function, compiled):
         (torch.compile(function, backend="aot_eager") if compiled else function)(*torch.randn(3, 2, 8, 16))
 
 
+def test_a_lazily_negated_input_is_not_read_as_stored():
+    query, key, value = torch.randn(3, 2, 20, 8)
+    with Backend.named("triton-cpu-float32").forced():
+        negated = compiled_attn.flash(query, key, torch._neg_view(value))
+        torch.testing.assert_close(negated, -compiled_attn.flash(query, key, value))
+
+
 def test_an_exported_program_survives_saving():
     class Attention(torch.nn.Module):
         def forward(self, x):

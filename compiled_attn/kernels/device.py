@@ -17,6 +17,10 @@ class Device(NamedTuple):
     shared_memory: int = 0  # bytes that one block may use
     l2_cache: int = 0
 
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm")
+
 
 @functools.cache
 def describe_device(device: torch.device) -> Device:

@@ -39,7 +39,7 @@ class Requirement(NamedTuple):
 
 
 def runs_triton(device: Device) -> bool:
-    is_nvidia = device.arch.startswith("sm") and int(device.arch[2:]) >= 80
+    is_nvidia = device.is_nvidia and int(device.arch[2:]) >= 80
     is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     return (is_nvidia or device.arch.startswith("gfx") or is_interpreted) and is_installed("triton")
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.problem import RANK
 from compiled_attn.ops import checks, core
-from compiled_attn.ops.registration import define, library
+from compiled_attn.ops.registration import define, library, would_reach_kernel
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.options import Broadcast, Options, variant_for
 from compiled_attn.variant.variant import Variant
@@ -55,14 +55,15 @@ def _attend(
         if tensor is not None:
             tensors[name] = tensor
     numbers = dropout_p, is_causal, scale, softcap, window_left, window_right, chunk_size, align
-    work_out = _remembered_call if _are_concrete(tensors, numbers) else _work_out_call
-    call = work_out(tensors, *numbers)
+    is_concrete = _are_concrete(tensors, numbers)
+    call = (_remembered_call if is_concrete else _work_out_call)(tensors, *numbers)
+    forward = core.run_forward if is_concrete and would_reach_kernel(tensors.values()) else core.attention_forward
 
     def run(query: Tensor, key: Tensor, value: Tensor, *operands: Tensor | None) -> Sequence[Tensor]:
         seed = torch.randint(SEED_RANGE, (), device=query.device) if dropout_p else None
         tile_map = None if call.variant.masking is None else _tile_map(call, operands, query, key)
         options = call.ints, call.floats, call.scale, dropout_p, call.heads_inner, call.variant.text
-        return core.attention_forward(query, key, value, sinks, seed, tile_map, *core.in_slots(operands), *options)
+        return forward(query, key, value, sinks, seed, tile_map, *core.in_slots(operands), *options)
 
     operands = attn_mask, bias, None if alibi_slopes is None else alibi_slopes[..., None, None]
     if call.is_ready:

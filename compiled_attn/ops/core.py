@@ -62,7 +62,7 @@ def _fake_tile_map(*args: Any) -> Tensor:
     return torch.empty(tile_map_shape(Variant.parse(variant), shape), dtype=torch.uint8, device=device)
 
 
-def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def run_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The log-sum-exp is `row_max + log_sum`, kept apart because float32 would lose the second beside a fill.
 
     `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the whole gradient.
@@ -143,5 +143,5 @@ def _refuse_double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
 
 
 implement(tile_map, _tile_map, _fake_tile_map)
-implement(attention_forward, _forward, _fake_forward, _differentiate, _save)
+implement(attention_forward, run_forward, _fake_forward, _differentiate, _save)
 implement(attention_backward, _backward, _fake_backward, _refuse_double_backward)

@@ -6,15 +6,23 @@ from autograd's turn straight to the kernel.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 library = torch.library.Library("compiled_attn", "FRAGMENT")
 
-_is_ordinary: dict[int, bool] = {}  # by a key set's bits
+# Any other dispatch key belongs to a mode, a subclass, a transform or a device that must get its turn.
+_ORDINARY_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
+_UNUSUAL = ~functools.reduce(
+    operator.or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _ORDINARY_KEYS.split())
+)
 
 
 def define(name: str, schema: str) -> Any:
@@ -33,15 +41,14 @@ def implement(
 
     `ctx.needs_input_grad` has one more entry, at the end, than the op has arguments.
     """
-    # Dynamo would trace what is registered here, when a frame that it skips calls the op.
-    library.impl(op, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
+    library.impl(op, _hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=library)
     if backward is None:
         library.impl(op, torch.library.fallthrough_kernel, "Autograd")
         return
 
     def below_autograd(keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
-        if _reaches_kernel_next(keys):
+        if not keys.raw_repr() & _UNUSUAL:
             return kernel(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
@@ -60,13 +67,18 @@ def implement(
             return function.apply(*args, keys)
         return below_autograd(keys, args)
 
-    library.impl(op, torch.compiler.disable(autograd), "Autograd", with_keyset=True)
+    library.impl(op, _hidden_from_dynamo(autograd), "Autograd", with_keyset=True)
 
 
-def _reaches_kernel_next(keys: DispatchKeySet) -> bool:
-    """False where a mode, a subclass or a transform waits below autograd."""
-    bits = keys.raw_repr()
-    if bits not in _is_ordinary:
-        below = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
-        _is_ordinary[bits] = below in (DispatchKey.CPU, DispatchKey.CUDA)
-    return _is_ordinary[bits]
+def would_reach_kernel(tensors: Collection[torch.Tensor]) -> bool:
+    """Whether the dispatcher would do nothing but call an op's kernel, which the caller may then do itself."""
+    bits = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        bits |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not bits & _UNUSUAL and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+
+
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would trace it when a frame that it skips calls the op. `torch.compiler.disable` costs 5 µs a call."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function

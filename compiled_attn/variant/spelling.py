@@ -115,7 +115,7 @@ class TritonPrinter(Printer):
         # Tiles overhang the last query and key. A mask, unlike a clamp, leaves the load vectorised.
         inside = self.guard(node, indices, tensor, (QUERY, KEY))
         value = f"tl.load({self.address(node, indices, tensor)}{f', {inside}, 0' if inside else ''})"
-        return f"{value} != 0" if node.kind is Kind.BOOL else f"{value}.to({self._type(node)})"
+        return f"is_true({value})" if node.kind is Kind.BOOL else f"{value}.to({self._type(node)})"
 
     def widen(self, name: str) -> str:
         return f"{name}.to(tl.int64)"

@@ -17,6 +17,7 @@ from compiled_attn.kernels.launch import HostCall, Launch, Pointer, Program, Ten
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, ceil_div, round_up
 from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonTiles
 from compiled_attn.kernels.triton.describe import (
+    NO_COUNTER,
     add_gradient,
     add_row_preparation,
     add_saved,
@@ -137,11 +138,13 @@ def _add_schedule(
     heads, tiles = math.prod(scores.shape[:-2]) // members, ceil_div(scores.shape[-1 if by_key else -2], own)
     blocks = min(heads * tiles, scores.device.multiprocessors)
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
-    counter, final_heads = Pointer(None, torch.int32), 1
+    counter, final_heads = NO_COUNTER, 1
     if (scores.variant.limits or scores.variant.masking) and heads * tiles > blocks:
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
-        program.launches.append(Launch(HostCall(driver.clear), 1, (counter,)))
+        if not scores.variant.masking:
+            program.launches.append(Launch(HostCall(driver.clear), 1, (counter,)))
         final_heads = min(max(round(_FINAL_ITEMS_PER_BLOCK * blocks / tiles), 1), heads)
     biases = [node for node, load in staging.loads.items() if load.when_clear and load.rows > 1]
     batches_first = any(BATCH not in node.args for node in biases)
-    return blocks, (add_tile_lists(program, scores, own, step, by_key), counter, final_heads, members, batches_first)
+    lists = add_tile_lists(program, scores, own, step, by_key, counter)
+    return blocks, (lists, counter, final_heads, members, batches_first)

@@ -38,6 +38,8 @@ from compiled_attn.kernels.triton.tile_map import triton_boolean_tile_map, trito
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import AXES, BATCH, GRAD, KEY, QUERY, SCORE, Expr
 
+NO_COUNTER = Pointer(None, torch.int32)
+
 _PREPARED_ROWS = 32
 _KEYS_IN_WORDS = 1024
 _PROGRAMS_PER_MULTIPROCESSOR = 8
@@ -91,8 +93,16 @@ def tile_map(scores: Scores) -> Program:
         launch = Launch(TritonKernel(triton_boolean_tile_map), rows * ceil_div(scores.shape[-1], _KEYS_IN_WORDS), args)
     else:
         roots = scores.variant.masking._asdict()
-        conditions = {name: None if root is None else jit_expression(root) for name, root in roots.items()}
-        args = states, sizes, arguments.operands(scores), Constant(Spec(keys=256, **conditions))
+        conditions = {
+            name: None if root is None else jit_expression(root, scores.device.is_nvidia)
+            for name, root in roots.items()
+        }
+        args = (
+            states,
+            sizes,
+            arguments.operands(scores),
+            Constant(Spec(keys=256, has_band=bool(scores.variant.limits), **conditions)),
+        )
         launch = Launch(TritonKernel(triton_tile_map), rows, args)
     program.launches.append(launch)
     return program
@@ -111,20 +121,23 @@ def _mask_in_words(scores: Scores) -> Matrix | None:
     return matrix(f"tensor{variant.masking.clear.value}", words)
 
 
-def add_tile_lists(program: Program, scores: Scores, own: int, step: int, by_key: bool = False) -> Matrix:
-    """For each tile of `own` queries, lists the tiles of `step` keys to visit; with `by_key`, the other way round."""
+def add_tile_lists(
+    program: Program, scores: Scores, own: int, step: int, by_key: bool = False, counter: Pointer = NO_COUNTER
+) -> Matrix:
+    """For each tile of `own` queries, lists the tiles of `step` keys to visit; with `by_key`, the other way round.
+
+    The same launch zeroes `counter`, which saves one.
+    """
     if scores.variant.masking is None:
         return NO_MATRIX
     states = _tile_map_layout(scores)
     own_length, length = reversed(scores.shape[-2:]) if by_key else scores.shape[-2:]
     layout = Layout.packed(torch.int32, (*states.shape[:3], ceil_div(own_length, own), 2 + ceil_div(length, step)))
-    name = f"{'query' if by_key else 'key'}_lists_{own}x{step}"
-    lists = matrix(name, layout, aligned=False)
-    if name in program.buffers:
-        return lists
+    name = f"lists{len(program.launches)}"
     program.allocate(name, layout)
+    lists = matrix(name, layout, aligned=False)
     spec = Spec(own=own, step=step, by_key=by_key, chunk=32)
-    args = matrix("tile_map", states, aligned=False), lists, _tile_map_sizes(scores), Constant(spec)
+    args = matrix("tile_map", states, aligned=False), lists, counter, _tile_map_sizes(scores), Constant(spec)
     program.launches.append(Launch(TritonKernel(triton_tile_lists), math.prod(layout.shape[:-1]), args))
     return lists
 
@@ -204,7 +217,6 @@ def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, 
         shares_batch=BATCH not in kept,
         varies_by_query=QUERY in kept,
         varies_by_key=KEY in kept,
-        has_band=bool(scores.variant.limits),
     )
 
 
@@ -230,7 +242,7 @@ def _add_launch(
 ) -> None:
     """Appends the last two arguments of every attention kernel: its `Scoring` and its `Spec`."""
     variant = problem.scores.variant
-    is_nvidia = problem.scores.device.arch.startswith("sm")
+    is_nvidia = problem.scores.device.is_nvidia
     nvidia_precision = "tf32x3" if problem.dtype == torch.float32 and not problem.allow_tf32 else "tf32"
     roots = {"mixed_score": variant.mixed_score, "clear_score": variant.clear_score}
     if differentiated is not None:
@@ -245,9 +257,10 @@ def _add_launch(
         precision=nvidia_precision if is_nvidia else "ieee",
         folds_scale=problem.folds_scale,
         only_hides=variant.shown_score is SCORE,
+        has_band=bool(variant.limits),
         has_tile_map=variant.masking is not None,
         **switches,
-        **{name: jit_expression(root, is_nvidia and problem.dtype.itemsize == 2) for name, root in roots.items()},
+        **{name: jit_expression(root, is_nvidia, problem.dtype.itemsize == 2) for name, root in roots.items()},
     )
     kernel = TritonKernel(function, tiles.warps, tiles.stages)
     program.launches.append(Launch(kernel, blocks, (*args, arguments.scoring(problem), Constant(spec))))

@@ -42,3 +42,14 @@ def precise_tanh(x: tl.tensor) -> tl.tensor:
 def fast_tanh(x: tl.tensor) -> tl.tensor:
     """NVIDIA's instruction, good to 11 bits. The Hopper kernel uses the same one."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def is_nonzero(byte: tl.tensor) -> tl.tensor:
+    return byte != 0
+
+
+@triton.jit
+def is_true_one_by_one(byte: tl.tensor) -> tl.tensor:
+    """Left to itself, LLVM gathers neighbouring truth values into bit fields, at five instructions each."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [byte.to(tl.int32)], tl.int32, True, 1) != 0

@@ -84,7 +84,7 @@ def _compile(
     signature = dict(zip(kernel.function.arg_names, types, strict=True))
     attributes = {path: [["tt.divisibility", multiple]] for path, multiple in multiples}
     source = ASTSource(kernel.function, signature, dict(constants), attributes)
-    if device.arch.startswith("sm"):
+    if device.is_nvidia:
         target = GPUTarget("cuda", int(device.arch[2:]), 32)
     else:
         target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)

@@ -33,7 +33,9 @@ def apply_variant(
     """The scores; where `folds_scale`, still without their scale."""
     scores = products if folds_scale(MIXED, spec) else products * scoring.scale
     if MIXED:
-        scores = tl.where(is_inside(at, scoring.sizes), spec.mixed_score(scores, None, at, scoring.operands), -INF)
+        scores = tl.where(
+            is_inside(at, scoring.sizes, spec.has_band), spec.mixed_score(scores, None, at, scoring.operands), -INF
+        )
     else:
         scores = spec.clear_score(scores, None, at, scoring.operands)
     return tl.broadcast_to(scores, products.shape)
@@ -68,5 +70,5 @@ def backward_tile(
         grad = spec.clear_gradient(products * scoring.scale, grad, at, scoring.operands)
     elif not spec.gradient_is_identity:
         grad = spec.mixed_gradient(products * scoring.scale, grad, at, scoring.operands)
-        grad = tl.where(is_inside(at, scoring.sizes), grad, 0.0)
+        grad = tl.where(is_inside(at, scoring.sizes, spec.has_band), grad, 0.0)
     return kept, tl.broadcast_to(grad, products.shape)

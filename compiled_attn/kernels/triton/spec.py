@@ -36,15 +36,18 @@ class Spec(types.SimpleNamespace):
 
 
 @functools.lru_cache(maxsize=4096)
-def jit_expression(root: Expr, fast_tanh: bool = False) -> Any:
+def jit_expression(root: Expr, is_nvidia: bool, is_16_bit: bool = False) -> Any:
     """`root` as a Triton function of `(score, grad, at, operands)`."""
     body = "".join(f"    {line}\n" for line in TritonPrinter().body(root))
-    name = f"variant_{_digest(f'{body}{fast_tanh}')}"
+    name = f"variant_{_digest(f'{body}{is_nvidia}{is_16_bit}')}"
     source = f"def {name}(score, grad, at, operands):\n{body}"
     # Triton reads a function's source through `inspect`, which looks here before it looks for a file.
     filename = f"<compiled_attn {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = vars(functions) | {"tanh": functions.fast_tanh if fast_tanh else functions.precise_tanh}
+    scope = vars(functions) | {
+        "tanh": functions.fast_tanh if is_nvidia and is_16_bit else functions.precise_tanh,
+        "is_true": functions.is_true_one_by_one if is_nvidia else functions.is_nonzero,
+    }
     exec(compile(source, filename, "exec"), scope)
     return triton.jit(scope[name])
 

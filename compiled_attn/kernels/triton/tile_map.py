@@ -23,13 +23,13 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
         searched = tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
         while (searched * spec.keys < sizes.keys) & (tl.min(keeps_a_key.to(tl.int32)) == 0):
             at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + searched * spec.keys)
-            kept = is_inside(at, sizes) & spec.kept(None, None, at, operands)
+            kept = is_inside(at, sizes, spec.has_band) & spec.kept(None, None, at, operands)
             keeps_a_key |= tl.max(kept.to(tl.int32), 1, keep_dims=True) > 0
             searched += 1
 
     for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
         at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + chunk * spec.keys)
-        inside = is_inside(at, sizes)
+        inside = is_inside(at, sizes, spec.has_band)
         clear = (inside & spec.clear(None, None, at, operands)) | (at.i >= sizes.queries) | (at.j >= sizes.keys)
         column = tl.arange(0, spec.keys // BLOCK) + chunk * (spec.keys // BLOCK)
         state = tl.full(column.shape, CLEAR, tl.int32)
@@ -38,7 +38,7 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
             if spec.filled is not None:
                 hidden |= keeps_a_key & spec.filled(None, None, at, operands)
             votes = tl.where(hidden, 0, CLEAR) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
-            state = _union(_union(votes.reshape(BLOCK, spec.keys // BLOCK, BLOCK), 2), 0)
+            state = _union(_union(votes, 0).reshape(spec.keys // BLOCK, BLOCK), 1)  # rows first: a thread has them all
             state = tl.where(state & CLEAR == 0, HIDDEN, state)
         tl.store(row_address(states, head, row) + column, state, (column * BLOCK < sizes.keys) | (column < MIN_BLOCKS))
 
@@ -63,8 +63,10 @@ def triton_boolean_tile_map(states: Matrix, mask: Matrix, sizes: Sizes, spec: tl
 
 
 @triton.jit
-def triton_tile_lists(states: Matrix, lists: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
+def triton_tile_lists(states: Matrix, lists: Matrix, counter: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> None:
     """A program writes one list: the count of mixed tiles, the count of all, the mixed ones, the clear ones."""
+    if counter is not None:
+        tl.store(counter, 0, tl.program_id(0) == 0)
     own_tiles = tl.cdiv(sizes.keys if spec.by_key else sizes.queries, spec.own)
     length = sizes.queries if spec.by_key else sizes.keys
     head, own = head_at(tl.program_id(0) // own_tiles, sizes.batch, sizes.heads), tl.program_id(0) % own_tiles

@@ -102,11 +102,30 @@ def padded_width(width: int) -> int:
 
 
 @triton.jit
-def is_inside(at: Position, sizes: Sizes) -> tl.tensor:
+def is_inside(at: Position, sizes: Sizes, HAS_BAND: tl.constexpr) -> tl.tensor:
     """Inside the band and both sequences."""
-    first = at.i + sizes.band_low
-    count = tl.where(at.i < sizes.queries, tl.maximum(tl.minimum(at.i + sizes.band_high + 1, sizes.keys) - first, 0), 0)
-    return (at.j - first).to(tl.uint32) < count.to(tl.uint32)  # one comparison per score, where four would be plain
+    if at.i.shape[1] == 1:
+        return _in_row(at.i, at.j, sizes.queries, sizes.keys, sizes.band_low, sizes.band_high, HAS_BAND)
+    else:
+        return _in_row(at.j, at.i, sizes.keys, sizes.queries, -sizes.band_high, -sizes.band_low, HAS_BAND)
+
+
+@triton.jit
+def _in_row(
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    HAS_BAND: tl.constexpr,
+) -> tl.tensor:
+    """One comparison per score, where four would be plain. A thread has few rows, so work per row is cheap."""
+    if HAS_BAND:
+        count = tl.where(row < rows, tl.maximum(tl.minimum(row + high + 1, columns) - (row + low), 0), 0)
+        return (column - (row + low)).to(tl.uint32) < count.to(tl.uint32)
+    else:
+        return column < tl.where(row < rows, columns, 0)
 
 
 @triton.jit
