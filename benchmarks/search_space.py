@@ -55,16 +55,12 @@ TRITON_CASES = {
 
 def forward_candidates(dim: int, value_dim: int) -> list[HopperTiles]:
     if dim <= 64:
-        shapes = (192, 128), (192, 96), (128, 128), (128, 192)
-        return [HopperTiles(*shape, holds_queries=holds) for shape in shapes for holds in (False, True)][:-1]
+        return [HopperTiles(192, 128), HopperTiles(192, 96), HopperTiles(192, 64), HopperTiles(128, 128, True)]
     if dim <= 128:
-        keys = (96, 128, 176) if dim > 96 else (96, 128, 160)
-        held = [HopperTiles(128, count, True, holds_queries=True) for count in keys[:2]]
-        return (
-            [HopperTiles(128, count, True) for count in keys] + held + [HopperTiles(192, 64 if dim > 96 else 96, True)]
-        )
+        high = HopperTiles(192, 64 if dim > 96 else 96)
+        return [HopperTiles(128, 128), HopperTiles(128, 128, True), HopperTiles(128, 96), high]
     keys = (64, 96, 128) if value_dim <= 128 else (64, 96, 112) if dim <= 192 else (64, 80)
-    return [HopperTiles(128, count, True) for count in keys]
+    return [HopperTiles(128, count) for count in keys]
 
 
 def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]]:
@@ -72,7 +68,6 @@ def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]
         return [
             (HopperPass("qkv", 128),),
             (HopperPass("qkv", 64),),
-            (HopperPass("qkv", 64, 3),),
             (HopperPass("kv", 128), HopperPass("q", 128)),
             (HopperPass("kv", 64, 3), HopperPass("q", 64, 3)),
             (HopperPass("kv", 48, 3, 192), HopperPass("q", 64, 3, 192)),
@@ -82,22 +77,20 @@ def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]
             (HopperPass("qkv", 64),),
             (HopperPass("kv", 64, 3), HopperPass("q", 128)),
             (HopperPass("kv", 64), HopperPass("q", 64, 3)),
-            (HopperPass("kv", 80), HopperPass("q", 96)),
         ]
     if value_dim <= 128:
         return [
             (HopperPass("kv", 32, 3), HopperPass("q", 64)),
             (HopperPass("kv", 48, 3), HopperPass("q", 64, 3)),
-            (HopperPass("kv", 48), HopperPass("q", 96)),
             (HopperPass("v", 96), HopperPass("k", 96), HopperPass("q", 96)),
         ]
-    sizes = ((96, 80, 2), (64, 64, 2), (48, 48, 3)) if dim <= 192 else ((64, 48, 2), (64, 32, 2))
+    sizes = ((96, 80, 2), (64, 64, 2)) if dim <= 192 else ((64, 48, 2), (64, 32, 2))
     return [(HopperPass("v", wide, n), HopperPass("k", rows, n), HopperPass("q", rows, n)) for wide, rows, n in sizes]
 
 
 def triton_candidates(kernel: str, element_bytes: int, dim: int) -> list[TritonTiles]:
     """Tiles of (owned, visited) rows, which halve as rows get longer."""
-    shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 4, 3), (128, 32, 8, 3), (64, 64, 4, 3), (64, 32, 4, 3)]
+    shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3)]
     if kernel == "tensor_gradient":
         shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (64, 128, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2)]
     if element_bytes == 4:

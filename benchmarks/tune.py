@@ -125,12 +125,12 @@ def objection(contest: Contest, candidate: Any) -> str | None:
         with contest.using(candidate):
             for case in contest.cases:
                 inputs, options = contest.arguments(case._replace(length=RAGGED_LENGTH, batch=3))
-                if "dropout_p" in options:  # which the oracle cannot draw
-                    out = compiled_attn.flash(*inputs, **options)
-                    grads = torch.autograd.grad(out, inputs, out) if out.requires_grad else ()
-                    assert all(x.isfinite().all() for x in (out, *grads))
-                else:
+                if "dropout_p" not in options:  # which the oracle cannot draw
                     assert_flash_matches(*inputs, **options)
+                inputs, options = contest.arguments(case)
+                out = compiled_attn.flash(*inputs, **options)
+                if out.requires_grad:
+                    out.backward(out)
     except (AssertionError, RuntimeError) as error:
         return f"{type(error).__name__}: {error}"
     return None

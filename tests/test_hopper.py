@@ -73,6 +73,18 @@ def test_staged_loads_beside_wider_tiles(hopper, either_mode, dim, name):
     assert_flash_matches(*hopper.qkv(L, S, LEAD, KEY_LEAD, dim), **OPERANDS[name](hopper))
 
 
+@pytest.mark.parametrize("name", ["hopper-cuda-float16", "hopper-cuda-bfloat16"])
+@pytest.mark.parametrize(
+    "levels",
+    [(0, 5, 9, 12, 20), (0, 0, 100, 0, 300), (300, 0, -300, 0, 0), (NEG_INF, NEG_INF, -200, -190, -300)],
+    ids=str,
+)
+def test_weights_are_taken_again_when_the_maximum_is_far_out_of_date(name, levels):
+    with Backend.named(name).forced() as backend:
+        bias = backend.put(torch.tensor(levels).float().repeat_interleave(128), dtype=torch.float32)
+        assert_flash_matches(*backend.qkv(L, len(bias)), bias=bias)
+
+
 @pytest.mark.parametrize(("heads", "length"), [(2, 300), (12, 2100), (48, 1100)])
 def test_blocks_share_out_the_query_heads_of_one_key_head(hopper, heads, length):
     assert_flash_matches(*hopper.qkv(length, lead=(1, heads), key_lead=(1, 1)), is_causal=True)

@@ -10,7 +10,6 @@ class HopperTiles(NamedTuple):
 
     queries: int  # 64 per warpgroup
     keys: int
-    lazy_rescale: bool = False  # rescale the output only when a row's maximum has grown by 2^8
     holds_queries: bool = False  # in registers
     stages: int = 2
 

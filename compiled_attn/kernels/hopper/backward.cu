@@ -249,7 +249,6 @@ class Consumer {
     if constexpr (DIFFERENTIATES_SCORES) finish<0>(grads);
     backward.differentiate(scores, grads);
     tile.release(DIFFERENTIATES_SCORES ? grads : scores);
-    tile.for_each_outside([&](int r, int c) { scores(r, c) = grads(r, c) = 0.f; });
     if constexpr (DIFFERENTIATES_VALUES) weights.assign(scores);
     if constexpr (DIFFERENTIATES_SCORES) grad_scores.assign(grads);
   }

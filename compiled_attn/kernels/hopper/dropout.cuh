@@ -2,38 +2,49 @@
 #pragma once
 #include "tiles.cuh"
 
-INLINE uint4 philox(u64 seed, uint4 counter) {
-  u32 key_low = seed, key_high = seed >> 32;
-  UNROLL for (int round = 0; round < PHILOX_ROUNDS; ++round) {
-    const u64 first = u64(counter.x) * 0xD2511F53u, second = u64(counter.z) * 0xCD9E8D57u;
-    counter.x = u32(second >> 32) ^ counter.y ^ key_low;
-    counter.y = second;
-    counter.z = u32(first >> 32) ^ counter.w ^ key_high;
-    counter.w = first;
-    key_low += 0x9E3779B9u;
-    key_high += 0xBB67AE85u;
+// Philox for one head of one call.
+class Philox {
+ public:
+  INLINE Philox(Position at, const Scoring& scoring) {
+    if constexpr (!HAS_DROPOUT) return;
+    const u64 seed = __ldg(scoring.dropout.seed);
+    head_ = scoring.sizes.flat_index({at.outer, at.batch, at.head});
+    UNROLL for (int round = 0; round < PHILOX_ROUNDS; ++round) {
+      // `uniform` also keeps ptxas from working each key out again at every use.
+      keys_[round] = {uniform(u32(seed) + round * 0x9E3779B9u), uniform(u32(seed >> 32) + round * 0xBB67AE85u)};
+    }
   }
-  return counter;
-}
+
+  INLINE uint4 operator()(u32 key, u32 query) const {
+    uint4 counter = {key, query, head_, 0};
+    UNROLL for (const uint2 keys : keys_) {
+      const u64 first = u64(counter.x) * 0xD2511F53u, second = u64(counter.z) * 0xCD9E8D57u;
+      counter = {u32(second >> 32) ^ counter.y ^ keys.x, u32(second), u32(first >> 32) ^ counter.w ^ keys.y, u32(first)};
+    }
+    return counter;
+  }
+
+ private:
+  u32 head_;
+  uint2 keys_[PHILOX_ROUNDS];
+};
 
 // Which of a thread's eight weights in 16 columns are kept. One Philox call covers them.
 class Draws {
  public:
   static constexpr int COLUMNS = 4;
 
-  INLINE Draws(Position corner, int column_offset, const Scoring& scoring)
+  INLINE Draws(const Philox& philox, Position corner, int column_offset, const Scoring& scoring)
       : threshold_(scoring.dropout.keep_threshold << 16) {
     if constexpr (!HAS_DROPOUT) return;
-    const u64 seed = __ldg(scoring.dropout.seed);
-    const u32 head = scoring.sizes.flat_index({corner.outer, corner.batch, corner.head});
     if constexpr (OWNS_KEYS) {
       // Two threads whose keys are neighbours need the same two calls, so each makes one and they trade.
       const bool is_odd = threadIdx.x / 4 % 2;  // this thread's keys, and the queries that it draws for
-      const uint4 bits = philox(seed, make_uint4(corner.j & ~1, corner.i + column_offset + is_odd, head, 0));
+      const uint4 bits = philox(corner.j & ~1, corner.i + column_offset + is_odd);
       trade(bits.x, bits.y, is_odd, words_[0], words_[1]);
       trade(bits.z, bits.w, is_odd, words_[2], words_[3]);
     } else {
-      const uint4 bits = philox(seed, make_uint4(corner.j + column_offset, corner.i, head, 0));
+      const uint4 bits = philox(corner.j + column_offset, corner.i);
       words_[0] = bits.x, words_[1] = bits.y, words_[2] = bits.z, words_[3] = bits.w;
     }
   }

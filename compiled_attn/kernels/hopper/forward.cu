@@ -167,8 +167,7 @@ class Consumer {
     channels_.keys.release(leads_warpgroup());
     if constexpr (HOLDS_QUERIES) queries_.release(leads_warpgroup());
     const int first_key = work_.first_row_of(0);
-    work_.mixed > 0 ? to_weights<true>(first_key) : to_weights<false>(first_key);
-    weights_.assign(scores_);
+    work_.mixed > 0 ? weigh_first<true>(first_key) : weigh_first<false>(first_key);
 
     int visit = 1;
     NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(work_.first_row_of(visit));
@@ -176,7 +175,7 @@ class Consumer {
     if constexpr (!HOLDS_QUERIES) queries_.release(leads_warpgroup());
   }
 
-  // Scores the next tile of keys, and takes their softmax while the last tile's weights meet its values.
+  // Scores the next tile of keys while the last tile's weights meet its values, and then replaces those weights.
   template <bool MIXED>
   INLINE void step(int first_key) {
     const KeyTile& keys = channels_.keys.receive();
@@ -187,12 +186,18 @@ class Consumer {
 
     finish<1>(scores_);
     channels_.keys.release(leads_warpgroup());
-    const bool rescales = to_weights<MIXED>(first_key);
+    const Position corner = apply_variant<MIXED>(first_key);
 
     finish<0>(out_);
     channels_.values.release(leads_warpgroup());
-    weights_.assign(scores_);
-    if (rescales) out_.scale_rows(softmax_.correction);
+    const bool may_succeed = !MIXED || softmax_.allows({});
+    if (may_succeed) {
+      const RowValues sums = weigh<MIXED>(corner);
+      if (softmax_.allows(sums)) return softmax_.add(sums);
+    }
+    scores_.pin();
+    out_.scale_rows(raise_maxima<MIXED>().of);
+    softmax_.add(weigh<MIXED>(corner));
   }
 
   // The last product and the results. With SCORES_NEXT_ITEM, the tensor cores go on to that item meanwhile.
@@ -213,27 +218,45 @@ class Consumer {
   }
 
   template <bool MIXED>
-  INLINE bool to_weights(int first_key) {
+  INLINE void weigh_first(int first_key) {
+    const Position corner = apply_variant<MIXED>(first_key);
+    raise_maxima<MIXED>();
+    softmax_.add(weigh<MIXED>(corner));
+  }
+
+  template <bool MIXED>
+  INLINE Position apply_variant(int first_key) {
     ScoreTile<MIXED> tile(args_.scoring, work_, turns_.consumer, first_key, channels_.staged);
     UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores_(r, c) = tile.score(scores_(r, c), r, c);
     }
     tile.release(scores_);
     tile.for_each_outside([&](int r, int c) { scores_(r, c) = -INF; });
-    const bool rescales = softmax_.exponentiate<ScoreTile<MIXED>::SCALE_IS_PENDING>(scores_, args_.scoring.scale);
-    if constexpr (HAS_DROPOUT) drop_weights(tile.corner);
-    return rescales;
+    return tile.corner;
   }
 
-  INLINE void drop_weights(Position corner) {
+  template <bool MIXED>
+  INLINE RowValues raise_maxima() {
+    return softmax_.raise_maxima<ScoreTile<MIXED>::SCALE_IS_PENDING>(scores_, args_.scoring.scale);
+  }
+
+  // Leaves the scores as they are, in case the weights have to be taken again.
+  template <bool MIXED>
+  INLINE RowValues weigh(Position corner) {
+    Scores weights;
+    const RowValues sums = softmax_.weigh<ScoreTile<MIXED>::SCALE_IS_PENDING>(scores_, args_.scoring.scale, weights);
+    const Philox philox(corner, args_.scoring);
     UNROLL for (int first = 0; first < Scores::PER_ROW; first += Draws::COLUMNS) {
-      const Draws draws(corner, Scores::column_offset(first), args_.scoring);
+      const Draws draws(philox, corner, Scores::column_offset(first), args_.scoring);
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
         UNROLL for (int c = 0; c < Draws::COLUMNS; ++c) {
-          if (!draws.keeps(r, c)) scores_(r, first + c) = 0.f;
+          if (!draws.keeps(r, c)) weights(r, first + c) = 0.f;
         }
       }
     }
+    weights_.assign(weights);
+    weights_.pin();  // or the compiler rounds them only after the sums are judged, and holds twice the registers
+    return sums;
   }
 
   INLINE void store_statistics() {

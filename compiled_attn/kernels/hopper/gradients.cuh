@@ -43,12 +43,14 @@ struct BackwardTile {
     UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = weight(scores(r, c), r, c);
     }
+    tile.for_each_outside([&](int r, int c) { scores(r, c) = 0.f; });
   }
 
   // Leaves the weights that dropout kept, not yet scaled up, and the gradients of the scaled products.
   INLINE void differentiate(Scores& scores, Scores& grads) const {
+    const Philox philox(tile.corner, tile.scoring);
     UNROLL for (int first = 0; first < Scores::PER_ROW; first += Draws::COLUMNS) {
-      const Draws draws(tile.corner, Scores::column_offset(first), tile.scoring);
+      const Draws draws(philox, tile.corner, Scores::column_offset(first), tile.scoring);
       UNROLL for (int c = first; c < first + Draws::COLUMNS; ++c) {
         UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
           float& score = scores(r, c);
@@ -59,6 +61,7 @@ struct BackwardTile {
         }
       }
     }
+    if constexpr (HAS_DERIVATIVE) tile.for_each_outside([&](int r, int c) { scores(r, c) = grads(r, c) = 0.f; });
   }
 
  private:

@@ -38,8 +38,7 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
     own_bytes = _tile_bytes(tiles.queries, problem.head_dim)
     visit_bytes = _tile_bytes(tiles.keys, problem.head_dim) + _tile_bytes(tiles.keys, problem.value_dim)
     rings = _Rings(False, tiles.queries, own_bytes, tiles.keys, visit_bytes, tiles.stages)
-    constants: dict[str, int] = {"LAZY_RESCALE": tiles.lazy_rescale, "HOLDS_QUERIES": tiles.holds_queries}
-    return _attention_kernel("forward", problem, rings, constants)
+    return _attention_kernel("forward", problem, rings, {"HOLDS_QUERIES": tiles.holds_queries})
 
 
 def backward_kernel(problem: Problem, part: HopperPass) -> tuple[CudaKernel, Staging]:

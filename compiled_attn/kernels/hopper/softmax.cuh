@@ -1,11 +1,16 @@
 // The online softmax over a thread's two rows.
+//
+// Weights are taken relative to a maximum that may be out of date, which is exact as long as they do not overflow. So
+// most tiles look for no maximum and rescale nothing: their sums tell whether that was safe.
 #pragma once
 #include "scores.cuh"
 
+struct RowValues {
+  float of[Scores::ROWS];
+};
+
 class OnlineSoftmax {
  public:
-  float correction[Scores::ROWS];  // what `exponentiate` asks the sums so far to be multiplied by
-
   // A sink of -inf is no sink.
   INLINE explicit OnlineSoftmax(float sink = -INF) {
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
@@ -14,34 +19,44 @@ class OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights relative to the rows' maxima. Returns false if every correction is 1.
+  // Brings the maxima up to date. Returns what everything summed so far must be multiplied by.
   template <bool PENDING_SCALE>
-  INLINE bool exponentiate(Scores& scores, float scale) {
-    float new_max[Scores::ROWS];
-    bool outgrown = false;
+  INLINE RowValues raise_maxima(Scores& scores, float scale) {
+    RowValues correction;
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
       float highest = scores(r, 0);
       UNROLL for (int c = 1; c < Scores::PER_ROW; ++c) highest = fmaxf(highest, scores(r, c));
       highest = across_row(highest, [](float a, float b) { return fmaxf(a, b); });
-      new_max[r] = fmaxf(max_[r], PENDING_SCALE ? highest * scale : highest);
-      outgrown |= new_max[r] - max_[r] > TOLERATED_GROWTH;
-    }
-    const bool rescales = !LAZY_RESCALE || __any_sync(WHOLE_WARP, outgrown);
-
-    UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
       const float old_max = max_[r];
-      if (rescales) max_[r] = new_max[r];
-      const float base = row_max(r);
-      correction[r] = fast_exp2((old_max - base) * LOG2_E);
-      sum_[r] *= correction[r];
-      UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
-        float& score = scores(r, c);
+      max_[r] = fmaxf(old_max, PENDING_SCALE ? highest * scale : highest);
+      correction.of[r] = fast_exp2((old_max - row_max(r)) * LOG2_E);
+      sum_[r] *= correction.of[r];
+    }
+    return correction;
+  }
+
+  // Gives the scores' weights, and returns this thread's sums of them.
+  template <bool PENDING_SCALE>
+  INLINE RowValues weigh(Scores& scores, float scale, Scores& weights) const {
+    RowValues sums;
+    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
+        const float score = scores(r, c), base = row_max(r);
         // After a variant, subtracting first keeps a fill from overflowing.
-        score = fast_exp2(PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base * LOG2_E) : (score - base) * LOG2_E);
-        sum_[r] += score;
+        weights(r, c) = fast_exp2(PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base * LOG2_E) : (score - base) * LOG2_E);
+        sums.of[r] = c == 0 ? weights(r, c) : sums.of[r] + weights(r, c);
       }
     }
-    return rescales;
+    return sums;
+  }
+
+  // Whether weights with these sums can stand, in the whole warp. A row that has no maximum yet could underflow.
+  INLINE bool allows(RowValues sums) const {
+    return __all_sync(WHOLE_WARP, (sums.of[0] + sums.of[1] <= LARGEST_SUM) & (fminf(max_[0], max_[1]) > -INF));
+  }
+
+  INLINE void add(RowValues sums) {
+    UNROLL for (int r = 0; r < Scores::ROWS; ++r) sum_[r] += sums.of[r];
   }
 
   INLINE float row_max(int r) const { return max_[r] == -INF ? 0.f : max_[r]; }
@@ -51,8 +66,7 @@ class OnlineSoftmax {
   }
 
  private:
-  // A maximum may lag by this much: weights then reach 2^8, which float16 still holds.
-  static constexpr float TOLERATED_GROWTH = 8 / LOG2_E;
+  static constexpr float LARGEST_SUM = 1 << 14;  // and so the largest weight, which float16 still holds
 
   float max_[Scores::ROWS], sum_[Scores::ROWS];
 };

@@ -138,6 +138,10 @@ struct PackedFragment {
       pairs[pair / 4][pair % 4] = Element::pack(fragment.values[2 * pair], fragment.values[2 * pair + 1]);
     }
   }
+
+  INLINE void pin() {
+    UNROLL for (int pair = 0; pair < COLUMNS / 4; ++pair) asm volatile("" : "+r"(pairs[pair / 4][pair % 4]));
+  }
 };
 
 // The four threads that share a row combine their values.
