@@ -119,8 +119,8 @@ INLINE void load(const Arguments& args, Shared& shared) {
   }
 }
 
-// A consumer's part in the queries' gradient. That needs every consumer's score gradients, and lags by one visit so that
-// none waits for another. Consumers compute one piece each, or take turns if a tile has only one.
+// A consumer's part in the queries' gradient. That needs every consumer's score gradients, and lags by one visit so
+// that none waits for another. Consumers compute one piece each, or take turns if a tile has only one.
 class QuerySummer {
  public:
   INLINE QuerySummer(const Arguments& args, Shared& shared, int consumer)

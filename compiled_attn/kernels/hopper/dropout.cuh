@@ -19,7 +19,10 @@ class Philox {
     uint4 counter = {key, query, head_, 0};
     UNROLL for (const uint2 keys : keys_) {
       const u64 first = u64(counter.x) * 0xD2511F53u, second = u64(counter.z) * 0xCD9E8D57u;
-      counter = {u32(second >> 32) ^ counter.y ^ keys.x, u32(second), u32(first >> 32) ^ counter.w ^ keys.y, u32(first)};
+      counter.x = u32(second >> 32) ^ counter.y ^ keys.x;
+      counter.y = second;
+      counter.z = u32(first >> 32) ^ counter.w ^ keys.y;
+      counter.w = first;
     }
     return counter;
   }

@@ -14,7 +14,8 @@ class ScoreTile {
   // Waits for the tile's staged loads, which `release` must give back.
   INLINE ScoreTile(const Scoring& scoring, const Work& work, int consumer, int first_visited, StagedChannel& staged)
       : scoring(scoring), staged_(staged), first_row_(consumer * WARPGROUP_ROWS) {
-    const int row = work.first_row + first_row_ + Scores::thread_row(), column = first_visited + Scores::thread_column();
+    const int row = work.first_row + first_row_ + Scores::thread_row();
+    const int column = first_visited + Scores::thread_column();
     corner = {work.head.outer, work.head.batch, work.head.head, OWNS_KEYS ? column : row, OWNS_KEYS ? row : column};
     if constexpr (STAGED_BYTES<MIXED> > 0) {
       tiles_ = shared_address(&staged.receive());

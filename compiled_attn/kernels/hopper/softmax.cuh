@@ -43,7 +43,8 @@ class OnlineSoftmax {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
         const float score = scores(r, c), base = row_max(r);
         // After a variant, subtracting first keeps a fill from overflowing.
-        weights(r, c) = fast_exp2(PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base * LOG2_E) : (score - base) * LOG2_E);
+        const float exponent = PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base * LOG2_E) : (score - base) * LOG2_E;
+        weights(r, c) = fast_exp2(exponent);
         sums.of[r] = c == 0 ? weights(r, c) : sums.of[r] + weights(r, c);
       }
     }

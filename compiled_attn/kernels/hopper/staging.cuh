@@ -58,7 +58,7 @@ INLINE void stage_loads(const StagedMaps& maps, WorkChannel work_channel, Staged
   }
 }
 
-// What a consumer thread reads for its score (r, c). Neighbouring scores make the same loads, which the compiler merges.
+// What a consumer thread reads for its score (r, c). The compiler merges the loads that neighbours share.
 struct StagedScore {
   u32 tiles;      // the address of the `StagedTiles`
   int first_row;  // the consumer's, in the owned tile
