@@ -35,6 +35,10 @@ OPTIONS = {
     "zero scale": lambda b: {"scale": 0.0, "is_causal": True},
     "alibi": lambda b: {"alibi_slopes": b.put(torch.tensor([0.01, 0.1]), True, torch.float32), "align": "bottom_right"},
     "sinks": lambda b: {"sinks": b.put(torch.tensor([4.0, -1.0]), True), "window_left": 20, "is_causal": True},
+    "lowest sinks": lambda b: {
+        "sinks": b.put(torch.full((2,), torch.finfo(torch.float32).min), dtype=torch.float32),
+        "attn_mask": b.put((torch.arange(L)[:, None] > 3) & (torch.arange(S) > 140 - torch.arange(L)[:, None] // 9)),
+    },
     "boolean mask": lambda b: {"attn_mask": b.put(documents(L, S))},
     "random mask": lambda b: {"attn_mask": b.put(torch.rand(2, 2, L, S) > 0.5), "is_causal": True},
     "padding": lambda b: {"attn_mask": b.put(padding(S, 300, 0))},

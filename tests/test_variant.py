@@ -58,6 +58,17 @@ FORMULAS = {
 }
 
 
+def test_a_mask_that_also_guards_a_division_still_guards_its_derivative(backend):
+    keep, divisor = load(0, Kind.BOOL, (KEY,)), load(1, Kind.FLOAT, (KEY,))
+    score = keep.where(SCORE / keep.where(divisor, 1.0), HIDDEN)
+
+    def eager(query, key, value, keep, divisor):
+        return (query @ key.mT / 8 / divisor.where(keep, 1)).masked_fill(~keep, NEG_INF).softmax(-1) @ value
+
+    mask = backend.put(torch.arange(40) < 20)
+    assert_matches(lambda *args: attend(score, *args), eager, *backend.qkv(40), mask, backend.put(2.0 * mask))
+
+
 def test_the_formulas_use_every_primitive():
     assert {node.op for score, _ in FORMULAS.values() for node in walk(score)} >= PRIMITIVES.keys()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_backward, runs_
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores, statistic_dtype
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference.tile_map import make_tile_map
-from compiled_attn.kernels.validation import check_problem, check_scores, check_tensors
+from compiled_attn.kernels.validation import check_devices, check_problem, check_scores, check_tensors
 from compiled_attn.variant.expression import AXES, ZERO, Expr
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
@@ -206,8 +206,17 @@ def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> tor
 
 
 @by_layouts
-def _tile_map_runner(tensors: Tensors, *options: Any) -> Runner:
-    scores, kernel = _scores(tensors, *options[:-1]), options[-1]
+def _tile_map_runner(
+    tensors: Tensors,
+    variant: str,
+    shape: tuple[int, ...],
+    ints: tuple[int, ...],
+    floats: tuple[float, ...],
+    device: torch.device,
+    kernel: str | None,
+) -> Runner:
+    scores = _scores(tensors, variant, shape, ints, floats, device)
+    check_devices(tensors, device)
     check_scores(scores, scores.variant.mask_slots)
     wants_triton = kernel == "triton" or (kernel != "reference" and scores.device.type == "cuda")
     if not (wants_triton and runs_triton(scores.device) and all(scores.shape)):

@@ -27,6 +27,11 @@ class HopperPass(NamedTuple):
         return self.gradients != "q"
 
     @property
+    def results(self) -> tuple[str, ...]:
+        """The inputs whose gradients it keeps in registers."""
+        return {"q": ("query",), "k": ("key",), "v": ("value",)}.get(self.gradients, ("key", "value"))
+
+    @property
     def sums_queries(self) -> bool:
         return self.gradients == "qkv"
 

@@ -44,10 +44,13 @@ def check_tensors(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None
         given = (tensors[name].dtype, tuple(tensors[name].shape)) if name in tensors else None
         if given != (dtype, shape):
             raise ValueError(f"{name} must be {dtype} of shape {shape}, got {given}")
-    device = tensors["query"].device
+    check_devices(tensors, tensors["query"].device)
+
+
+def check_devices(tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
     for name, tensor in tensors.items():
         if tensor.device != device:
-            raise ValueError(f"{name} must be on query's device, {device}, got {tensor.device}")
+            raise ValueError(f"{name} must be on {device}, got {tensor.device}")
 
 
 def _expected_extras(problem: Problem) -> Mapping[str, tuple[torch.dtype, tuple[int, ...]]]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, TRUE, Expr, substitute, walk
+from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, TRUE, Expr, substitute, walk, with_args
 from compiled_attn.variant.primitives import Kind
 
 
@@ -33,8 +33,10 @@ def split_band(score: Expr) -> tuple[tuple[Limit, ...], Expr]:
 
 
 def where_shown(score: Expr) -> Expr:
-    """`score` as it reads wherever no condition makes it -inf."""
-    return substitute(score, dict.fromkeys(_required_conditions(score), TRUE))
+    """`score` without the selections that make it -inf. Any other on the same condition stays, as it may be a guard."""
+    if score.op in ("add", "add_half"):
+        return with_args(score, [where_shown(arg) for arg in score.args])
+    return where_shown(score.args[1]) if score.op == "where" and score.args[2] is HIDDEN else score
 
 
 def evaluate_band(limits: Sequence[Limit], ints: Sequence[int], queries: int, keys: int) -> Band:

@@ -89,32 +89,31 @@ def _add_pass(program: Program, task: BackwardProblem, part: HopperPass, rows: M
     blocks, schedule = _add_schedule(program, scores, staging, part.own_rows, part.visit_rows, part.owns_keys, members)
     sides = [(("query", problem.query), ("grad_out", task.grad_out)), (("key", problem.key), ("value", problem.value))]
     own, visited = reversed(sides) if part.owns_keys else sides
-    sums: list[Launch] = []
-
-    def add_result(name: str) -> Matrix:
-        """Where blocks share out a group's query heads, each leaves its own part of the key head's gradient."""
-        if name[0] not in part.gradients:
-            return NO_MATRIX
-        total = add_gradient(program, problem, name)
-        if not part.owns_keys or members == problem.group_size:
-            return total
-        *leading, _, keys, width = getattr(problem, name).shape
-        layout = Layout.packed(problem.dtype, (*leading, scores.shape[-3] // members, keys, width))
-        sums.append(Launch(HostCall(_sum_heads), 1, (program.allocate(f"{name}_parts", layout), total.data)))
-        return arguments.matrix(f"{name}_parts", layout)
-
+    is_shared_out = part.owns_keys and members < problem.group_size
+    gradients = {name: add_gradient(program, problem, name) for name in part.results}
+    targets = {name: _add_parts(program, problem, name, members) for name in gradients} if is_shared_out else gradients
     args = (
         *(TensorMap(*tensor, part.own_rows, SLAB_COLUMNS) for tensor in own),
         *(TensorMap(*tensor, part.visit_rows, SLAB_COLUMNS) for tensor in visited),
         rows,
-        add_result("key" if part.owns_keys else "query"),
-        add_result("value"),
+        targets.get("key" if part.owns_keys else "query", NO_MATRIX),
+        targets.get("value", NO_MATRIX),
         query_sums,
         schedule,
         arguments.scoring(problem),
         add_tensor_maps(program, scores, staging),
     )
-    program.launches += [Launch(kernel, blocks, args), *sums]
+    program.launches.append(Launch(kernel, blocks, args))
+    if is_shared_out:
+        program.launches += [Launch(HostCall(_sum_heads), 1, (targets[x].data, gradients[x].data)) for x in gradients]
+
+
+def _add_parts(program: Program, problem: Problem, name: str, members: int) -> Matrix:
+    """Where blocks share out a group's query heads, each leaves its own part of the key head's gradient."""
+    *leading, _, keys, width = getattr(problem, name).shape
+    layout = Layout.packed(problem.dtype, (*leading, problem.scores.shape[-3] // members, keys, width))
+    program.allocate(f"{name}_parts", layout)
+    return arguments.matrix(f"{name}_parts", layout)
 
 
 def _members(problem: Problem, own_rows: int) -> int:

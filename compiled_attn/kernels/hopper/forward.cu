@@ -190,8 +190,7 @@ class Consumer {
 
     finish<0>(out_);
     channels_.values.release(leads_warpgroup());
-    const bool may_succeed = !MIXED || softmax_.allows({});
-    if (may_succeed) {
+    if (!MIXED || softmax_.has_maxima()) {
       const RowValues sums = weigh<MIXED>(corner);
       if (softmax_.allows(sums)) return softmax_.add(sums);
     }

@@ -42,8 +42,9 @@ class OnlineSoftmax {
     UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
         const float score = scores(r, c), base = row_max(r);
+        const float base_2 = fmaxf(base, -1e38f) * LOG2_E;  // finite even for a sink of finfo.min
         // After a variant, subtracting first keeps a fill from overflowing.
-        const float exponent = PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base * LOG2_E) : (score - base) * LOG2_E;
+        const float exponent = PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base_2) : (score - base) * LOG2_E;
         weights(r, c) = fast_exp2(exponent);
         sums.of[r] = c == 0 ? weights(r, c) : sums.of[r] + weights(r, c);
       }
@@ -51,7 +52,10 @@ class OnlineSoftmax {
     return sums;
   }
 
-  // Whether weights with these sums can stand, in the whole warp. A row that has no maximum yet could underflow.
+  // In the whole warp. Weights could underflow in a row that has none yet.
+  INLINE bool has_maxima() const { return allows({}); }
+
+  // Whether weights with these sums can stand, in the whole warp.
   INLINE bool allows(RowValues sums) const {
     return __all_sync(WHOLE_WARP, (sums.of[0] + sums.of[1] <= LARGEST_SUM) & (fminf(max_[0], max_[1]) > -INF));
   }

@@ -118,6 +118,7 @@ struct StagedScore {
           : "r"(address<INDEX>(row + lane % 16, column + lane / 16 * 8)));
     }
     const u32 pair = pairs[c % 4 / 2 * 2 + r];
-    return T{static_cast<unsigned short>(c % 2 ? pair >> 16 : pair)};
+    const unsigned short bits = c % 2 ? pair >> 16 : pair;
+    return reinterpret_cast<const T&>(bits);
   }
 };

@@ -199,8 +199,9 @@ def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, 
     sizes = Grid._make(size if axis in kept else 1 for axis, size in zip(AXES, shape, strict=True))
     if BATCH not in kept:  # a small bias has too few tiles to fill the GPU, so programs share out the batch too
         wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors, math.prod(owned))
-        owned, sizes = (grid._replace(batch=min(wanted, counts[1])) for grid in (owned, sizes))
-        dtype = dtype if owned.batch == 1 else torch.float32
+        shares = min(wanted, summed.batch)
+        owned, sizes = owned._replace(batch=shares), sizes._replace(batch=shares)
+        dtype = dtype if shares == 1 else torch.float32
     sums = Layout.packed(dtype, sizes)
     program.allocate(f"sums{slot}", sums)
     states = (

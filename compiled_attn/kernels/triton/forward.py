@@ -5,7 +5,7 @@ import triton.language as tl
 
 from compiled_attn.kernels.arguments import Matrix, Scoring
 from compiled_attn.kernels.triton.dropout import keep_mask
-from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, folds_scale
+from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, folds_scale, in_base_2
 from compiled_attn.kernels.triton.tiles import (
     Position,
     flat_index,
@@ -79,7 +79,7 @@ def _exponentiate(
     new_max = tl.maximum(old_max, tile_max * scale if FOLD_SCALE else tile_max)
     base = tl.where(new_max == -INF, 0.0, new_max)
     if FOLD_SCALE:
-        weights = tl.exp2(scores * (scale * LOG2_E) - (base * LOG2_E)[:, None])
+        weights = tl.exp2(scores * (scale * LOG2_E) - in_base_2(base)[:, None])
     else:  # subtracting first keeps a fill from overflowing
         weights = tl.exp2((scores - base[:, None]) * LOG2_E)
     return weights, new_max, tl.exp2((old_max - base) * LOG2_E)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from compiled_attn.kernels.arguments import Matrix, Sizes
-from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser
+from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser, in_base_2
 from compiled_attn.kernels.triton.tiles import Head, flat_index, head_at, load_tile, row_address
 
 
@@ -55,7 +55,7 @@ def store_rows(
     tl.store(results.delta + row, delta, exists)
     row_max, log_sum = tl.load(results.row_max + row, exists, 0.0), tl.load(results.log_sum + row, exists, -INF)
     log2_sum = tl.where(log_sum == -INF, INF, log_sum * LOG2_E)
-    vectors = row_max, log2_sum, row_max * LOG2_E + log2_sum, delta
+    vectors = row_max, log2_sum, in_base_2(row_max) + log2_sum, delta
     for which in tl.static_range(4):
         tl.store(row_address(rows, head, tl.full([], which, tl.int32)) + i, vectors[which])
     return Normaliser(vectors[0][:, None], vectors[1][:, None], vectors[2][:, None]), delta[:, None]

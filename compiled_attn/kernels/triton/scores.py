@@ -21,6 +21,12 @@ class Normaliser(NamedTuple):
     log2_total: Any  # both in one number, which loses the sum beside a fill
 
 
+@triton.jit
+def in_base_2(row_max: tl.tensor) -> tl.tensor:
+    """Stays finite for a sink of finfo.min, or a hidden score would then give -inf + inf."""
+    return tl.maximum(row_max, -1e38) * LOG2_E
+
+
 @triton.constexpr_function
 def folds_scale(mixed: bool, spec: Any) -> bool:
     return spec.folds_scale and (spec.only_hides or not mixed)
