@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -9,8 +10,8 @@ from typing import Any
 
 import models
 import report
+import timing
 import torch
-from triton.testing import do_bench
 
 import compiled_attn
 
@@ -29,7 +30,7 @@ def measure(name: str, way: str, all_compiled: Any, gpu: Any) -> dict[str, float
     finally:
         all_compiled.wait()
     with gpu:
-        figures = {f"{way} ms": do_bench(step, warmup=100, rep=500, return_mode="median")}
+        figures = timing.milliseconds({f"{way} ms": step}, turn_ms=80)
         figures[f"{way} GiB"] = models.activation_gib(step)
         torch.cuda.empty_cache()
     return figures
@@ -43,6 +44,8 @@ def contest(names: list[str]) -> list[dict[str, Any]]:
         shared = manager.Barrier(len(jobs)), manager.Lock()
         for name, future in [(name, pool.submit(measure, name, way, *shared)) for name, way in jobs]:
             rows[name] |= future.result()
+    for row in rows.values():
+        row["over the faster"] = min(row["unfused ms"], row.get("SDPA ms", math.inf)) / row["fused ms"]
     return list(rows.values())
 
 

@@ -68,7 +68,7 @@ def test_staged_loads(hopper, either_mode, name):
 
 
 @pytest.mark.parametrize("dim", [32, 96, 128, 192, 256])
-@pytest.mark.parametrize("name", ["mask", "bias and key mask"])
+@pytest.mark.parametrize("name", ["mask", "bias and key mask", "float32 bias"])
 def test_staged_loads_beside_wider_tiles(hopper, either_mode, dim, name):
     assert_flash_matches(*hopper.qkv(L, S, LEAD, KEY_LEAD, dim), **OPERANDS[name](hopper))
 

@@ -27,9 +27,11 @@ TRITON_ELSEWHERE = {
 def workload(problem: Problem) -> str:
     variant, band = problem.scores.variant, problem.scores.band
     queries, keys = problem.scores.shape[-2:]
+    if problem.dropout_p:
+        return "heavy"
     if any(node.op == "load" and {QUERY, KEY} <= node.sources for node in variant.clear_score.sources):
         return "biased"
-    if variant.clear_score is not SCORE or problem.dropout_p:
+    if variant.clear_score is not SCORE:
         return "heavy"
     if variant.masking:
         return "masked"

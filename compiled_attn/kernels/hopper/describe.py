@@ -36,7 +36,7 @@ _NO_SUMS = Pointer(None, torch.float32)
 
 
 def forward(problem: Problem, tiles: HopperTiles) -> Program:
-    scores = problem.scores
+    scores, tiles = problem.scores, kernels.fit_forward(problem, tiles)
     program = Program(scores.device)
     program.allocate("out", problem.out)
     kernel, staging = kernels.forward_kernel(problem, tiles)
@@ -61,6 +61,7 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass], tensor_tiles: 
     """Triton kernels prepare the rows' statistics, and give the variant's tensors their gradients."""
     problem, scores = task.forward, task.forward.scores
     program = Program(scores.device)
+    passes = [kernels.fit_backward(problem, part) for part in passes]
     query_tiles = [part.visit_rows if part.owns_keys else part.own_rows for part in passes]
     padded_queries = round_up(max(round_up(scores.shape[-2], rows) for rows in query_tiles), WARPGROUP_ROWS)
     saved = add_saved(program, task, padded_queries)

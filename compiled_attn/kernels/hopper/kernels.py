@@ -34,6 +34,19 @@ class _Rings(NamedTuple):
     other_bytes: int = 0
 
 
+def fit_forward(problem: Problem, tiles: HopperTiles) -> HopperTiles:
+    """`tiles`, or narrower ones if only those leave room to stage every load, which is worth a factor of two."""
+    choices = (tiles._replace(keys=keys) for keys in range(tiles.keys, _MMA_DEPTH, -_MMA_DEPTH))
+    return next((choice for choice in choices if forward_kernel(problem, choice)[1].is_complete), tiles)
+
+
+def fit_backward(problem: Problem, part: HopperPass) -> HopperPass:
+    """Likewise."""
+    step = WARPGROUP_ROWS if part.sums_queries else _MMA_DEPTH
+    choices = (part._replace(visit_rows=rows) for rows in range(part.visit_rows, _MMA_DEPTH, -step))
+    return next((choice for choice in choices if backward_kernel(problem, choice)[1].is_complete), part)
+
+
 def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
     own_bytes = _tile_bytes(tiles.queries, problem.head_dim)
     visit_bytes = _tile_bytes(tiles.keys, problem.head_dim) + _tile_bytes(tiles.keys, problem.value_dim)

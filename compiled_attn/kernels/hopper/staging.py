@@ -29,11 +29,12 @@ class Staging(NamedTuple):
     loads: dict[Expr, StagedLoad]
     stage_bytes: int
     stages: int
+    is_complete: bool  # no load was left out for lack of room
 
 
 def plan_staging(scores: Scores, queries: int, keys: int, owns_keys: bool, room: int) -> Staging:
     """Stages as many loads for a tile of `queries` by `keys` as fit in `room` bytes, twice over if it can."""
-    loads, offset = {}, 0
+    loads, offset, is_complete = {}, 0, True
     for node in scores.variant.loads:
         view = scores.view(node)
         if view is None or not _is_worth_staging(view, owns_keys):
@@ -43,7 +44,9 @@ def plan_staging(scores: Scores, queries: int, keys: int, owns_keys: bool, room:
         if offset + slabs * slab_bytes <= room:
             loads[node] = StagedLoad(offset, slabs, slab_bytes, rows, size, node in scores.variant.clear_score.sources)
             offset += slabs * slab_bytes
-    return Staging(loads, offset, 2 if 2 * offset <= room else 1)
+        else:
+            is_complete = False
+    return Staging(loads, offset, 2 if 2 * offset <= room else 1, is_complete)
 
 
 def add_tensor_maps(program: Program, scores: Scores, staging: Staging) -> tuple[TensorMap, ...]:
