@@ -19,6 +19,7 @@ def print_tables(gpu: str) -> str:
         f'"""The fastest tiles on an {gpu}. benchmarks/tune.py writes this file."""\n',
         "from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig",
         "from compiled_attn.kernels.tiles import TritonTiles as Tiles\n",
+        "# fmt: off",
     ]
     for name, kind, comment in _TABLES:
         rows = (f"    {_spell(row)}: {_spell(choice)}," for row, choice in getattr(tuned, name).items())
