@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import random
 import statistics
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
@@ -12,16 +13,17 @@ import torch
 Name = TypeVar("Name", bound=Hashable)
 
 
-def milliseconds(calls: Mapping[Name, Callable[[], Any]], rounds: int = 5, turn_ms: float = 20) -> dict[Name, float]:
+def milliseconds(calls: Mapping[Name, Callable[[], Any]], rounds: int = 7, turn_ms: float = 20) -> dict[Name, float]:
     """Medians per call.
 
-    A GPU at its power limit runs slower the hotter the last kernel was. So contenders take turns in a rotating order,
+    A GPU at its power limit runs slower the hotter the last kernel was. So contenders take turns in a shuffled order,
     and each turn starts with a stretch that is not timed.
     """
     repeats = {name: max(round(turn_ms / min(_elapsed(call, 1), _elapsed(call, 2))), 1) for name, call in calls.items()}
     names, samples = list(calls), {name: [] for name in calls}
-    for start in range(rounds):
-        for name in names[start % len(names) :] + names[: start % len(names)]:
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(names, len(names)):
             _elapsed(calls[name], repeats[name])
             samples[name].append(_elapsed(calls[name], repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -30,7 +30,7 @@ def measure(name: str, way: str, all_compiled: Any, gpu: Any) -> dict[str, float
     finally:
         all_compiled.wait()
     with gpu:
-        figures = timing.milliseconds({f"{way} ms": step}, turn_ms=80)
+        figures = timing.milliseconds({f"{way} ms": step}, rounds=5, turn_ms=80)
         figures[f"{way} GiB"] = models.activation_gib(step)
         torch.cuda.empty_cache()
     return figures

@@ -60,10 +60,13 @@ def poisoned_buffers(monkeypatch):
     """Outputs and scratch start as NaN, or as a large integer, so that an element nobody wrote shows."""
     from compiled_attn.kernels.problem import Layout
 
+    def poison(dtype):
+        return float("nan") if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max // 2
+
     def poisoned(layout, device, empty=Layout.empty):
         tensor = empty(layout, device)
         if type(tensor) is torch.Tensor and torch._guards.detect_fake_mode() is None:
-            tensor.fill_(float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2)
+            tensor.fill_(poison(tensor.dtype))
         return tensor
 
     monkeypatch.setattr(Layout, "empty", poisoned)
