@@ -4,7 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from compile_for_gpu import SHARED_MEMORY, problem_for
 from support import run_python
+
+from compiled_attn.kernels import tuned, tuning
+from compiled_attn.kernels.hopper import kernels
 
 EVERYTHING = "fill+bias+alibi+softcap+window+chunks+dropout+sinks"
 
@@ -22,14 +27,14 @@ def build(*args):
 @pytest.mark.parametrize(
     ("dim", "case", "forward_spill", "backward_spill"),
     [
-        (64, "causal", 0, 64),  # the wide tile that spills is the fastest
+        # Where a tile spills a few registers, it measured faster than those that do not.
+        (64, "causal", 0, 32),
         (128, "causal", 0, 0),
         (256, "causal+alibi+sinks", 0, 0),
-        (64, "causal+dropout", 0, 0),
+        (64, "causal+dropout", 32, 0),
         (128, "causal+softcap", 0, 16),
-        # A dense operand has one load per score, all in flight at once.
-        (64, "bias", 32, 0),
-        (128, "mask", 192, 96),
+        (64, "bias", 0, 0),
+        (128, "mask", 0, 32),
     ],
 )
 def test_hopper_spills_little_and_never_serialises(dim, case, forward_spill, backward_spill):
@@ -42,10 +47,23 @@ def test_hopper_takes_every_option_at_once():
     build("hopper", "sm90", "float16", 256, EVERYTHING)
 
 
+@pytest.mark.parametrize("case", ["plain", "causal+dropout", "mask", "bias"])
+@pytest.mark.parametrize("dims", tuning.WIDTHS, ids=str)
+def test_every_row_of_the_tables_fits_and_can_stage_a_dense_operand(dims, case):
+    problem = problem_for(case, "sm90", torch.bfloat16, dims)
+    for row in (row for row in tuned.HOPPER_FORWARD if row[:2] == dims):
+        built = [kernels.forward_kernel(problem, kernels.fit_forward(problem, tuned.HOPPER_FORWARD[row]))]
+        for part in tuned.HOPPER_BACKWARD[row] + tuned.HOPPER_DETERMINISTIC[row]:
+            built.append(kernels.backward_kernel(problem, kernels.fit_backward(problem, part)))
+        for kernel, staging in built:
+            assert kernel.shared_memory <= SHARED_MEMORY["sm90"], row
+            assert staging.is_complete, row
+
+
 def test_triton_spills_only_in_the_key_gradient():
     """That kernel holds two accumulators, and the tiles that spill a little are its fastest."""
     for report in build("triton", "sm90", "bfloat16", 128, "causal"):
-        assert report["stack"] <= (320 if report["name"].endswith("key_gradient") else 0), report
+        assert report["stack"] <= (32 if report["name"].endswith("key_gradient") else 0), report
 
 
 @pytest.mark.parametrize(
