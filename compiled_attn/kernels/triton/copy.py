@@ -17,8 +17,5 @@ def triton_aligned_copy(source: Strided, target: Matrix, sizes: Sizes, spec: tl.
     strides = source.strides
     start = source.data + head.outer * strides[0] + head.batch * strides[1] + head.head * strides[2]
     values = tl.load(start + i * strides[3] + j * strides[4], (i < sizes.queries) & (j < sizes.keys), 0)
-    tl.store(
-        row_address(target, head, i) + j,
-        values,
-        (i < sizes.queries) & (j < spec.alignment * tl.cdiv(sizes.keys, spec.alignment)),
-    )
+    padded_keys = tl.cdiv(sizes.keys, spec.alignment) * spec.alignment
+    tl.store(row_address(target, head, i) + j, values, (i < sizes.queries) & (j < padded_keys))
