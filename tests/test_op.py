@@ -109,6 +109,13 @@ def test_autocast_narrows_the_inputs_and_not_the_bias():
     assert torch.equal(out, flash(*(x.bfloat16() for x in inputs), bias=bias))
 
 
+def test_autocast_is_followed_on_any_device(monkeypatch):
+    """torch's quick test for autocast on any device overlooks MPS."""
+    monkeypatch.setattr(torch._C, "_is_any_autocast_enabled", lambda: False)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert flash(*CPU.qkv(20)).dtype == torch.bfloat16
+
+
 def test_changing_a_mask_before_the_backward_raises():
     mask = torch.rand(20, 20) > 0.5
     out = flash(*CPU.qkv(20), mask)

@@ -134,8 +134,6 @@ def _are_concrete(tensors: Mapping[str, Tensor], numbers: tuple[Any, ...]) -> bo
 
 
 def _autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    if not torch._C._is_any_autocast_enabled():  # the quickest way to know
-        return tensors
     device = tensors[0].device.type
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
         return tensors
