@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from contest import random_inputs
 from torch import Tensor
 
 from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonTiles
@@ -17,8 +18,8 @@ class Case(NamedTuple):
     heads: int = 16
 
     def inputs(self, dim: int, value_dim: int, dtype: torch.dtype) -> list[Tensor]:
-        shapes = ((self.batch, self.length, self.heads, width) for width in (dim, dim, value_dim))
-        return [torch.randn(shape, dtype=dtype, device="cuda").transpose(1, 2) for shape in shapes]
+        widths = ((self.heads, width) for width in (dim, dim, value_dim))
+        return random_inputs(self.batch, self.length, *widths, dtype=dtype)
 
     def options(self, dtype: torch.dtype) -> dict[str, Any]:
         features, i = self.variant.split("+"), torch.arange(self.length, device="cuda")
@@ -84,8 +85,8 @@ def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]
             (HopperPass("kv", 48, 3), HopperPass("q", 64, 3)),
             (HopperPass("v", 96), HopperPass("k", 96), HopperPass("q", 96)),
         ]
-    sizes = ((96, 80, 2), (64, 64, 2)) if dim <= 192 else ((64, 48, 2), (64, 32, 2))
-    return [(HopperPass("v", wide, n), HopperPass("k", rows, n), HopperPass("q", rows, n)) for wide, rows, n in sizes]
+    sizes = ((96, 80), (64, 64)) if dim <= 192 else ((64, 48), (64, 32))
+    return [(HopperPass("v", wide), HopperPass("k", rows), HopperPass("q", rows)) for wide, rows in sizes]
 
 
 def triton_candidates(kernel: str, element_bytes: int, dim: int) -> list[TritonTiles]:

@@ -50,7 +50,7 @@ def fit_backward(problem: Problem, part: HopperPass) -> HopperPass:
 def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
     own_bytes = _tile_bytes(tiles.queries, problem.head_dim)
     visit_bytes = _tile_bytes(tiles.keys, problem.head_dim) + _tile_bytes(tiles.keys, problem.value_dim)
-    rings = _Rings(False, tiles.queries, own_bytes, tiles.keys, visit_bytes, tiles.stages)
+    rings = _Rings(False, tiles.queries, own_bytes, tiles.keys, visit_bytes, visit_stages=2)
     return _attention_kernel("forward", problem, rings, {"HOLDS_QUERIES": tiles.holds_queries})
 
 
