@@ -19,12 +19,12 @@ class Fused:
     def __init__(self, function, dynamic=False, backend="aot_eager"):
         torch.compiler.reset()
         self.graphs, self.reports, self.backend = [], [], torch._dynamo.lookup_backend(backend)
-        self.function = torch.compile(function, backend=self._compile, dynamic=dynamic)
+        self.function = torch.compile(function, backend=self.compile_graph, dynamic=dynamic)
 
     def __call__(self, *args, **kwargs):
         return self.function(*args, **kwargs)
 
-    def _compile(self, module, inputs):
+    def compile_graph(self, module, inputs):
         for each in module.modules():
             if isinstance(each, torch.fx.GraphModule):
                 self.reports += fuse_attention(each.graph)
