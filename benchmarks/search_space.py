@@ -91,7 +91,8 @@ def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]
 
 def triton_candidates(kernel: str, element_bytes: int, dim: int) -> list[TritonTiles]:
     """Tiles of (owned, visited) rows, which halve as rows get longer."""
-    shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3)]
+    shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 8, 2), (128, 32, 8, 3)]
+    shapes += [(64, 64, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3)]
     if kernel == "tensor_gradient":
         shapes = [(128, 128, 8, 2), (128, 64, 8, 3), (64, 128, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2)]
     if element_bytes == 4:

@@ -73,10 +73,8 @@ def triton_attention_query_gradient(
             at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
             k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
             v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim, not CLEAR)
-            products = tl.dot(q, k.T, input_precision=spec.precision)
-            grad_weights = tl.dot(grad_o, v.T, input_precision=spec.precision)
             _, grad_scores = backward_tile(
-                products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, not CLEAR, spec
+                (q, grad_o), (k, v), normaliser, delta, at, first_query, first_key, scoring, not CLEAR, spec
             )
             total = tl.dot(grad_scores.to(k.dtype), k, total, input_precision=spec.precision)
 
@@ -92,34 +90,53 @@ def triton_attention_key_gradient(
     key_heads, section_heads = sizes.heads // sizes.group_size, sizes.heads_per_section // sizes.group_size
     key_head, tile = own_tile(sizes, key_heads, section_heads, tl.cdiv(sizes.keys, spec.keys))
     first_key = tile * spec.keys
-    j = first_key + tl.arange(0, spec.keys)
     k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim)
     v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
-    key_total, value_total = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+    totals = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+    # Beside two wide totals, a mask leaves registers for only part of a tile.
+    PARTS: tl.constexpr = 2 if spec.queries >= 64 and spec.head_dim > 64 else 1
+    MIXED_ROWS: tl.constexpr = spec.queries // PARTS
 
     for member in range(sizes.group_size):
         head = Head(key_head.outer, key_head.batch, key_head.head * sizes.group_size + member)
         visits = query_visits(tile_lists, head, tile, sizes, spec)
-        for CLEAR in tl.static_range(2):
-            for step in range(visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed):
-                first_query = visited_tile(visits, step, not CLEAR, spec) * spec.queries
-                i = first_query + tl.arange(0, spec.queries)
-                at = Position(head.outer, head.batch, head.head, i[None, :], j[:, None])
-                q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim, not CLEAR)
-                grad_o = load_tile(
-                    saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim, not CLEAR
-                )
-                normaliser, delta = load_rows(saved.rows, head, i, 0, not CLEAR)
-                products = tl.dot(k, q.T, input_precision=spec.precision)
-                grad_weights = tl.dot(v, grad_o.T, input_precision=spec.precision)
-                weights, grad_scores = backward_tile(
-                    products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, not CLEAR, spec
-                )
-                value_total = tl.dot(weights.to(q.dtype), grad_o, value_total, input_precision=spec.precision)
-                key_total = tl.dot(grad_scores.to(q.dtype), q, key_total, input_precision=spec.precision)
+        for step in range(visits.mixed * PARTS):
+            first_query = (visited_tile(visits, step // PARTS, True, spec) * PARTS + step % PARTS) * MIXED_ROWS
+            totals = _add_queries(totals, saved, k, v, head, first_query, first_key, scoring, MIXED_ROWS, True, spec)
+        for step in range(visits.mixed, visits.total):
+            first_query = visited_tile(visits, step, False, spec) * spec.queries
+            totals = _add_queries(totals, saved, k, v, head, first_query, first_key, scoring, spec.queries, False, spec)
 
+    key_total, value_total = totals
     store_tile(grad_key, key_head, first_key, sizes.keys, key_total * scoring.scale, spec.head_dim)
     store_tile(grad_value, key_head, first_key, sizes.keys, value_total * scoring.dropout.keep_scale, spec.value_dim)
+
+
+@triton.jit
+def _add_queries(
+    totals: tl.tuple,
+    saved: Saved,
+    k: tl.tensor,
+    v: tl.tensor,
+    head: Head,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
+    scoring: Scoring,
+    ROWS: tl.constexpr,
+    MIXED: tl.constexpr,
+    spec: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds what `ROWS` queries give to the gradients of `k` and `v`."""
+    i, j = first_query + tl.arange(0, ROWS), first_key + tl.arange(0, spec.keys)
+    at = Position(head.outer, head.batch, head.head, i[None, :], j[:, None])
+    q = load_tile(saved.query, head, first_query, scoring.sizes.queries, ROWS, spec.head_dim, MIXED)
+    grad_o = load_tile(saved.grad_out, head, first_query, scoring.sizes.queries, ROWS, spec.value_dim, MIXED)
+    normaliser, delta = load_rows(saved.rows, head, i, 0, MIXED)
+    weights, grad_scores = backward_tile(
+        (k, v), (q, grad_o), normaliser, delta, at, first_query, first_key, scoring, MIXED, spec
+    )
+    value_total = tl.dot(weights.to(q.dtype), grad_o, totals[1], input_precision=spec.precision)
+    return tl.dot(grad_scores.to(q.dtype), q, totals[0], input_precision=spec.precision), value_total
 
 
 @triton.jit
@@ -182,9 +199,7 @@ def _load_gradient_tile(saved: Saved, corner: Position, scoring: Scoring, spec: 
     i, j = first_query + tl.arange(0, spec.queries), first_key + tl.arange(0, spec.keys)
     at = Position(head.outer, head.batch, head.head, i[:, None], j[None, :])
     normaliser, delta = load_rows(saved.rows, head, i, 1, True)
-    products = tl.dot(q, k.T, input_precision=spec.precision)
-    grad_weights = tl.dot(grad_o, v.T, input_precision=spec.precision)
-    return backward_tile(products, grad_weights, normaliser, delta, at, first_query, first_key, scoring, True, spec)[1]
+    return backward_tile((q, grad_o), (k, v), normaliser, delta, at, first_query, first_key, scoring, True, spec)[1]
 
 
 @triton.jit

@@ -49,8 +49,8 @@ def apply_variant(
 
 @triton.jit
 def backward_tile(
-    products: tl.tensor,
-    grad_weights: tl.tensor,
+    own: tl.tuple,
+    visited: tl.tuple,
     normaliser: Normaliser,
     delta: tl.tensor,
     at: Position,
@@ -60,12 +60,17 @@ def backward_tile(
     MIXED: tl.constexpr,
     spec: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weights that dropout kept, not yet scaled up, and the gradient of what `spec` differentiates."""
+    """The weights that dropout kept, not yet scaled up, and the gradient of what `spec` differentiates.
+
+    `own` gives the rows and `visited` the columns. One holds keys and values, the other queries and `grad_out`.
+    """
+    products = tl.dot(own[0], visited[0].T, input_precision=spec.precision)
     scores = apply_variant(products, at, scoring, MIXED, spec)
     if folds_scale(MIXED, spec):
         weights = tl.exp2(scores * (scoring.scale * LOG2_E) - normaliser.log2_total)
     else:
         weights = tl.exp2((scores - normaliser.row_max) * LOG2_E - normaliser.log2_sum)
+    grad_weights = tl.dot(own[1], visited[1].T, input_precision=spec.precision)
     kept = weights
     if scoring.dropout.seed is not None:
         keep = keep_mask(at, first_query, first_key, scoring)
