@@ -7,6 +7,7 @@ It is a script because the tests' own process has Triton interpreting.
 
 import json
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -16,12 +17,11 @@ import triton
 
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.dispatch import describe_backward, describe_forward
-from compiled_attn.kernels.driver import pack
 from compiled_attn.kernels.launch import HostCall
+from compiled_attn.kernels.packing import format_of
 from compiled_attn.kernels.plan import plan, plan_backward
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores
 from compiled_attn.kernels.triton import describe
-from compiled_attn.kernels.triton.runtime import cubin_parameters
 from compiled_attn.variant.options import Broadcast, Options, variant_for
 
 SHARED_MEMORY = {"sm80": 166912, "sm86": 101376, "sm90": 232448, "gfx942": 65536}
@@ -56,12 +56,12 @@ def programs_for(problem, kernel, deterministic):
         yield describe.tile_map(problem.scores)
 
 
-def assert_parameters_match(binary, args):
+def assert_parameters_match(binary, cubin):
     """We launch Triton's cubins ourselves, and so must pass what each declares."""
     declared = [
         int(bits) // 8 for bits in re.findall(rf"\.param \.[a-z](\d+) .*{binary.name}_param", binary.asm["ptx"])
     ]
-    assert declared == [len(pack([leaf])[0]) for leaf in cubin_parameters(binary, args)]
+    assert declared == [struct.calcsize(format_of(leaf)) for leaf in cubin.parameters]
 
 
 def report(launch, device):
@@ -71,7 +71,7 @@ def report(launch, device):
     else:
         name, cubin, shared, log = binary.name, binary.asm.get("cubin"), binary.metadata.shared, ""
         if cubin:
-            assert_parameters_match(binary, launch.args)
+            assert_parameters_match(binary, launch.kernel.cubin(launch.args, device))
     usage = {}
     if cubin:
         with tempfile.NamedTemporaryFile() as file:

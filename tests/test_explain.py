@@ -62,6 +62,18 @@ def test_parts_that_are_compiled_already_and_graph_breaks():
     assert [site.fused for site in compiled_attn.explain(model, *inputs(), model=Gated())] == [True, False]
 
 
+def test_a_graph_break_inside_the_attention():
+    def attention(q, k, v, *_):
+        scores = q @ k.mT
+        torch._dynamo.graph_break()
+        weights = scores.softmax(-1)
+        torch._dynamo.graph_break()
+        return weights @ v
+
+    (site,) = compiled_attn.explain(attention, *inputs())
+    assert site.advice == "keep graph breaks out of the attention"
+
+
 def test_a_model_without_attention():
     report = compiled_attn.explain(lambda x: x.exp().sum(), torch.ones(3, 3))
     assert (len(report), str(report)) == (0, "No attention was found.")

@@ -9,6 +9,10 @@ from expecttest import assert_expected_inline
 from graphs import Fused
 from support import count_fused
 
+from compiled_attn.lowering.exported import lower
+from compiled_attn.lowering.fuse import why_no_gain
+from compiled_attn.ops import core
+
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 100, "pad_token_id": 0}
 MODELS = {
     "llama": {"intermediate_size": 64, "num_key_value_heads": 1},
@@ -81,6 +85,17 @@ add(score, where(and(le(abs(sub(i, j)), 10), tensor0[batch, 0, 0, j]), 0.0, MIN)
 t5
 add(add(score, tensor0[0, head, i, j]), where(tensor1[batch, 0, 0, j], 0.0, MIN))""",
     )
+
+
+@pytest.mark.parametrize("name", ["gemma2", "bloom", "t5"])
+def test_an_exported_model_fuses(name):
+    model, inputs = build(name)
+    sizes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    program = torch.export.export(model, (), inputs, dynamic_shapes=dict.fromkeys(inputs, sizes))
+    fused = lower(program, why_no_gain, lambda _: NotImplemented)
+    assert len(fused.graph.find_nodes(op="call_function", target=core.attention_forward)) == 2
+    others = {key: x[1:, :33] for key, x in inputs.items()}
+    torch.testing.assert_close(fused.module()(**others).last_hidden_state, model(**others).last_hidden_state)
 
 
 @pytest.mark.gpu

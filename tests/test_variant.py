@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import NEG_INF, assert_matches
 
-from compiled_attn.kernels.dispatch import Inputs
+from compiled_attn.kernels.calls import Inputs
 from compiled_attn.ops import core
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, SCORE, constant, load, scalar, walk

@@ -5,19 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-from compiled_attn.kernels.launch import Constant, Integer, Pointer, TensorMap, Tensors, leaves
-from compiled_attn.kernels.problem import padded_shape
+from compiled_attn.kernels.launch import Cubin, Pointer, TensorMap, Tensors
+from compiled_attn.kernels.packing import TENSOR_MAP_BYTES, format_of, number_in, pack
 
-_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
-
-Patch = tuple[slice, str, Callable[[int], bytes]]  # where a tensor's address goes, the tensor, and the encoder
+# The caching allocator hands out the same addresses step after step, though other ones to each layer.
+_REMEMBERED_ADDRESSES = 128
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -25,6 +23,38 @@ def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise RuntimeError(f"a CUDA call failed with {result[0].name}")
     return result[-1]
+
+
+def bind(cubin: Cubin, blocks: int, ordinal: int) -> Callable[[Tensors], None]:
+    """A function that launches on the current stream."""
+    function = load(cubin.image, cubin.name, cubin.shared_memory, ordinal)
+    shape = blocks, 1, 1, cubin.threads, 1, 1, cubin.shared_memory
+    size, starts, fields = pack(cubin.parameters)
+    template, names, patches = bytearray(size), [], []
+    for offset, leaf in fields:
+        if not isinstance(leaf, TensorMap | Pointer):
+            struct.pack_into(format_of(leaf), template, offset, number_in(leaf))
+        elif leaf.tensor is not None:
+            encode = _tensor_map_encoder(leaf) if isinstance(leaf, TensorMap) else struct.Struct("Q").pack
+            names.append(leaf.tensor)
+            patches.append((slice(offset, offset + struct.calcsize(format_of(leaf))), encode))
+
+    @functools.lru_cache(maxsize=_REMEMBERED_ADDRESSES)
+    def parameters_for(*addresses: int) -> tuple[int, Any]:
+        """The address of an array of the parameters' addresses, and what owns that memory."""
+        packed = template.copy()
+        for (place, encode), address in zip(patches, addresses, strict=True):
+            packed[place] = encode(address)
+        first = ctypes.addressof(ctypes.c_char.from_buffer(packed))
+        array = (ctypes.c_void_p * len(starts))(*[first + start for start in starts])
+        return ctypes.addressof(array), (packed, array)
+
+    def launch(tensors: Tensors) -> None:
+        _ensure_context(ordinal)
+        parameters, _owner = parameters_for(*[tensors[name].data_ptr() for name in names])
+        checked(driver.cuLaunchKernel(function, *shape, _current_stream(ordinal), parameters, 0))
+
+    return launch
 
 
 @functools.cache
@@ -36,82 +66,19 @@ def load(cubin: bytes, name: str, shared_memory: int, ordinal: int) -> Any:
     return function
 
 
-def bind(
-    function: Any, blocks: int, threads: int, shared_memory: int, parameters: Sequence[Any], ordinal: int
-) -> Callable[[Tensors], None]:
-    """A function that launches on the current stream. Each parameter is a leaf, or a tuple for a struct."""
-    packed, offsets, patches = pack(parameters)
-    packed += bytes(_TENSOR_MAP_ALIGNMENT)  # C++ gives a struct without members a byte
-    start = ctypes.addressof(ctypes.c_char.from_buffer(packed))
-    addresses = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
-    shape = blocks, 1, 1, threads, 1, 1, shared_memory
-    lock = threading.Lock()
-
-    def launch(tensors: Tensors) -> None:
-        _ensure_context(ordinal)
-        with lock:
-            for place, tensor, encode in patches:
-                packed[place] = encode(tensors[tensor].data_ptr())
-            checked(driver.cuLaunchKernel(function, *shape, _current_stream(ordinal), ctypes.addressof(addresses), 0))
-
-    return launch
-
-
 def clear(tensor: torch.Tensor) -> None:
     ordinal = tensor.get_device()
     _ensure_context(ordinal)
     checked(driver.cuMemsetD8Async(tensor.data_ptr(), 0, tensor.nbytes, _current_stream(ordinal)))
 
 
-def pack(parameters: Sequence[Any]) -> tuple[bytearray, list[int], list[Patch]]:
-    """`parameters` in C++'s layout, the offset of each, and the addresses that are still to be filled in."""
-    packed = bytearray()
-    patches: list[Patch] = []
-
-    def add(field: Any) -> int:
-        alignment = max((_alignment(leaf) for _, leaf in leaves(field)), default=1)
-        packed.extend(bytes(-len(packed) % alignment))
-        offset = len(packed)
-        if isinstance(field, tuple):
-            for member in field:
-                add(member)
-            packed.extend(bytes(-len(packed) % alignment))
-            return offset
-        packed.extend(_encode(field))
-        if isinstance(field, TensorMap):
-            patches.append((slice(offset, len(packed)), field.tensor, _tensor_map_encoder(field)))
-        elif isinstance(field, Pointer) and field.tensor is not None:
-            patches.append((slice(offset, len(packed)), field.tensor, struct.Struct("Q").pack))
-        return offset
-
-    return packed, [add(parameter) for parameter in parameters], patches
-
-
-def _encode(leaf: Any) -> bytes:
-    match leaf:
-        case TensorMap():
-            return bytes(_TENSOR_MAP_BYTES)
-        case Pointer():
-            return bytes(8)
-        case Constant(value) | Integer(value, bits=64):
-            return struct.pack("q", value)
-        case Integer(value):
-            return struct.pack("i", value)
-    return struct.pack("f" if isinstance(leaf, float) else "i", leaf)
-
-
-def _alignment(leaf: Any) -> int:
-    return min(len(_encode(leaf)), _TENSOR_MAP_ALIGNMENT)
-
-
 def _tensor_map_encoder(description: TensorMap) -> Callable[[int], bytes]:
     layout = description.layout
-    sizes = [driver.cuuint64_t(size) for size in reversed(padded_shape(layout.shape))]
-    strides = [driver.cuuint64_t(stride * layout.dtype.itemsize) for stride in reversed(layout.padded_strides[:-1])]
+    sizes, strides = ([*map(driver.cuuint64_t, numbers)] for numbers in (description.sizes, description.byte_strides))
     element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.dtype.itemsize}")
     box = [driver.cuuint32_t(size) for size in (description.columns, description.rows, 1, 1, 1)]
 
-    @functools.lru_cache(maxsize=128)  # the caching allocator hands out the same addresses step after step
+    @functools.lru_cache(maxsize=_REMEMBERED_ADDRESSES)
     def encode(address: int) -> bytes:
         result = driver.cuTensorMapEncodeTiled(
             element,
@@ -126,7 +93,7 @@ def _tensor_map_encoder(description: TensorMap) -> Callable[[int], bytes]:
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        return ctypes.string_at(checked(result).getPtr(), _TENSOR_MAP_BYTES)
+        return ctypes.string_at(checked(result).getPtr(), TENSOR_MAP_BYTES)
 
     return encode
 

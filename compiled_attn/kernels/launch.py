@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.problem import Layout
+from compiled_attn.kernels.problem import Layout, padded_shape
 
 Tensors = dict[str, torch.Tensor]
 Path = tuple[int, ...]
@@ -52,6 +52,26 @@ class TensorMap:
     layout: Layout
     rows: int
     columns: int
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Innermost first, as the driver wants them."""
+        return padded_shape(self.layout.shape)[::-1]
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        """Likewise, and without the columns' own."""
+        return tuple(stride * self.layout.dtype.itemsize for stride in self.layout.padded_strides[-2::-1])
+
+
+class Cubin(NamedTuple):
+    """A compiled kernel, with what NVIDIA's driver must be told to launch it."""
+
+    image: bytes
+    name: str
+    threads: int
+    shared_memory: int
+    parameters: Sequence[Any]
 
 
 class Kernel(Protocol):

@@ -78,16 +78,20 @@ def plan(problem: Problem, kernel: str | None = None) -> Plan | Refusal:
     """The plan for `kernel`, or with None for the first kernel that takes the problem."""
     if kernel is None:
         return best_plan(problem)
+    return refusal(problem, kernel) or Plan(
+        kernel,
+        hopper=tuning.hopper_forward(problem) if kernel == "hopper" else None,
+        triton=tuning.triton_config(problem) if kernel != "reference" else None,
+    )
+
+
+def refusal(problem: Problem, kernel: str) -> Refusal | None:
     for need, holds in REQUIREMENTS[kernel]:
         if not holds(problem):
             where = problem.scores.device.arch or problem.scores.device.type
             given = f"{problem.dtype} on {where}, with head dims {problem.head_dim} and {problem.value_dim}"
             return Refusal(f"the {kernel} kernel needs {need}; got {given}")
-    return Plan(
-        kernel,
-        hopper=tuning.hopper_forward(problem) if kernel == "hopper" else None,
-        triton=tuning.triton_config(problem) if kernel != "reference" else None,
-    )
+    return None
 
 
 def best_plan(problem: Problem) -> Plan:
@@ -110,7 +114,7 @@ def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Re
 
 
 def _unless_slower(found: Plan, direction: str, problem: Problem) -> Plan:
-    if found.kernel == "hopper" and (direction, *tuning.hopper_row(problem)) in tuned.TRITON_IS_FASTER:
+    if found.kernel == "hopper" and (direction, *tuning.hopper_row(problem, direction)) in tuned.TRITON_IS_FASTER:
         return Plan("triton", triton=found.triton)
     return found
 
@@ -124,12 +128,11 @@ def why_eager_wins(problem: Problem) -> str | None:
         skips_tiles = scores.variant.limits or {QUERY, KEY} <= scores.variant.mask_sources
         needed = _MIN_CPU_SCORES_IF_SKIPPING if skips_tiles else _MIN_CPU_SCORES
         return f"on a CPU, fewer than {needed:,} scores are faster stored" if math.prod(scores.shape) < needed else None
-    fallback = plan(problem, "triton")
-    return fallback.reason if isinstance(fallback, Refusal) else None
+    return refused.reason if (refused := refusal(problem, "triton")) else None
 
 
 def why_sdpa_wins(problem: Problem, has_mask: bool) -> str | None:
     """Likewise for torch's fused kernels. They visit every tile of a dense mask, which is where ours gain."""
-    if isinstance(refusal := plan(problem, "hopper"), Refusal):
-        return f"SDPA is replaced only on the hopper kernel, and {refusal.reason}"
+    if refused := refusal(problem, "hopper"):
+        return f"SDPA is replaced only on the hopper kernel, and {refused.reason}"
     return why_eager_wins(problem) if has_mask else "without a mask, SDPA is about as fast"

@@ -146,7 +146,7 @@ class Problem(NamedTuple):
     def heads_per_section(self) -> int:
         """How many query heads to work on at once, so that their keys and values stay in half of the L2 cache."""
         key_head_bytes = self.key.shape[-2] * (self.head_dim + self.value_dim) * self.dtype.itemsize
-        return max(self.scores.device.l2_cache // 2 // key_head_bytes, 1) * self.group_size
+        return torch.sym_max(self.scores.device.l2_cache // 2 // key_head_bytes, 1) * self.group_size
 
 
 class BackwardProblem(NamedTuple):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from compiled_attn.kernels import tuned
 from compiled_attn.kernels.problem import BackwardProblem, Problem, ceil_div
 from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig, TritonTiles
@@ -11,6 +13,8 @@ from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
 # A row of a table serves head dims and value dims up to these.
 WIDTHS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+# A band is narrow if its average query sees no more keys than this.
+_NARROW_KEYS = {"forward": 1024, "backward": 768, "deterministic": 768}
 
 _T = TritonTiles
 # By bytes per element and head dim. Not timed: sized to fit the 64 KiB of shared memory that every supported GPU has.
@@ -24,7 +28,7 @@ TRITON_ELSEWHERE = {
 }
 
 
-def workload(problem: Problem) -> str:
+def workload(problem: Problem, direction: str = "forward") -> str:
     variant, band = problem.scores.variant, problem.scores.band
     queries, keys = problem.scores.shape[-2:]
     if problem.dropout_p:
@@ -38,12 +42,14 @@ def workload(problem: Problem) -> str:
     if queries <= 512:
         return "short"
     is_banded = band.low > -queries or band.high < keys
-    return "narrow" if is_banded and min(keys, band.high - band.low) <= 2048 else "plain"
+    width = torch.sym_min(keys, band.high - band.low)
+    mean_width = width - width * width // (2 * keys)  # the band is cut off in a corner
+    return "narrow" if is_banded and mean_width <= _NARROW_KEYS[direction] else "plain"
 
 
-def hopper_row(problem: Problem) -> tuple[int, int, str]:
+def hopper_row(problem: Problem, direction: str = "forward") -> tuple[int, int, str]:
     widths = next(pair for pair in WIDTHS if problem.head_dim <= pair[0] and problem.value_dim <= pair[1])
-    return *widths, workload(problem)
+    return *widths, workload(problem, direction)
 
 
 def hopper_forward(problem: Problem) -> HopperTiles:
@@ -60,7 +66,7 @@ def hopper_forward(problem: Problem) -> HopperTiles:
 def hopper_backward(task: BackwardProblem) -> tuple[HopperPass, ...]:
     # With very few queries, the float32 sums of a single pass would be mostly padding.
     avoids_sums = task.deterministic or task.forward.query.shape[-2] <= 32
-    return (tuned.HOPPER_DETERMINISTIC if avoids_sums else tuned.HOPPER_BACKWARD)[hopper_row(task.forward)]
+    return (tuned.HOPPER_DETERMINISTIC if avoids_sums else tuned.HOPPER_BACKWARD)[hopper_row(task.forward, "backward")]
 
 
 def triton_config(problem: Problem) -> TritonConfig:

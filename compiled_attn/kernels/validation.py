@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from compiled_attn.kernels.problem import RANK, Problem, Scores, padded_shape, statistic_dtype
+from compiled_attn.kernels.problem import RANK, Layout, Problem, Scores, padded_shape, statistic_dtype
 from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.variant import bounds
 from compiled_attn.variant.expression import AXES, Expr
@@ -38,13 +38,12 @@ def check_problem(problem: Problem) -> None:
     check_scores(problem.scores, {node.value for node in problem.scores.variant.loads})
 
 
-def check_tensors(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None:
+def check_extras(problem: Problem, layouts: Mapping[str, Layout]) -> None:
     """Checks what `problem` does not describe."""
     for name, (dtype, shape) in _expected_extras(problem).items():
-        given = (tensors[name].dtype, tuple(tensors[name].shape)) if name in tensors else None
+        given = (layouts[name].dtype, tuple(layouts[name].shape)) if name in layouts else None
         if given != (dtype, shape):
             raise ValueError(f"{name} must be {dtype} of shape {shape}, got {given}")
-    check_devices(tensors, tensors["query"].device)
 
 
 def check_devices(tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
@@ -67,9 +66,9 @@ def _expected_extras(problem: Problem) -> Mapping[str, tuple[torch.dtype, tuple[
 
 def check_scores(scores: Scores, slots: Collection[int]) -> None:
     """Checks the sizes, the scalars, and the tensors in `slots` against the variant."""
-    if len(scores.shape) > RANK or max(scores.shape) >= bounds.MAX_SIZE:
+    if len(scores.shape) > RANK or any(size >= bounds.MAX_SIZE for size in scores.shape):
         raise ValueError(f"scores must have at most {RANK} dims, each below {bounds.MAX_SIZE}, got {scores.shape}")
-    if any(abs(value) >= bounds.MAX_SIZE for value in scores.ints):
+    if not all(-bounds.MAX_SIZE < value < bounds.MAX_SIZE for value in scores.ints):
         raise ValueError(f"ints must be below {bounds.MAX_SIZE} in magnitude, got {scores.ints}")
     for node in scores.variant.scalars:
         if node.value >= len(scores.ints if node.kind is Kind.INT else scores.floats):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Callable
 
 from torch.autograd import forward_ad
 from torch.fx import Graph, Node
 
 from compiled_attn import settings
+from compiled_attn.kernels.calls import allows_tf32
 from compiled_attn.kernels.device import describe_device
-from compiled_attn.kernels.dispatch import allows_tf32
 from compiled_attn.kernels.plan import best_plan, why_eager_wins, why_sdpa_wins
 from compiled_attn.kernels.problem import Layout, Problem, Scores
 from compiled_attn.lowering.dataflow import Dataflow
@@ -34,15 +35,27 @@ _KNOWN_OPS = {*SOFTMAX_OPS, *PRODUCTS, *POINTWISE, *VIEWS, SDPA, "dropout", "ind
 # One graph serves every value of a symbolic length, and the long ones matter most.
 _TYPICAL_LENGTH = 2048
 
+# Gives the reason to leave a site alone although it matched, if there is one.
+Objection = Callable[[Site, Problem], str | None]
 
-def fuse_attention(graph: Graph) -> list[SiteReport]:
+
+def why_no_gain(site: Site, problem: Problem) -> str | None:
+    if settings.fuse_mode() == "always":
+        return None
+    if site.output.op == SDPA:
+        return why_sdpa_wins(problem, site.output.args["attn_mask"] is not None)
+    return why_eager_wins(problem)
+
+
+def fuse_attention(graph: Graph, objection: Objection = why_no_gain) -> list[SiteReport]:
     if not any(_is_anchor(node) or is_module(node) for node in graph.nodes):
         return []
     modules, rewriter = OpenedModules(graph), None
     try:
         modules.open_all()
         rewriter = Rewriter(graph, Dataflow(graph, _KNOWN_OPS))
-        reports = [report for node in rewriter.flow.nodes if _is_anchor(node) and (report := _prepare(node, rewriter))]
+        anchors = filter(_is_anchor, rewriter.flow.nodes)
+        reports = [report for node in anchors if (report := _prepare(node, rewriter, objection))]
     except Exception as error:
         if rewriter is not None:
             rewriter.abandon()
@@ -65,19 +78,15 @@ def _is_anchor(node: Node) -> bool:
     return node.op.startswith("call") and ((name := name_of(node).strip("_")) in ANCHORS or name == SDPA)
 
 
-def _prepare(anchor: Node, rewriter: Rewriter) -> SiteReport | None:
+def _prepare(anchor: Node, rewriter: Rewriter, objection: Objection) -> SiteReport | None:
     try:
         if (site := _find_site(anchor, rewriter.flow)) is None:
             return None
         if forward_ad._current_level >= 0 or "_enter_dual_level" in rewriter.flow.names:
             raise Decline("forward-mode differentiation is in use")
         problem = _typical_problem(site)
-        is_sdpa = site.output.op == SDPA
-        reason = (
-            why_sdpa_wins(problem, site.output.args["attn_mask"] is not None) if is_sdpa else why_eager_wins(problem)
-        )
-        if reason and settings.fuse_mode() != "always":
-            raise Decline(reason, "COMPILED_ATTN_FUSE=always fuses it anyway")
+        if reason := objection(site, problem):
+            raise Decline(reason, "COMPILED_ATTN_FUSE=always fuses it anyway" if objection is why_no_gain else None)
         rewriter.prepare(site)
     except Decline as decline:
         return report_declined(anchor, decline)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from compiled_attn import settings
 from compiled_attn.lowering.fuse import fuse_attention
@@ -22,6 +23,7 @@ from compiled_attn.lowering.sdpa import allows_every_backend
 _HOOK = "pre_grad_custom_pass"
 
 _switch: bool | None = None  # None until `enable` or `disable` overrides the environment
+_has_shim = contextvars.ContextVar("compiled_attn_has_shim", default=False)
 
 
 def enable() -> contextlib.AbstractContextManager[Any]:
@@ -65,10 +67,31 @@ def _switch_to(state: bool | None) -> contextlib.ExitStack:
     return restore
 
 
-def _is_active() -> bool:
-    is_on = settings.fuse_mode() != "0" if _switch is None else _switch
-    # A package made by AOTInductor runs without Python, where our ops do not exist.
-    return is_on and V.aot_compilation is not True
+def is_on() -> bool:
+    return settings.fuse_mode() != "0" if _switch is None else _switch
+
+
+def is_our_op(node: Node) -> bool:
+    return node.op == "call_function" and str(node.target).startswith("compiled_attn.")
+
+
+@contextlib.contextmanager
+def packaging() -> Iterator[None]:
+    """Inside, AOTInductor has C++ for our ops."""
+    token = _has_shim.set(True)
+    try:
+        yield
+    finally:
+        _has_shim.reset(token)
+
+
+def _refuse_python_ops(graph: Graph) -> None:
+    """A package runs without Python, where our ops do not exist."""
+    if not _has_shim.get() and any(map(is_our_op, graph.nodes)):
+        raise RuntimeError(
+            "this program calls compiled_attn, which torch's own AOTInductor entry points cannot package; "
+            "call compiled_attn.aoti_compile_and_package instead"
+        )
 
 
 class FusionPass(CustomGraphPass):
@@ -78,7 +101,9 @@ class FusionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
-        if _is_active():
+        if V.aot_compilation is True:
+            _refuse_python_ops(graph)
+        elif is_on():
             fuse_attention(graph)
 
     def uuid(self) -> Any:
@@ -95,7 +120,7 @@ class FusionPass(CustomGraphPass):
 
     @staticmethod
     def _identity() -> str:
-        return f"{_source_hash()} {_is_active()} {settings.fuse_mode()} {allows_every_backend()}"
+        return f"{_source_hash()} {is_on()} {V.aot_compilation is True} {settings.fuse_mode()} {allows_every_backend()}"
 
 
 def _unpickled(identity: str) -> FusionPass:

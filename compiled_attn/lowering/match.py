@@ -58,6 +58,8 @@ def _path_to_output(softmax: Softmax) -> tuple[list[Value], Value]:
             advice = "apply a factor per query to the output instead, and one per key to the values"
             raise Decline("the weights are changed before they meet the values", advice)
         weights.append(reader)
+    if softmax.logits.node is not None and softmax.logits.node.op == "placeholder":
+        raise Decline("the scores come from outside the graph", "keep graph breaks out of the attention")
     raise Decline("the weights are used for more than one product with the values", _KEEP_WEIGHTS_INSIDE)
 
 

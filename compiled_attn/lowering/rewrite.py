@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from compiled_attn.kernels.dispatch import Inputs
+from compiled_attn.kernels.calls import Inputs
 from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.lowering.coordinates import FEATURE, arrange, digits_of
 from compiled_attn.lowering.dataflow import Dataflow, Value

@@ -200,16 +200,16 @@ def _tile_map(call: _Call, operands: Sequence[Tensor | None], query: Tensor, key
     return core.tile_map(*core.in_slots(masks), call.ints, call.floats, shape, query.device, call.variant.text)
 
 
-def _flash(*args: Any, **options: Any) -> Tensor:
+def flash(*args: Any, **options: Any) -> Tensor:
     return _attend(*args, **options)[0]
 
 
-def _flash_with_lse(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+def flash_with_lse(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
     out, row_max, log_sum = _attend(*args, **options)
     return out, row_max + log_sum
 
 
-library.impl(define("flash", f"({_ARGUMENTS}) -> Tensor"), _flash, "CompositeImplicitAutograd")
+library.impl(define("flash", f"({_ARGUMENTS}) -> Tensor"), flash, "CompositeImplicitAutograd")
 library.impl(
-    define("flash_with_lse", f"({_ARGUMENTS}) -> (Tensor, Tensor)"), _flash_with_lse, "CompositeImplicitAutograd"
+    define("flash_with_lse", f"({_ARGUMENTS}) -> (Tensor, Tensor)"), flash_with_lse, "CompositeImplicitAutograd"
 )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels import dispatch
-from compiled_attn.kernels.dispatch import Inputs
+from compiled_attn.kernels.calls import Inputs
 from compiled_attn.kernels.problem import Layout, statistic_dtype
 from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.ops.forward_mode import refuse_forward_mode
@@ -48,7 +48,7 @@ def flatten(inputs: Inputs) -> tuple[Any, ...]:
     return (*inputs[:_FIRST_SLOT], *in_slots(inputs.tensors), *inputs[_FIRST_SLOT + 1 :])
 
 
-def _unflatten(args: Sequence[Any]) -> Inputs:
+def unflatten(args: Sequence[Any]) -> Inputs:
     return Inputs._make([*args[:_FIRST_SLOT], args[_FIRST_SLOT:_TENSOR_COUNT], *args[_TENSOR_COUNT:]])
 
 
@@ -68,12 +68,12 @@ def run_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the whole gradient.
     """
     refuse_forward_mode()
-    return dispatch.forward(_unflatten(args))
+    return dispatch.forward(unflatten(args))
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     refuse_forward_mode()
-    inputs = _unflatten(args)
+    inputs = unflatten(args)
     query, rows = inputs.query, inputs.query.shape[:-1]
     out = Layout.packed(query.dtype, (*rows, inputs.value.shape[-1]), inputs.heads_inner).empty(query.device)
     row_max = query.new_empty(rows, dtype=statistic_dtype(query.dtype))
@@ -92,7 +92,7 @@ def _backward(
     """`grad_slots` has a bit for each slot that needs a gradient. `delta` is each row's dO·O, less its `grad_lse`."""
     refuse_forward_mode()
     slots = tuple(slot for slot in range(grad_slots.bit_length()) if grad_slots >> slot & 1)
-    results = dispatch.backward(_unflatten(args), out, row_max, log_sum, grad_out, grad_lse, slots)
+    results = dispatch.backward(unflatten(args), out, row_max, log_sum, grad_out, grad_lse, slots)
     return tuple(map(results.get, _GRADIENTS))
 
 
@@ -105,7 +105,7 @@ def _fake_backward(
     grad_slots: int,
     *args: Any,
 ) -> tuple[Tensor | None, ...]:
-    inputs = _unflatten(args)
+    inputs = unflatten(args)
     return (
         *(Layout.packed(x.dtype, x.shape, inputs.heads_inner).empty(x.device) for x in inputs[:3]),
         log_sum.new_empty(log_sum.shape),
@@ -125,11 +125,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
     out, row_max, log_sum, *tensors = ctx.saved_tensors
-    args, needs_grad = (*tensors, *ctx.options), _unflatten(ctx.needs_input_grad[:-1])
+    args, needs_grad = (*tensors, *ctx.options), unflatten(ctx.needs_input_grad[:-1])
     grad_slots = sum(1 << slot for slot, needed in enumerate(needs_grad.tensors) if needed)
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     *grads, delta = (results := attention_backward(grad_out, grad_lse, out, row_max, log_sum, grad_slots, *args))[:4]
-    grad_sinks = _sink_gradient(_unflatten(args).sinks, row_max, log_sum, delta) if needs_grad.sinks else None
+    grad_sinks = _sink_gradient(unflatten(args).sinks, row_max, log_sum, delta) if needs_grad.sinks else None
     return (*grads, grad_sinks, None, None, *results[4:], *[None] * len(ctx.options))
 
 

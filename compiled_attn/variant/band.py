@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, TRUE, Expr, substitute, walk, with_args
 from compiled_attn.variant.primitives import Kind
 
@@ -43,7 +45,7 @@ def evaluate_band(limits: Sequence[Limit], ints: Sequence[int], queries: int, ke
     low, high = -queries, keys
     for direction, offset, weights in limits:
         reach = offset + sum(weight * ints[slot] for slot, weight in weights)
-        low, high = (low, min(high, reach)) if direction > 0 else (max(low, -reach), high)
+        low, high = (low, torch.sym_min(high, reach)) if direction > 0 else (torch.sym_max(low, -reach), high)
     # An empty band hides by its upper limit, since a kernel may test the lower one only if the variant has any.
     return Band(low, high) if low <= high else Band(-queries, -queries)
 

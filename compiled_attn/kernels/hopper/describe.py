@@ -136,14 +136,14 @@ def _add_schedule(
 ) -> tuple[int, tuple[Any, ...]]:
     """The number of blocks, and the `Schedule` by which they share the tiles of `own` rows."""
     heads, tiles = math.prod(scores.shape[:-2]) // members, ceil_div(scores.shape[-1 if by_key else -2], own)
-    blocks = min(heads * tiles, scores.device.multiprocessors)
+    blocks = torch.sym_min(heads * tiles, scores.device.multiprocessors)
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
     counter, final_heads = NO_COUNTER, 1
     if (scores.variant.limits or scores.variant.masking) and heads * tiles > blocks:
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
         if not scores.variant.masking:
             program.launches.append(Launch(HostCall(driver.clear), 1, (counter,)))
-        final_heads = min(max(round(_FINAL_ITEMS_PER_BLOCK * blocks / tiles), 1), heads)
+        final_heads = torch.sym_min(torch.sym_max((_FINAL_ITEMS_PER_BLOCK * blocks + tiles // 2) // tiles, 1), heads)
     biases = [node for node, load in staging.loads.items() if load.when_clear and load.rows > 1]
     batches_first = any(BATCH not in node.args for node in biases)
     lists = add_tile_lists(program, scores, own, step, by_key, counter)

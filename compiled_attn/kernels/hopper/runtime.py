@@ -9,7 +9,7 @@ from typing import Any
 from compiled_attn.kernels import driver
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.hopper.compiler import Binary, compile_cuda
-from compiled_attn.kernels.launch import Tensors
+from compiled_attn.kernels.launch import Cubin, Tensors
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class CudaKernel:
     def compile(self, args: tuple[Any, ...], device: Device) -> Binary:
         return compile_cuda(self.source, self.generated)
 
+    def cubin(self, args: tuple[Any, ...], device: Device) -> Cubin:
+        return Cubin(self.compile(args, device).cubin, self.name, self.threads, self.shared_memory, [args])
+
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
-        function = driver.load(self.compile(args, device).cubin, self.name, self.shared_memory, device.ordinal)
-        return driver.bind(function, blocks, self.threads, self.shared_memory, [args], device.ordinal)
+        return driver.bind(self.cubin(args, device), blocks, device.ordinal)

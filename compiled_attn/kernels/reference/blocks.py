@@ -110,10 +110,10 @@ class Evaluator:
     """Evaluates a variant's expressions on blocks."""
 
     def __init__(self, scores: Scores, tensors: Tensors, dtype: torch.dtype, device: torch.device) -> None:
-        self.band, self.tensors, self.dtype, self.device = scores.band, tensors, dtype, device
+        self.scores, self.tensors, self.dtype, self.device = scores, tensors, dtype, device
         self.has_band = bool(scores.variant.limits)
-        values = {scalar(slot, Kind.INT): value for slot, value in enumerate(scores.ints)}
-        self.scalars = {node: torch.full((), value, device=device) for node, value in values.items()}
+        zero = torch.zeros((), dtype=torch.int64, device=device)  # TensorRT cannot fill with a dynamic size
+        self.scalars = {scalar(slot, Kind.INT): zero + value for slot, value in enumerate(scores.ints)}
         for slot, number in enumerate(scores.floats):
             self.scalars[scalar(slot, Kind.FLOAT)] = torch.full((), number, dtype=dtype, device=device)
 
@@ -128,5 +128,6 @@ class Evaluator:
         return evaluate(root, self.scalars | positions | inputs, read, self.dtype, self.device)
 
     def outside_band(self, block: Block) -> torch.Tensor:
+        low, high = self.scores.band
         distance = block.positions(KEY, self.device) - block.positions(QUERY, self.device)
-        return (distance < self.band.low) | (distance > self.band.high)
+        return (distance < low) | (distance > high)

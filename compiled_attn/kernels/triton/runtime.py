@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from compiled_attn.kernels.device import Device, is_installed
-from compiled_attn.kernels.launch import Constant, Integer, Path, Pointer, Tensors, leaves, map_leaves
+from compiled_attn.kernels.launch import Constant, Cubin, Integer, Path, Pointer, Tensors, leaves, map_leaves
+from compiled_attn.kernels.packing import number_in
 from compiled_attn.kernels.problem import ALIGNMENT
 
 _TYPE_NAMES = {
@@ -45,32 +46,26 @@ class TritonKernel:
         multiples = tuple((path, _multiple(leaf)) for path, leaf in leaves(args) if _multiple(leaf) > 1)
         return _compile(self, map_leaves(_type_name, args), constants, multiples, device)
 
+    def cubin(self, args: tuple[Any, ...], device: Device) -> Cubin:
+        """Triton flattens tuples, drops constants, and appends pointers to scratch memory, which these kernels lack."""
+        binary = self.compile(args, device)
+        if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
+            raise RuntimeError(f"Triton compiled {binary.name} to use scratch memory; turn its instrumentation off")
+        parameters = [leaf for _, leaf in leaves(args) if _type_name(leaf) != "constexpr"]
+        parameters += [Pointer(None, torch.uint8)] * 2
+        threads = 32 * binary.metadata.num_warps
+        return Cubin(binary.asm["cubin"], binary.name, threads, binary.metadata.shared, parameters)
+
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
-        if isinstance(self.function, triton.JITFunction):
-            binary = self.compile(args, device)
-            if "cubin" in binary.asm and is_installed("cuda.bindings"):
-                return _bind_to_driver(binary, blocks, args, device)
-            launch = binary[blocks, 1, 1]
-        else:  # TRITON_INTERPRET=1
+        if not isinstance(self.function, triton.JITFunction):  # TRITON_INTERPRET=1
             launch = self.function[(blocks,)]
+        elif device.is_nvidia and is_installed("cuda.bindings"):  # Triton's launcher is slower, and needs a C compiler
+            from compiled_attn.kernels import driver
+
+            return driver.bind(self.cubin(args, device), blocks, device.ordinal)
+        else:
+            launch = self.compile(args, device)[blocks, 1, 1]
         return lambda tensors: launch(*map_leaves(lambda leaf: _value(leaf, tensors), args))
-
-
-def _bind_to_driver(binary: Any, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
-    """Triton's launcher is slower, and needs a C compiler."""
-    from compiled_attn.kernels import driver
-
-    threads, shared_memory = 32 * binary.metadata.num_warps, binary.metadata.shared
-    function = driver.load(binary.asm["cubin"], binary.name, shared_memory, device.ordinal)
-    return driver.bind(function, blocks, threads, shared_memory, cubin_parameters(binary, args), device.ordinal)
-
-
-def cubin_parameters(binary: Any, args: tuple[Any, ...]) -> list[Any]:
-    """Triton flattens tuples, drops constants, and appends pointers to scratch memory, which these kernels lack."""
-    passed = [leaf for _, leaf in leaves(args) if _type_name(leaf) != "constexpr"]
-    if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
-        raise RuntimeError(f"Triton compiled {binary.name} to use scratch memory; turn its instrumentation off")
-    return [*passed, *[Pointer(None, torch.uint8)] * 2]
 
 
 @functools.cache
@@ -116,7 +111,7 @@ def _multiple(leaf: Any) -> int:
 def _value(leaf: Any, tensors: Tensors) -> Any:
     if isinstance(leaf, Pointer):
         return None if leaf.tensor is None else _typed(tensors[leaf.tensor], leaf.dtype)
-    return leaf.value if isinstance(leaf, Constant | Integer) else leaf
+    return number_in(leaf)
 
 
 def _typed(tensor: torch.Tensor, dtype: torch.dtype) -> Any:

@@ -1,0 +1,1 @@
+"""AOTInductor packages that hold our kernels, and run without Python."""

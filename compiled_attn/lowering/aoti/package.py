@@ -1,0 +1,129 @@
+"""`aoti_compile_and_package`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Graph, map_arg
+
+from compiled_attn.kernels.calls import Inputs
+from compiled_attn.kernels.choice import forced_kernel
+from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.plan import refusal
+from compiled_attn.kernels.problem import Problem
+from compiled_attn.kernels.reference import whole
+from compiled_attn.lowering import hook
+from compiled_attn.lowering.exported import lower, traced_problem
+from compiled_attn.lowering.fuse import why_no_gain
+from compiled_attn.lowering.read import example_of
+from compiled_attn.lowering.site import Site
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.types import FileLike
+
+_LIBRARY = "compiled_attn_shim"
+
+
+def aoti_compile_and_package(
+    exported_program: ExportedProgram,
+    *,
+    package_path: FileLike | None = None,
+    inductor_configs: dict[str, Any] | None = None,
+) -> str:
+    """As `torch._inductor.aoti_compile_and_package`, but it fuses attention, and takes programs that call `flash`.
+
+    On an NVIDIA GPU the package holds the kernels that `torch.compile` would run, for every size that was exported. It
+    needs only libtorch. `exported_program` is left as it is.
+    """
+    program, configs = lower(exported_program, _why_unfused, _lower_forward), dict(inductor_configs or {})
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hook.packaging())
+        if calls := list(_our_calls(program.graph_module)):
+            configs |= stack.enter_context(_shim_configs(calls[0], configs))
+        return torch._inductor.aoti_compile_and_package(program, package_path=package_path, inductor_configs=configs)
+
+
+def _has_kernel(problem: Problem) -> bool:
+    return problem.scores.device.is_nvidia and not refusal(problem, "triton") and forced_kernel() != "reference"
+
+
+def _why_unfused(site: Site, problem: Problem) -> str | None:
+    return why_no_gain(site, problem) if _has_kernel(problem) else "a package has kernels only for NVIDIA GPUs"
+
+
+def _lower_forward(inputs: Inputs) -> Any:
+    problem, tensors = traced_problem(inputs)
+    return NotImplemented if _has_kernel(problem) else whole.forward(problem, tensors)
+
+
+def _our_calls(module: torch.nn.Module) -> Iterator[torch.fx.Node]:
+    for each in module.modules():
+        if isinstance(each, torch.fx.GraphModule):
+            yield from filter(hook.is_our_op, each.graph.nodes)
+
+
+@contextlib.contextmanager
+def _shim_configs(first_call: torch.fx.Node, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Inductor's settings for linking the shim, which is printed from its last graphs: only they have final strides."""
+    from torch._inductor import config
+
+    from compiled_attn.lowering.aoti.build import build_library
+    from compiled_attn.lowering.aoti.shim import SHIMMED_OPS, Shim, declaration
+
+    def setting(name: str) -> Any:
+        return given.get(name, getattr(config, name))
+
+    device = torch.utils._pytree.tree_leaves(example_of(first_call))[0].device
+    shim = Shim(describe_device(device), device.type)
+    users_pass: Callable[[Graph], None] | None = setting("post_grad_custom_post_pass")
+
+    def build(graph: Graph) -> None:
+        if users_pass is not None:
+            users_pass(graph)
+        if calls := list(filter(hook.is_our_op, graph.nodes)):
+            for node in calls:
+                with _without_guards(example_of(node)):
+                    shim.add_call(node.target, _promised_arguments(node))
+            build_library(shim.source(), library)
+
+    with tempfile.TemporaryDirectory() as folder, _on_library_path(folder):
+        library = Path(folder, f"lib{_LIBRARY}.a")
+        declarations = {op: [declaration(op, device.type)] for op in SHIMMED_OPS}
+        yield {
+            "post_grad_custom_post_pass": build,
+            "aot_inductor.custom_ops_to_c_shims": setting("aot_inductor.custom_ops_to_c_shims") | declarations,
+            "aot_inductor.custom_op_libs": [*(setting("aot_inductor.custom_op_libs") or ()), _LIBRARY],
+        }
+
+
+def _promised_arguments(node: torch.fx.Node) -> list[Any]:
+    """Inductor gives a custom op's tensors the strides that they had when it was traced."""
+    current = map_arg(node.args, example_of)
+    traced, _ = node.meta.get("eager_input_vals", (current, {}))
+    return [old if isinstance(old, torch.Tensor) else new for old, new in zip(traced, current, strict=True)]
+
+
+def _without_guards(results: Any) -> contextlib.AbstractContextManager[Any]:
+    shape_env = torch.utils._pytree.tree_leaves(results)[0].fake_mode.shape_env
+    return shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _on_library_path(folder: str) -> Iterator[None]:
+    """Inductor takes the names of libraries, but no folders."""
+    earlier = os.environ.get("LIBRARY_PATH")
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, (folder, earlier)))
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del os.environ["LIBRARY_PATH"]
+        else:
+            os.environ["LIBRARY_PATH"] = earlier

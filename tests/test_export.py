@@ -1,0 +1,145 @@
+"""`torch.export`, and packages made by AOTInductor."""
+
+import copy
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_as_accurate, eager_attention, run_python, widened
+
+import compiled_attn
+from compiled_attn.kernels.reference import whole
+from compiled_attn.lowering.exported import lower, traced_problem
+from compiled_attn.lowering.fuse import why_no_gain
+from compiled_attn.lowering.hook import is_our_op
+
+STORED = Path(__file__).parent / "stored"
+OPTIONS = {"softcap": 20.0, "window_left": 30, "align": "bottom_right"}
+
+
+class Model(torch.nn.Module):
+    """An explicit call with most options, and attention that is written out."""
+
+    def __init__(self, attend=compiled_attn.flash_with_lse):
+        super().__init__()
+        self.attend = attend
+        self.slopes, self.sinks = (torch.nn.Parameter(torch.linspace(*ends, 4)) for ends in ((0, 0.2), (-1, 1)))
+
+    def forward(self, x, keep):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        keep, i = keep[:, None, None], torch.arange(x.shape[1], device=x.device)
+        heads = {"alibi_slopes": self.slopes, "sinks": self.sinks}
+        out, lse = self.attend(q[:, :, 1:], k[:, :2], v[:, :2], keep, is_causal=True, **heads, **OPTIONS)
+        written_out = (q @ k.mT / 8).masked_fill((i > i[:, None]) | ~keep, float("-inf")).softmax(-1) @ v
+        return out.transpose(1, 2).flatten(2), lse, written_out
+
+
+def example(batch, length, device="cpu", dtype=torch.float32):
+    x = torch.arange(batch * length * 3 * 4 * 64).square().remainder(1009).sin().view(batch, length, 3, 4, 64)
+    keep = torch.arange(length) < length - torch.arange(batch)[:, None] * (length // (2 * batch))
+    return x.to(device, dtype), keep.to(device)
+
+
+def export(device="cpu", dtype=torch.float32):
+    sizes = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", min=3, max=8192)}
+    return torch.export.export(Model().to(device, dtype), example(2, 40, device, dtype), dynamic_shapes=(sizes, sizes))
+
+
+@torch.no_grad()
+def assert_right(results, args):
+    oracle = Model(eager_attention).to(args[0])
+    eager, exact = oracle(*args), copy.deepcopy(oracle).double()(*map(widened, args))
+    assert_as_accurate(*(dict(enumerate(each)) for each in (results, eager, exact)), args[0].dtype)
+
+
+def our_ops(program):
+    return {node.target._opname for node in program.graph.nodes if is_our_op(node)}
+
+
+def run_elsewhere(folder, loading, sizes):
+    """In another process, where `loading` must define `model`."""
+    torch.save([example(*each) for each in sizes], folder / "inputs")
+    running = f"torch.save([model(*args) for args in torch.load('{folder}/inputs')], '{folder}/outputs')"
+    run_python("-c", f"import sys, torch\n{loading}\n{running}")
+    for results, each in zip(torch.load(folder / "outputs"), sizes, strict=True):
+        assert_right(results, example(*each))
+
+
+def test_a_saved_program_runs_in_another_process(tmp_path):
+    torch.export.save(export(), tmp_path / "model.pt2")
+    loading = f"import compiled_attn\nmodel = torch.export.load('{tmp_path}/model.pt2').module()"
+    run_elsewhere(tmp_path, loading, [(3, 77), (1, 18)])
+
+
+@pytest.mark.parametrize(("name", "ops"), [("flash", {"flash_with_lse"}), ("core", {"attention_forward", "tile_map"})])
+def test_programs_stored_in_format_1(name, ops):
+    """These files must never be made anew: they stand for what users have saved."""
+    program = torch.export.load(STORED / f"v1_{name}.pt2")
+    assert our_ops(program) == ops
+    assert_right(program.module()(*example(3, 50)), example(3, 50))
+
+
+def test_a_program_of_a_later_format_is_refused():
+    program = torch.export.load(STORED / "v1_core.pt2")
+    for node in filter(is_our_op, program.graph.nodes):
+        node.args = (*node.args[:-1], node.args[-1].replace("v1", "v2", 1))
+    with pytest.raises(ValueError, match="variant has format v2, and this compiled_attn reads v1; upgrade it"):
+        program.module()(*example(2, 40))
+
+
+def test_lowering_fuses_a_copy():
+    program = export()
+    before = str(program)
+    fused = lower(program, why_no_gain, lambda inputs: NotImplemented)
+    assert [node.target for node in fused.graph.nodes].count(torch.ops.compiled_attn.attention_forward.default) == 2
+    assert_right(fused.module()(*example(3, 77)), example(3, 77))
+    assert str(program) == before
+    plain = lower(fused, why_no_gain, lambda inputs: whole.forward(*traced_problem(inputs)))
+    assert not our_ops(plain)
+    assert_right(plain.module()(*example(3, 77)), example(3, 77))
+
+
+def test_torchs_own_entry_point_says_what_to_call():
+    with pytest.raises(Exception, match=r"call compiled_attn\.aoti_compile_and_package instead"):
+        torch._inductor.aoti_compile_and_package(export())
+
+
+def test_a_module_is_no_program():
+    with pytest.raises(TypeError, match=r"expected the result of torch\.export\.export, got Model"):
+        compiled_attn.aoti_compile_and_package(Model())
+
+
+def test_a_cpu_package_needs_nothing_of_ours(tmp_path):
+    configs = {"aot_inductor.precompile_headers": False}  # which pays only from the second package on
+    path = compiled_attn.aoti_compile_and_package(export(), package_path=f"{tmp_path}/m.pt2", inductor_configs=configs)
+    loading = f"sys.modules['compiled_attn'] = None\nmodel = torch._inductor.aoti_load_package('{path}')"
+    run_elsewhere(tmp_path, f"import torch._inductor.codecache\n{loading}", [(2, 40), (1, 133)])
+
+
+def test_the_shim_launches_what_python_would(tmp_path):
+    launched = run_python(Path(__file__).with_name("package_for_mock_gpu.py"), tmp_path)
+    assert launched.count("hopper_attention_forward") == 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_gpu_package_on_several_threads_and_streams(tmp_path, dtype):
+    path = compiled_attn.aoti_compile_and_package(export("cuda", dtype), package_path=f"{tmp_path}/model.pt2")
+    package, results = torch._inductor.aoti_load_package(path, num_runners=4), {}
+    runs = {sizes: example(*sizes, "cuda", dtype) for sizes in ((1, 3), (3, 333), (16, 1024), (2, 2049))}
+    torch.cuda.synchronize()
+
+    def run(sizes):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results[sizes] = [package(*runs[sizes]) for _ in range(5)][-1]
+
+    threads = [threading.Thread(target=run, args=[sizes]) for sizes in runs]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            action(thread)
+    torch.cuda.synchronize()
+    for sizes, args in runs.items():
+        assert_right(results[sizes], args)
+    with pytest.raises(RuntimeError):
+        package(*example(1, 8193, "cuda", dtype))
