@@ -41,7 +41,7 @@ def _convert(context: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str,
     )
     layer = context.net.add_attention(query, key, value, tensorrt.AttentionNormalizationOp.SOFTMAX, is_causal)
     if layer is None:
-        raise RuntimeError(f"TensorRT refused an attention of {query.shape} queries and {key.shape} keys")
+        raise RuntimeError(f"TensorRT refused the attention {name}; its log says why")
     if bias is not None:
         layer.mask = bias
     layer.name, layer.decomposable = name, True  # where it has no fused kernel, it may use several

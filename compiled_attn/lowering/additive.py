@@ -30,7 +30,7 @@ biased_attention.register_fake(lambda query, key, value, *_: query.new_empty((*q
 
 
 def lower_forward(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    """`biased_attention` where that can express the call, and ordinary ops otherwise. Unused results are dropped later."""
+    """`biased_attention` where that can express the call, and otherwise ordinary ops. Export drops unused results."""
     problem, tensors = traced_problem(inputs)
     out, *statistics = whole.forward(problem, tensors)
     is_ordinary = not (problem.has_sinks or problem.dropout_p or problem.dtype == torch.float64)
