@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_as_accurate, eager_attention, run_python, widened
+from torch._inductor.package import load_package
 
 import compiled_attn
 from compiled_attn.kernels.reference import whole
@@ -126,7 +127,7 @@ def test_the_shim_launches_what_python_would(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_gpu_package_on_several_threads_and_streams(tmp_path, dtype):
     path = compiled_attn.aoti_compile_and_package(export("cuda", dtype), package_path=f"{tmp_path}/model.pt2")
-    package, results = torch._inductor.aoti_load_package(path, num_runners=4), {}
+    package, results = load_package(path, num_runners=4), {}
     runs = {sizes: example(*sizes, "cuda", dtype) for sizes in ((1, 3), (3, 333), (16, 1024), (2, 2049))}
     torch.cuda.synchronize()
 
