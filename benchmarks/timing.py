@@ -47,7 +47,12 @@ def captured(call: Callable[[], Any]) -> Callable[[], None]:
         finally:
             graph.capture_end()
     torch.cuda.synchronize()
-    return graph.replay
+
+    def replay(_owner: Any = call) -> None:
+        """A graph holds only addresses. `call` owns what it reads, such as a backward's saved tensors."""
+        graph.replay()
+
+    return replay
 
 
 def _elapsed(call: Callable[[], Any], repeats: int) -> float:
