@@ -83,6 +83,7 @@ def measure(architecture: str, packages: dict[str, str], runner: Path) -> list[d
         errors = {f"error of {name}": ((x - truth).norm() / truth.norm()).item() for name, x in outputs.items()}
         assert errors["error of our package"] <= 2 * errors["error of eager"], errors
         rows.append(row | errors)
+        print(rows[-1], flush=True)
     return rows
 
 

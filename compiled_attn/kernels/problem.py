@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -143,7 +143,7 @@ class Problem(NamedTuple):
         return self.scores.variant.clear_score is SCORE and self.scale > 0 and self.dtype.itemsize == 2
 
     @property
-    def heads_per_section(self) -> int:
+    def heads_per_section(self) -> Any:
         """How many query heads to work on at once, so that their keys and values stay in half of the L2 cache."""
         key_head_bytes = self.key.shape[-2] * (self.head_dim + self.value_dim) * self.dtype.itemsize
         return torch.sym_max(self.scores.device.l2_cache // 2 // key_head_bytes, 1) * self.group_size

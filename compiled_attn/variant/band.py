@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,7 +42,8 @@ def where_shown(score: Expr) -> Expr:
 
 
 def evaluate_band(limits: Sequence[Limit], ints: Sequence[int], queries: int, keys: int) -> Band:
-    low, high = -queries, keys
+    low: Any = -queries
+    high: Any = keys
     for direction, offset, weights in limits:
         reach = offset + sum(weight * ints[slot] for slot, weight in weights)
         low, high = (low, torch.sym_min(high, reach)) if direction > 0 else (torch.sym_max(low, -reach), high)

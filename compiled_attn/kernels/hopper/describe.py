@@ -136,9 +136,10 @@ def _add_schedule(
 ) -> tuple[int, tuple[Any, ...]]:
     """The number of blocks, and the `Schedule` by which they share the tiles of `own` rows."""
     heads, tiles = math.prod(scores.shape[:-2]) // members, ceil_div(scores.shape[-1 if by_key else -2], own)
-    blocks = torch.sym_min(heads * tiles, scores.device.multiprocessors)
+    blocks: Any = torch.sym_min(heads * tiles, scores.device.multiprocessors)
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
-    counter, final_heads = NO_COUNTER, 1
+    counter = NO_COUNTER
+    final_heads: Any = 1
     if (scores.variant.limits or scores.variant.masking) and heads * tiles > blocks:
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
         if not scores.variant.masking:

@@ -64,7 +64,7 @@ class Assumptions:
         else:
             raise ValueError(f"a package needs a constant for {name}, got {value}, which depends on a dynamic size")
 
-    def _size(self, size: int | torch.SymInt, code: str) -> Any:
+    def _size(self, size: Any, code: str) -> Any:
         """It counts as positive, since nothing is launched for an empty tensor."""
         most = size.node.shape_env.bound_sympy(size.node.expr).upper if isinstance(size, torch.SymInt) else int_oo
         return self._read(size, code, ValueRanges(1, most))
