@@ -78,7 +78,8 @@ def test_programs_stored_in_format_1(name, ops):
     """These files must never be made anew: they stand for what users have saved."""
     program = torch.export.load(STORED / f"v1_{name}.pt2")
     assert our_ops(program) == ops
-    assert_right(program.module()(*example(3, 50)), example(3, 50))
+    for each in (program, lower(program, why_no_gain, lambda inputs: NotImplemented)):
+        assert_right(each.module()(*example(3, 50)), example(3, 50))
 
 
 def test_a_program_of_a_later_format_is_refused():

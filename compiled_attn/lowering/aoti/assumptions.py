@@ -66,7 +66,7 @@ class Assumptions:
 
     def _size(self, size: Any, code: str) -> Any:
         """It counts as positive, since nothing is launched for an empty tensor."""
-        most = size.node.shape_env.bound_sympy(size.node.expr).upper if isinstance(size, torch.SymInt) else int_oo
+        most = int_oo if isinstance(size, int) else size.node.shape_env.bound_sympy(size.node.expr).upper
         return self._read(size, code, ValueRanges(1, most))
 
     def _integer(self, value: int | torch.SymInt, code: str) -> Any:
