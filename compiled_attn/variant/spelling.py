@@ -93,11 +93,6 @@ class Printer(abc.ABC):
                 terms.append(f"{self.widen(inside)} * {tensor}.strides[{dim}]")
         return " + ".join(terms)
 
-    def guard(self, node: Expr, indices: list[str], tensor: str, axes: Collection[Expr]) -> str:
-        """The condition that a load is inside its tensor along `axes`; empty if it has none of them."""
-        dims = enumerate(zip(node.args, indices, strict=True))
-        return " & ".join(f"({name} < {tensor}.sizes[{dim}])" for dim, (index, name) in dims if index in axes)
-
 
 def is_wide(node: Expr) -> bool:
     return node.kind is Kind.INT and not node.bounds.within(INT32)
@@ -113,7 +108,8 @@ class TritonPrinter(Printer):
     def load(self, node: Expr, indices: list[str]) -> str:
         tensor = f"operands.tensors[{node.value}]"
         # Tiles overhang the last query and key. A mask, unlike a clamp, leaves the load vectorised.
-        inside = self.guard(node, indices, tensor, (QUERY, KEY))
+        dims = enumerate(zip(node.args, indices, strict=True))
+        inside = " & ".join(f"({name} < {tensor}.sizes[{dim}])" for dim, (index, name) in dims if index in (QUERY, KEY))
         value = f"tl.load({self.address(node, indices, tensor)}{f', {inside}, 0' if inside else ''})"
         return f"is_true({value})" if node.kind is Kind.BOOL else f"{value}.to({self._type(node)})"
 
@@ -133,7 +129,7 @@ class TritonPrinter(Printer):
 
 
 class CudaPrinter(Printer):
-    """`staged` spells the loads that the kernel makes in its own way. The rest are guarded along `overhanging` axes."""
+    """`staged` spells the loads that the kernel makes in its own way. The rest are clamped along `overhanging` axes."""
 
     def __init__(self, staged: Mapping[Expr, str], overhanging: Collection[Expr]) -> None:
         self._staged, self._overhanging = staged, overhanging
@@ -150,8 +146,12 @@ class CudaPrinter(Printer):
         if node in self._staged:
             return self._staged[node]
         tensor = f"operands.tensor{node.value}"
-        inside = self.guard(node, indices, tensor, self._overhanging) or "true"
-        return f"read({self.address(node, indices, tensor)}, {inside})"
+        # The compiler merges equal loads only if they are unconditional.
+        inside = [
+            f"min({name}, {tensor}.sizes[{dim}] - 1)" if index in self._overhanging else name
+            for dim, (index, name) in enumerate(zip(node.args, indices, strict=True))
+        ]
+        return f"read({self.address(node, inside, tensor)})"
 
     def widen(self, name: str) -> str:
         return f"i64({name})"

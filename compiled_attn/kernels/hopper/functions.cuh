@@ -3,11 +3,11 @@
 #include "types.cuh"
 
 template <typename T>
-INLINE T read(const T* address, bool exists) {
+INLINE T read(const T* address) {
   if constexpr (requires { address->bits; }) {
-    return {read(&address->bits, exists)};
+    return {read(&address->bits)};
   } else {
-    return exists ? __ldg(address) : T();
+    return __ldg(address);
   }
 }
 
