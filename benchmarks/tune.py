@@ -74,7 +74,7 @@ class Contest(NamedTuple):
 
     def arguments(self, case: Case) -> tuple[list[torch.Tensor], dict[str, Any]]:
         inputs, options = case.inputs(self.dim, self.value_dim, self.dtype), case.options(self.dtype)
-        if self.part == "tensor_gradient":
+        if "bias" in options and self.part != "forward":
             options["bias"].requires_grad_()
         return [x.requires_grad_(self.part != "forward") for x in inputs], options
 
