@@ -1,10 +1,13 @@
 """What only the Hopper kernels have: a tile for each head dim, staged loads, several passes, and their schedule."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import NEG_INF, Backend, assert_flash_matches, outputs_and_gradients
 
 from compiled_attn import flash_with_lse, use_kernel
+from compiled_attn.kernels.hopper import describe
 
 pytestmark = pytest.mark.gpu
 
@@ -65,6 +68,15 @@ OPERANDS = {
 @pytest.mark.parametrize("name", OPERANDS)
 def test_staged_loads(hopper, either_mode, name):
     assert_flash_matches(*hopper.qkv(L, S, LEAD, KEY_LEAD), **OPERANDS[name](hopper))
+
+
+@pytest.mark.parametrize(("dim", "shape"), [(32, (1, 3)), (64, (16, 1)), (64, ())], ids=str)
+def test_the_single_pass_adds_up_the_gradient_of_a_shared_bias(hopper, dim, shape):
+    lead = (16, 18) if shape == (16, 1) else (16, 3)
+    inputs, bias = hopper.qkv(317, 379, lead, dim=dim), hopper.randn(*shape, 317, 379)
+    options = {"bias": bias, "attn_mask": hopper.put(blocky(16, 1, 1, 379)), "window_right": 200}
+    with mock.patch.object(describe, "add_tensor_gradient", side_effect=AssertionError):
+        assert_flash_matches(*inputs, **options)
 
 
 @pytest.mark.parametrize("dim", [32, 96, 128, 192, 256])

@@ -2,7 +2,9 @@
 // keeps their gradients in registers.
 //
 // With OWNS_KEYS, scores are transposed, and the pass gives the gradients of keys, of values, or of both; with
-// SUMS_QUERIES it also adds up the queries' in global memory. Otherwise it gives the queries' alone.
+// SUMS_QUERIES it also adds up the queries' in global memory, and with SUMS_BIAS a bias's. Otherwise it gives the
+// queries' alone.
+#include "bias_sums.cuh"
 #include "gradients.cuh"
 #include "query_sums.cuh"
 
@@ -19,6 +21,7 @@ struct Arguments {
   Matrix<const float> rows;  // per head, the vectors of `RowStatistics`, padded to whole tiles
   Matrix<Element> grad_scored, grad_values;
   SumPiece* query_sums;
+  Matrix<float> bias_sums;
   Schedule schedule;
   Scoring scoring;
   StagedMaps staged;
@@ -249,6 +252,7 @@ class Consumer {
     if constexpr (DIFFERENTIATES_SCORES) finish<0>(grads);
     backward.differentiate(scores, grads);
     tile.release(DIFFERENTIATES_SCORES ? grads : scores);
+    if constexpr (SUMS_BIAS) add_to_bias_sums(args_.bias_sums, work_.head, tile.corner, grads);
     if constexpr (DIFFERENTIATES_VALUES) weights.assign(scores);
     if constexpr (DIFFERENTIATES_SCORES) grad_scores.assign(grads);
   }

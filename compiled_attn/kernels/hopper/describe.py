@@ -11,6 +11,7 @@ import torch
 from compiled_attn.kernels import arguments, driver
 from compiled_attn.kernels.arguments import NO_MATRIX, Matrix
 from compiled_attn.kernels.hopper import kernels
+from compiled_attn.kernels.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
 from compiled_attn.kernels.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS
 from compiled_attn.kernels.hopper.staging import Staging, add_tensor_maps
 from compiled_attn.kernels.launch import HostCall, Launch, Pointer, Program, TensorMap
@@ -58,7 +59,7 @@ def forward(problem: Problem, tiles: HopperTiles) -> Program:
 
 
 def backward(task: BackwardProblem, passes: Sequence[HopperPass], tensor_tiles: TritonTiles) -> Program:
-    """Triton kernels prepare the rows' statistics, and give the variant's tensors their gradients."""
+    """Triton kernels prepare the rows' statistics, and give the variant's tensors the gradients that no pass does."""
     problem, scores = task.forward, task.forward.scores
     program = Program(scores.device)
     passes = [kernels.fit_backward(problem, part) for part in passes]
@@ -72,20 +73,29 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass], tensor_tiles: 
         query_sums = program.allocate("query_sums", sums)
     add_row_preparation(program, task, saved, query_sums)
 
+    padded_scores = padded_queries, round_up(scores.shape[-1], passes[0].own_rows)
+    bias = shared_bias(task, *padded_scores) if passes[0].sums_queries else None
+    bias_sums = NO_MATRIX if bias is None else add_bias_sums(program, scores, bias, *padded_scores)
+
     for part in passes:
-        _add_pass(program, task, part, saved.rows, query_sums)
+        _add_pass(program, task, part, saved.rows, query_sums, bias_sums)
     if passes[0].sums_queries:
         args = query_sums, add_gradient(program, problem, "query"), arguments.sizes(scores), to_float32(problem.scale)
         pieces = math.prod(sums.shape) // (WARPGROUP_ROWS * columns)
         program.launches.append(Launch(kernels.query_gradient_kernel(problem, passes[0]), pieces, args))
     for slot in task.grad_slots:
-        add_tensor_gradient(program, problem, tensor_tiles, saved, slot)
+        if bias is not None and slot == bias.value:
+            add_bias_gradient(program, scores, bias, bias_sums)
+        else:
+            add_tensor_gradient(program, problem, tensor_tiles, saved, slot)
     return program
 
 
-def _add_pass(program: Program, task: BackwardProblem, part: HopperPass, rows: Matrix, query_sums: Pointer) -> None:
+def _add_pass(
+    program: Program, task: BackwardProblem, part: HopperPass, rows: Matrix, query_sums: Pointer, bias_sums: Matrix
+) -> None:
     problem, scores = task.forward, task.forward.scores
-    kernel, staging = kernels.backward_kernel(problem, part)
+    kernel, staging = kernels.backward_kernel(problem, part, bias_sums is not NO_MATRIX)
     members = _members(problem, part.own_rows) if part.owns_keys else 1
     blocks, schedule = _add_schedule(program, scores, staging, part.own_rows, part.visit_rows, part.owns_keys, members)
     sides = [(("query", problem.query), ("grad_out", task.grad_out)), (("key", problem.key), ("value", problem.value))]
@@ -100,6 +110,7 @@ def _add_pass(program: Program, task: BackwardProblem, part: HopperPass, rows: M
         targets.get("key" if part.owns_keys else "query", NO_MATRIX),
         targets.get("value", NO_MATRIX),
         query_sums,
+        bias_sums,
         schedule,
         arguments.scoring(problem),
         add_tensor_maps(program, scores, staging),

@@ -54,7 +54,7 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
     return _attention_kernel("forward", problem, rings, {"HOLDS_QUERIES": tiles.holds_queries})
 
 
-def backward_kernel(problem: Problem, part: HopperPass) -> tuple[CudaKernel, Staging]:
+def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
     def side_bytes(rows: int, is_keys: bool, has_paired: bool) -> int:
         statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
         return _tile_bytes(rows, problem.head_dim) + has_paired * _tile_bytes(rows, problem.value_dim) + statistics
@@ -75,6 +75,7 @@ def backward_kernel(problem: Problem, part: HopperPass) -> tuple[CudaKernel, Sta
         "DIFFERENTIATES_SCORES": differentiates_scores,
         "DIFFERENTIATES_VALUES": "v" in part.gradients,
         "SUMS_QUERIES": part.sums_queries,
+        "SUMS_BIAS": sums_bias,
         "PIECE_COLUMNS": piece_columns(problem),
         "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
         "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
