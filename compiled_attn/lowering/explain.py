@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compiled_attn.lowering.fuse import fuse_attention
+from compiled_attn.lowering.fuse import fuse_attention, graph_modules
 from compiled_attn.lowering.report import Report, SiteReport
 
 
@@ -24,10 +24,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     sites: list[SiteReport] = []
 
     def collect(module: GraphModule, example_inputs: Any) -> Callable[..., Any]:
-        for each in module.modules():
-            if isinstance(each, GraphModule):
-                sites.extend(fuse_attention(each.graph))
-                each.recompile()
+        for each in graph_modules(module):
+            sites.extend(fuse_attention(each.graph))
+            each.recompile()
         return module.forward
 
     torch.compiler.reset()

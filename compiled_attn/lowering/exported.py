@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 
 from compiled_attn.kernels.calls import Inputs, allows_tf32, make_scores, name_slots
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import Layout, Problem
 from compiled_attn.lowering import hook
-from compiled_attn.lowering.fuse import Objection, fuse_attention
+from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.ops import composite, core
 
 if TYPE_CHECKING:
@@ -33,11 +33,10 @@ def lower(program: ExportedProgram, objection: Objection, lower_forward: Callabl
     program = _copy(program)
     if hook.is_on():
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-            for module in program.graph_module.modules():
-                if isinstance(module, GraphModule):
-                    _drop_dtype_assertions(module.graph)
-                    fuse_attention(module.graph, objection)
-                    module.recompile()
+            for module in graph_modules(program.graph_module):
+                _drop_dtype_assertions(module.graph)
+                fuse_attention(module.graph, objection)
+                module.recompile()
     return program.run_decompositions(decompositions(lower_forward))
 
 

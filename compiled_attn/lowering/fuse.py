@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch.autograd import forward_ad
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.nn import Module
 
 from compiled_attn import settings
 from compiled_attn.kernels.calls import allows_tf32
@@ -36,15 +37,20 @@ _KNOWN_OPS = {*SOFTMAX_OPS, *PRODUCTS, *POINTWISE, *VIEWS, SDPA, "dropout", "ind
 _TYPICAL_LENGTH = 2048
 
 # Gives the reason to leave a site alone although it matched, if there is one.
-Objection = Callable[[Site, Problem], str | None]
+Objection = Callable[[Site, Problem], Decline | None]
 
 
-def why_no_gain(site: Site, problem: Problem) -> str | None:
+def why_no_gain(site: Site, problem: Problem) -> Decline | None:
     if settings.fuse_mode() == "always":
         return None
-    if site.output.op == SDPA:
-        return why_sdpa_wins(problem, site.output.args["attn_mask"] is not None)
-    return why_eager_wins(problem)
+    is_sdpa = site.output.op == SDPA
+    reason = why_sdpa_wins(problem, site.output.args["attn_mask"] is not None) if is_sdpa else why_eager_wins(problem)
+    return Decline(reason, "COMPILED_ATTN_FUSE=always fuses it anyway") if reason else None
+
+
+def graph_modules(module: Module) -> Iterator[GraphModule]:
+    """`module` and the bodies of its higher-order ops."""
+    return (each for each in module.modules() if isinstance(each, GraphModule))
 
 
 def fuse_attention(graph: Graph, objection: Objection = why_no_gain) -> list[SiteReport]:
@@ -85,11 +91,11 @@ def _prepare(anchor: Node, rewriter: Rewriter, objection: Objection) -> SiteRepo
         if forward_ad._current_level >= 0 or "_enter_dual_level" in rewriter.flow.names:
             raise Decline("forward-mode differentiation is in use")
         problem = _typical_problem(site)
-        if reason := objection(site, problem):
-            raise Decline(reason, "COMPILED_ATTN_FUSE=always fuses it anyway" if objection is why_no_gain else None)
+        if decline := objection(site, problem):
+            raise decline
         rewriter.prepare(site)
-    except Decline as decline:
-        return report_declined(anchor, decline)
+    except Decline as reason:
+        return report_declined(anchor, reason)
     return report_fused(anchor, site, best_plan(problem).kernel)
 
 

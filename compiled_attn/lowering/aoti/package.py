@@ -19,8 +19,9 @@ from compiled_attn.kernels.plan import refusal
 from compiled_attn.kernels.problem import Problem
 from compiled_attn.kernels.reference import whole
 from compiled_attn.lowering import hook
+from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.exported import lower, traced_problem
-from compiled_attn.lowering.fuse import why_no_gain
+from compiled_attn.lowering.fuse import graph_modules, why_no_gain
 from compiled_attn.lowering.read import example_of
 from compiled_attn.lowering.site import Site
 
@@ -45,7 +46,8 @@ def aoti_compile_and_package(
     program, configs = lower(exported_program, _why_unfused, _lower_forward), dict(inductor_configs or {})
     with contextlib.ExitStack() as stack:
         stack.enter_context(hook.packaging())
-        if calls := list(_our_calls(program.graph_module)):
+        nodes = (node for module in graph_modules(program.graph_module) for node in module.graph.nodes)
+        if calls := list(filter(hook.is_our_op, nodes)):
             configs |= stack.enter_context(_shim_configs(calls[0], configs))
         return torch._inductor.aoti_compile_and_package(program, package_path=package_path, inductor_configs=configs)
 
@@ -54,19 +56,13 @@ def _has_kernel(problem: Problem) -> bool:
     return problem.scores.device.is_nvidia and not refusal(problem, "triton") and forced_kernel() != "reference"
 
 
-def _why_unfused(site: Site, problem: Problem) -> str | None:
-    return why_no_gain(site, problem) if _has_kernel(problem) else "a package has kernels only for NVIDIA GPUs"
+def _why_unfused(site: Site, problem: Problem) -> Decline | None:
+    return why_no_gain(site, problem) if _has_kernel(problem) else Decline("a package has kernels only for NVIDIA GPUs")
 
 
 def _lower_forward(inputs: Inputs) -> Any:
     problem, tensors = traced_problem(inputs)
     return NotImplemented if _has_kernel(problem) else whole.forward(problem, tensors)
-
-
-def _our_calls(module: torch.nn.Module) -> Iterator[torch.fx.Node]:
-    for each in module.modules():
-        if isinstance(each, torch.fx.GraphModule):
-            yield from filter(hook.is_our_op, each.graph.nodes)
 
 
 @contextlib.contextmanager

@@ -101,7 +101,9 @@ class Tensor {
   bool is(int32_t dtype, int rank, const Gpu& gpu) const;
 
   // A stride that no index multiplies is arbitrary.
-  bool has_stride(int dim, int64_t expected) const { return strides_[dim] == expected || sizes_[dim] == 1 || is_empty(); }
+  bool has_stride(int dim, int64_t expected) const {
+    return strides_[dim] == expected || sizes_[dim] == 1 || is_empty();
+  }
 
   std::string description() const {
     std::string shape, strides;
