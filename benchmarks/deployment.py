@@ -73,6 +73,7 @@ def measure(architecture: str, packages: dict[str, str], runner: Path) -> list[d
     """Errors are relative, against the same weights in float32."""
     eager, exact, compiled = build_model(architecture), build_model(architecture).float(), compiled_model(architecture)
     rows, kernels = [], attention_kernels(packages["our package"])
+    assert kernels, "the package was not fused"
     for length in LENGTHS:
         inputs = export_llama.padded_batch(BATCH, length, "cuda")
         truth, outputs = exact(*inputs).flatten(), {"eager": eager(*inputs).flatten()}

@@ -102,6 +102,20 @@ def test_lowering_fuses_a_copy():
     assert_right(plain.module()(*example(3, 77)), example(3, 77))
 
 
+class Literals(torch.nn.Module):
+    def forward(self, x, keep):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        mask = torch.where(keep[:, None, None], torch.tensor(0.0, device=x.device), torch.tensor(-1e9).to(x))
+        return (q @ k.mT / 8 + mask).softmax(-1) @ v
+
+
+def test_literal_tensors_are_read_as_numbers():
+    fused = lower(torch.export.export(Literals(), example(2, 40)), why_no_gain, lambda inputs: NotImplemented)
+    (call,) = fused.graph.find_nodes(op="call_function", target=torch.ops.compiled_attn.attention_forward.default)
+    assert "constant:float:-1000000000.0" in call.args[-1]
+    torch.testing.assert_close(fused.module()(*example(2, 40)), Literals()(*example(2, 40)))
+
+
 def test_torchs_own_entry_point_says_what_to_call():
     with pytest.raises(Exception, match=r"call compiled_attn\.aoti_compile_and_package instead"):
         torch._inductor.aoti_compile_and_package(export())

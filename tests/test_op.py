@@ -4,7 +4,8 @@ import io
 
 import pytest
 import torch
-from support import Backend, run_python
+from support import Backend, count_fused, run_python
+from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -196,3 +197,12 @@ import torch, compiled_attn
 print(compiled_attn.flash(*torch.ones(3, 1, 2, 4)).sum().item(), torch.cuda.is_initialized())
 """
     assert run_python("-c", script) == "8.0 False\n"
+
+
+def test_inductor_skips_the_dispatcher_and_still_shows_in_a_profile():
+
+    q, compiled = torch.randn(2, 2, 40, 16), torch.compile(lambda q: compiled_attn.flash(q, q, q, q[..., :1] > 0))
+    out, (code,) = run_and_get_code(compiled, q)
+    assert code.count(".default.directly(") == 2
+    assert count_fused(lambda: compiled(q)) == 1
+    torch.testing.assert_close(out, compiled_attn.flash(q, q, q, q[..., :1] > 0))

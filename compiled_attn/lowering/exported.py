@@ -20,7 +20,7 @@ from compiled_attn.ops import composite, core
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-ours = torch.ops.compiled_attn
+aten, ours = torch.ops.aten, torch.ops.compiled_attn
 
 
 def lower(program: ExportedProgram, objection: Objection, lower_forward: Callable[[Inputs], Any]) -> ExportedProgram:
@@ -33,8 +33,9 @@ def lower(program: ExportedProgram, objection: Objection, lower_forward: Callabl
     program = _copy(program)
     if hook.is_on():
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+            _spell_out_literals(program)
             for module in graph_modules(program.graph_module):
-                _drop_dtype_assertions(module.graph)
+                _drop_formalities(module.graph)
                 fuse_attention(module.graph, objection)
                 module.recompile()
     return program.run_decompositions(decompositions(lower_forward))
@@ -78,10 +79,22 @@ def _copy(program: ExportedProgram) -> ExportedProgram:
     )
 
 
-def _drop_dtype_assertions(graph: Graph) -> None:
-    """Export puts one before each cast. They hold by construction, and would count as a second use of the scores."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
-        graph.erase_node(node)
+def _spell_out_literals(program: ExportedProgram) -> None:
+    """Export turns `torch.tensor(0.0)` into an input, in which the pass could not recognise a mask's zero or fill."""
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    for node in program.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        constant: Any = program.constants.get(names.get(node.args[0].name, ""))
+        if type(constant) is torch.Tensor and constant.ndim == 0:
+            node.target, node.args = aten.full.default, ([], constant.item())
+            node.kwargs = {"dtype": constant.dtype, "device": constant.device}
+
+
+def _drop_formalities(graph: Graph) -> None:
+    """Export asserts a dtype before each cast and detaches each literal in place. Neither matters to a forward."""
+    for target in (aten._assert_tensor_metadata.default, aten.detach_.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
 
 
 def _refuse_backward(*args: Any) -> NoReturn:

@@ -15,6 +15,8 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.virtualized import V
 
 library = torch.library.Library("compiled_attn", "FRAGMENT")
 
@@ -43,6 +45,7 @@ def implement(
     """
     library.impl(op, _hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=library)
+    _let_inductor_call(op, kernel)
     if backward is None:
         library.impl(op, torch.library.fallthrough_kernel, "Autograd")
         return
@@ -68,6 +71,22 @@ def implement(
         return below_autograd(keys, args)
 
     library.impl(op, _hidden_from_dynamo(autograd), "Autograd", with_keyset=True)
+
+
+def _let_inductor_call(op: Any, kernel: Callable[..., Any]) -> None:
+    """Its code has only ordinary tensors, and the dispatcher would take a third of the call's time to find that out."""
+    name = op.name()
+
+    def directly(*args: Any) -> Any:
+        with torch._C._profiler._RecordFunctionFast(name):
+            return kernel(*args)
+
+    def write_call(node: Any, write_line: Callable[[Any], None]) -> None:
+        node.python_kernel_name += ".directly"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    op.directly = _hidden_from_dynamo(directly)
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write_call)
 
 
 def would_reach_kernel(tensors: Collection[torch.Tensor]) -> bool:
