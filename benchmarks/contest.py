@@ -43,14 +43,16 @@ def sdpa(backend: SDPBackend, **options: Any) -> Attend:
     return attend
 
 
-def flash_attention_3(is_causal: bool) -> dict[str, Attend]:
+def flash_attention_3(is_causal: bool, **options: Any) -> dict[str, Attend]:
     """Its forward, if `pip install fa3-fwd` has been run."""
     if importlib.util.find_spec("fa3_fwd_interface") is None:
         return {}
     from fa3_fwd_interface import flash_attn_func
 
     def attend(*inputs: Tensor) -> Tensor:
-        return flash_attn_func(*(x.detach().transpose(1, 2) for x in inputs), causal=is_causal).transpose(1, 2)
+        return flash_attn_func(*(x.detach().transpose(1, 2) for x in inputs), causal=is_causal, **options).transpose(
+            1, 2
+        )
 
     return {"FA3": attend}
 

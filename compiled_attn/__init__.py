@@ -1,6 +1,7 @@
 """Write attention as plain PyTorch, import this, and `torch.compile` turns it into a fused kernel.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface. So are the submodules `flash_attn` and `tensorrt`; all others are
+private.
 """
 
 from compiled_attn.kernels.choice import use_kernel
@@ -8,8 +9,22 @@ from compiled_attn.lowering import hook as _hook
 from compiled_attn.lowering.aoti.package import aoti_compile_and_package
 from compiled_attn.lowering.explain import explain
 from compiled_attn.lowering.hook import disable, enable
+from compiled_attn.ops import probabilities as _probabilities  # noqa: F401  (stored programs may hold its op)
 from compiled_attn.ops.functional import flash, flash_with_lse
+from compiled_attn.ops.merge import merge
+from compiled_attn.ops.ragged_functional import flash_kvcache, flash_varlen
 
-__all__ = ["aoti_compile_and_package", "disable", "enable", "explain", "flash", "flash_with_lse", "use_kernel"]
+__all__ = [
+    "aoti_compile_and_package",
+    "disable",
+    "enable",
+    "explain",
+    "flash",
+    "flash_kvcache",
+    "flash_varlen",
+    "flash_with_lse",
+    "merge",
+    "use_kernel",
+]
 
 _hook.install()

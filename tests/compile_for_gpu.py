@@ -20,7 +20,7 @@ from compiled_attn.kernels.dispatch import describe_backward, describe_forward
 from compiled_attn.kernels.launch import HostCall
 from compiled_attn.kernels.packing import format_of
 from compiled_attn.kernels.plan import plan, plan_backward
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, Scores
+from compiled_attn.kernels.problem import FP8, BackwardProblem, Layout, Problem, Ragged, Scores
 from compiled_attn.kernels.triton import describe
 from compiled_attn.variant.options import Broadcast, Options, variant_for
 
@@ -43,11 +43,27 @@ def problem_for(case, arch, dtype, dims):
     variant = variant_for(Options(*described, *switches))
     scores = Scores(variant, (2, 8, LENGTH, LENGTH), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
     key, value = (Layout.packed(dtype, (2, 8, LENGTH, int(width))) for width in (dims[0], dims[-1]))
-    return Problem(scores, key, key, value, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False)
+    problem = Problem(scores, key, key, value, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False)
+    return as_ragged(problem, features) if {"packed", "paged"} & set(features) else problem
+
+
+def as_ragged(problem, features):
+    """Packed, or with "paged" a cache, which "decode" reads with one query. "fp8" is for all, "int8" the cache."""
+    cached = FP8 if "fp8" in features else torch.int8 if "int8" in features else problem.dtype
+    query = problem.query._replace(dtype=FP8) if "fp8" in features else problem.query
+    key, value = (x._replace(dtype=cached) for x in (problem.key, problem.value))
+    names = ("cache_seqlens", "page_table") if "paged" in features else ("cu_seqlens_q", "cu_seqlens_k")
+    tables = {name: Layout.packed(torch.int32, (2, 1) if name == "page_table" else (3,)) for name in names}
+    scores = problem.scores._replace(variant=problem.scores.variant.unmapped)
+    if "decode" in features:
+        query, scores = query._replace(shape=(2, 8, 1, query.shape[-1])), scores._replace(shape=(2, 8, 1, LENGTH))
+    return problem._replace(scores=scores, query=query, key=key, value=value, ragged=Ragged(tables, True, 0))
 
 
 def programs_for(problem, kernel, deterministic):
     yield describe_forward(problem, plan(problem, kernel))
+    if problem.has("page_table") or problem.dtype == FP8:
+        return
     slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
     task = BackwardProblem(problem, problem.out, problem.out, False, slots, deterministic)
     if (found := plan_backward(task, kernel)).kernel == kernel:

@@ -88,5 +88,7 @@ def backend(request):
     """A kernel, forced for the test, with a device and dtype that it takes."""
     from support import Backend
 
+    if request.param == "triton-cpu-float16" and request.node.get_closest_marker("interpreted_once"):
+        pytest.skip("the interpreter is slow, and runs this in float32")
     with Backend.named(request.param).forced() as chosen:
         yield chosen

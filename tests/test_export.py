@@ -11,7 +11,7 @@ from torch._inductor.package import load_package
 
 import compiled_attn
 from compiled_attn.kernels.reference import whole
-from compiled_attn.lowering.exported import lower, traced_problem
+from compiled_attn.lowering.exported import in_plain_ops, lower
 from compiled_attn.lowering.fuse import why_no_gain
 from compiled_attn.lowering.hook import is_our_op
 
@@ -78,7 +78,7 @@ def test_programs_stored_in_format_1(name, ops):
     """These files must never be made anew: they stand for what users have saved."""
     program = torch.export.load(STORED / f"v1_{name}.pt2")
     assert our_ops(program) == ops
-    for each in (program, lower(program, why_no_gain, lambda inputs: NotImplemented)):
+    for each in (program, lower(program, why_no_gain, lambda *_: NotImplemented)):
         assert_right(each.module()(*example(3, 50)), example(3, 50))
 
 
@@ -93,11 +93,11 @@ def test_a_program_of_a_later_format_is_refused():
 def test_lowering_fuses_a_copy():
     program = export()
     before = str(program)
-    fused = lower(program, why_no_gain, lambda inputs: NotImplemented)
+    fused = lower(program, why_no_gain, lambda *_: NotImplemented)
     assert [node.target for node in fused.graph.nodes].count(torch.ops.compiled_attn.attention_forward.default) == 2
     assert_right(fused.module()(*example(3, 77)), example(3, 77))
     assert str(program) == before
-    plain = lower(fused, why_no_gain, lambda inputs: whole.forward(*traced_problem(inputs)))
+    plain = lower(fused, why_no_gain, whole.forward)
     assert not our_ops(plain)
     assert_right(plain.module()(*example(3, 77)), example(3, 77))
 
@@ -105,12 +105,15 @@ def test_lowering_fuses_a_copy():
 class Literals(torch.nn.Module):
     def forward(self, x, keep):
         q, k, v = x.permute(2, 0, 3, 1, 4)
-        mask = torch.where(keep[:, None, None], torch.tensor(0.0, device=x.device), torch.tensor(-1e9).to(x))
+        i = torch.arange(x.shape[1], device=x.device)
+        mask = torch.where(
+            keep[:, None, None] & (i <= i[:, None]), torch.tensor(0.0, device=x.device), torch.tensor(-1e9).to(x)
+        )
         return (q @ k.mT / 8 + mask).softmax(-1) @ v
 
 
 def test_literal_tensors_are_read_as_numbers():
-    fused = lower(torch.export.export(Literals(), example(2, 40)), why_no_gain, lambda inputs: NotImplemented)
+    fused = lower(torch.export.export(Literals(), example(2, 40)), why_no_gain, lambda *_: NotImplemented)
     (call,) = fused.graph.find_nodes(op="call_function", target=torch.ops.compiled_attn.attention_forward.default)
     assert "constant:float:-1000000000.0" in call.args[-1]
     torch.testing.assert_close(fused.module()(*example(2, 40)), Literals()(*example(2, 40)))
@@ -131,6 +134,62 @@ def test_a_cpu_package_needs_nothing_of_ours(tmp_path):
     path = compiled_attn.aoti_compile_and_package(export(), package_path=f"{tmp_path}/m.pt2", inductor_configs=configs)
     loading = f"sys.modules['compiled_attn'] = None\nmodel = torch._inductor.aoti_load_package('{path}')"
     run_elsewhere(tmp_path, f"import torch._inductor.codecache\n{loading}", [(2, 40), (1, 133)])
+
+
+class Server(torch.nn.Module):
+    """A step on a paged cache, merged with attention over the step's own tokens, as packed sequences."""
+
+    def forward(self, x, caches, lengths, table, angles):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        new = {"key": k[:, :2], "value": v[:, :2], "rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+        cached = compiled_attn.flash_kvcache(
+            q, *caches, lengths, page_table=table, **new, is_causal=True, return_lse=True
+        )
+        starts = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
+        out, lse = compiled_attn.flash_varlen(
+            *x.flatten(0, 1).unbind(1), starts, starts, window_left=9, return_lse=True
+        )
+        own = out.unflatten(0, x.shape[:2]).transpose(1, 2), lse.unflatten(1, x.shape[:2]).transpose(0, 1)
+        return compiled_attn.merge(*map(torch.stack, zip(cached, own, strict=True)))
+
+
+def serving_example(batch, length, device="cpu", dtype=torch.float32):
+    caches = torch.randn(2, 400, 2, 16, 64).to(device, dtype)
+    tables = torch.randint(1, 500, (batch,)), torch.randperm(400)[: batch * 50].view(batch, 50)
+    return (
+        example(batch, length, device, dtype)[0],
+        caches,
+        *(x.int().to(device) for x in tables),
+        torch.randn(800, 16).to(device),
+    )
+
+
+def export_server(device="cpu", dtype=torch.float32):
+    batch, length = torch.export.Dim("batch", max=8), torch.export.Dim("length", max=300)
+    sizes = {0: batch, 1: length}, None, {0: batch}, {0: batch}, None
+    return torch.export.export(Server(), serving_example(2, 5, device, dtype), dynamic_shapes=sizes)
+
+
+def assert_serves(model, device="cpu", dtype=torch.float32):
+    for sizes in ((3, 1), (2, 7), (5, 200)):
+        args = serving_example(*sizes, device, dtype)
+        copies = [x.clone() for x in args]
+        loose = {"atol": 0.02, "rtol": 0.02} if dtype.itemsize == 2 else {"atol": 1e-4, "rtol": 1e-4}
+        torch.testing.assert_close((*model(*args), args[1]), (*Server()(*copies), copies[1]), **loose)
+
+
+def test_serving_lowers_to_ordinary_ops():
+    plain = lower(export_server(), why_no_gain, in_plain_ops)
+    assert "compiled_attn" not in str([(node.target, node.args[:1]) for node in plain.graph.nodes])
+    assert_serves(plain.module())
+
+
+@pytest.mark.gpu
+def test_a_gpu_package_serves(tmp_path):
+    path = compiled_attn.aoti_compile_and_package(
+        export_server("cuda", torch.bfloat16), package_path=f"{tmp_path}/m.pt2"
+    )
+    assert_serves(load_package(path), "cuda", torch.bfloat16)
 
 
 def test_the_shim_launches_what_python_would(tmp_path):

@@ -43,6 +43,12 @@ def test_hopper_spills_little_and_never_serialises(dim, case, forward_spill, bac
         assert not report["warnings"], report
 
 
+def test_hopper_serves_without_serialising():
+    """What spills here is the loader's, or a few registers of FP8's."""
+    for report in build("hopper", "sm90", "bfloat16", 128, "packed+causal", "paged+fp8", "paged+decode+int8+alibi"):
+        assert report["stack"] <= 64 and not report["warnings"], report
+
+
 def test_hopper_takes_every_option_at_once():
     build("hopper", "sm90", "float16", 256, EVERYTHING)
 
@@ -72,6 +78,7 @@ def test_triton_spills_only_in_the_key_gradient():
         ("sm90", "float16", 64, EVERYTHING),
         ("sm86", "bfloat16", 128, "mask+bias"),
         ("sm86", "float32", 256, "causal"),
+        ("sm86", "bfloat16", "64/512", "paged+decode+int8"),
         ("gfx942", "float16", 256, "causal+softcap+dropout"),
     ],
 )

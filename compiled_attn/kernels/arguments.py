@@ -5,20 +5,24 @@ On the host their fields hold a launch description's leaves, and inside a Triton
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from compiled_attn.kernels.dropout import keep_scale, keep_threshold
-from compiled_attn.kernels.launch import Constant, Integer, Pointer
-from compiled_attn.kernels.problem import ALIGNMENT, Layout, Problem, Scores, padded_shape
+from compiled_attn.kernels.launch import Constant, Integer, Pointer, Program
+from compiled_attn.kernels.problem import ALIGNMENT, Layout, Problem, Scores, capacity, ceil_div, padded_shape
+from compiled_attn.variant.band import evaluate_band
 from compiled_attn.variant.expression import KEY, QUERY
 from compiled_attn.variant.spelling import to_float32
 
-# Offsets inside a tile of up to 256 rows are computed in 32 bits.
-MAX_ROW_STRIDE = 2**22
 # What the backward keeps for each query; see triton/rows.py.
 ROW_VECTORS = 4
+# In the backward's scratch, each packed sequence starts at a multiple of this many rows.
+PADDED_ROWS = 128
+SCHEDULE_BITS = 16
 
 
 class Matrix(NamedTuple):
@@ -49,12 +53,61 @@ class Dropout(NamedTuple):
     keep_scale: Any
 
 
+class Side(NamedTuple):
+    """Where each sequence's queries, or its keys, lie among `rows`. Any of the tables may be absent."""
+
+    starts: Any  # of packed sequences, and the end of the last
+    lengths: Any
+    skips: Any  # left padding, which the lengths count
+    rows: Any
+
+
+class Table(NamedTuple):
+    data: Any
+    row_stride: Any
+    column_stride: Any
+
+
+class Addressing(NamedTuple):
+    query: Any
+    key: Any
+    key_rows: Any  # each sequence's row of the cache, or of `pages`
+    pages: Any
+    query_descale: Any
+    key_descale: Any
+    value_descale: Any
+    cache_rows: Any
+    page_count: Any
+    page_size: Any
+    spare_slots: Any  # of `PADDED_ROWS`, after each sequence
+    aligns_ends: Any
+
+
+class Parts(NamedTuple):
+    """How decoding splits the keys. Every sequence has `each` parts, and long ones get some of the `spare` too.
+
+    `schedule` is the running sum of their claims on those, in units of `2 ** -SCHEDULE_BITS`. A sequence claims its
+    share of all keys, less 1.25 times the mean share. A sequence that has one part writes its results itself.
+    """
+
+    schedule: Any
+    each: Any
+    spare: Any
+
+
+class Results(NamedTuple):
+    out: Any
+    row_max: Any
+    log_sum: Any
+
+
 class Scoring(NamedTuple):
     """Everything that turns q·k products into weights."""
 
     sizes: Any
     scale: Any
     dropout: Any
+    addressing: Any
     operands: Any
 
 
@@ -89,14 +142,71 @@ def sizes(scores: Scores, group_size: int = 1, heads_per_section: int = 1) -> Si
     return Sizes(outer, batch, heads, queries, keys, *scores.band, group_size, heads_per_section)
 
 
-def scoring(problem: Problem) -> Scoring:
-    seed = Pointer("seed" if problem.dropout_p else None, torch.int64)
+def scoring(problem: Problem, spare_slots: int = 1) -> Scoring:
+    scores, seed = problem.scores, Pointer("seed" if problem.dropout_p else None, torch.int64)
+    known = sizes(scores, problem.group_size, problem.heads_per_section)
+    if problem.ragged:  # wide enough that no sequence's shift brings an open end into view
+        reach = known.queries + known.keys
+        low, high = evaluate_band(scores.variant.limits, scores.ints, reach, reach)
+        known = known._replace(band_low=low, band_high=high)
+    tables, aligns_ends, _ = problem.ragged or ({}, False, 0)
     return Scoring(
-        sizes(problem.scores, problem.group_size, problem.heads_per_section),
+        known,
         to_float32(problem.scale),
         Dropout(seed, keep_threshold(problem.dropout_p), keep_scale(problem.dropout_p)),
-        operands(problem.scores),
+        addressing(tables, problem.query, problem.key, aligns_ends, spare_slots),
+        operands(scores),
     )
+
+
+def addressing(
+    tables: Mapping[str, Layout], query: Layout, key: Layout, aligns_ends: bool = False, spare_slots: int = 1
+) -> Addressing:
+    lengths = "cache_seqlens" if "cache_seqlens" in tables else "seqused_k"
+    return Addressing(
+        query=side(tables, query.shape[-2], "cu_seqlens_q", "seqused_q"),
+        key=side(tables, capacity(tables, key), "cu_seqlens_k", lengths, "cache_leftpad"),
+        key_rows=optional(tables, "cache_batch_idx"),
+        pages=table(tables, "page_table"),
+        query_descale=table(tables, "q_descale"),
+        key_descale=table(tables, "k_descale"),
+        value_descale=table(tables, "v_descale"),
+        cache_rows=tables.get("page_table", key).shape[0],
+        page_count=key.shape[0],
+        page_size=key.shape[-2],
+        spare_slots=spare_slots,
+        aligns_ends=Constant(int(aligns_ends)),
+    )
+
+
+def side(tables: Mapping[str, Layout], rows: int, starts: str, lengths: str = "", skips: str = "") -> Side:
+    return Side._make([*(optional(tables, name) for name in (starts, lengths, skips)), rows])
+
+
+def optional(tables: Mapping[str, Layout], name: str) -> Pointer:
+    return Pointer(name, tables[name].dtype) if name in tables else Pointer(None, torch.int32)
+
+
+def table(tables: Mapping[str, Layout], name: str) -> Table:
+    return Table._make([optional(tables, name), *(tables[name].broadcast_strides if name in tables else (0, 0))])
+
+
+def add_results(program: Program, problem: Problem) -> Results:
+    program.allocate("out", problem.out)
+    statistics = (program.allocate(name, problem.row_statistic) for name in ("row_max", "log_sum"))
+    return Results._make([matrix("out", problem.out), *statistics])
+
+
+def slot_count(problem: Problem, layout: Layout, rows: int, spare: int = 1) -> int:
+    """Enough tiles of `rows` for one head of `layout`, whatever the lengths of the sequences that are packed in it."""
+    return layout.shape[-2] // rows + problem.scores.shape[0] * spare
+
+
+def tile_count(problem: Problem, rows: int, by_key: bool = False) -> int:
+    """For one head of every sequence."""
+    if problem.has("cu_seqlens_k" if by_key else "cu_seqlens_q"):
+        return slot_count(problem, problem.key if by_key else problem.query, rows)
+    return math.prod(problem.scores.shape[:-3]) * ceil_div(problem.scores.shape[-1 if by_key else -2], rows)
 
 
 def sinks(problem: Problem) -> Pointer:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from compiled_attn.kernels.arguments import MAX_ROW_STRIDE
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import Layout, Problem, Scores, statistic_dtype
+from compiled_attn.kernels.problem import (
+    MAX_ROW_STRIDE,
+    Layout,
+    Problem,
+    Ragged,
+    Scores,
+    sequence_count,
+    statistic_dtype,
+)
+from compiled_attn.kernels.ragged_validation import TABLES, check_ragged
 from compiled_attn.kernels.validation import check_extras, check_problem
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
@@ -43,6 +51,24 @@ class Options(NamedTuple):
     allow_tf32: bool
 
 
+class RaggedOptions(NamedTuple):
+    """The ragged forward's arguments after its tensors."""
+
+    ints: tuple[int, ...]
+    floats: tuple[float, ...]
+    max_queries: int
+    max_keys: int
+    scale: float
+    dropout_p: float
+    heads_inner: bool
+    aligns_ends: bool
+    num_splits: int
+    sm_margin: int
+    deterministic: bool
+    variant: str
+    allow_tf32: bool = False  # no argument, but torch's setting
+
+
 def allows_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -53,7 +79,7 @@ def name_slots(tensors: Sequence[torch.Tensor | None]) -> Tensors:
 
 def separate(inputs: Inputs) -> tuple[Tensors, Options]:
     """The tensors, by name and in a form that kernels read, and the rest."""
-    query, key, value, sinks, seed, states, slots, ints, floats, *rest = inputs
+    query, key, value, sinks, seed, states, slots, *_ = inputs
     tensors = name_slots(slots)
     tensors.update(query=with_plain_rows(query), key=with_plain_rows(key), value=with_plain_rows(value))
     if sinks is not None:
@@ -62,7 +88,33 @@ def separate(inputs: Inputs) -> tuple[Tensors, Options]:
         tensors["seed"] = seed
     if states is not None:
         tensors["tile_map"] = states.contiguous()
-    return tensors, Options._make([tuple(ints), tuple(floats), *rest, allows_tf32(query.dtype)])
+    return tensors, options_of(inputs)
+
+
+def options_of(inputs: Inputs) -> Options:
+    return Options._make([tuple(inputs.ints), tuple(inputs.floats), *inputs[-4:], allows_tf32(inputs.query.dtype)])
+
+
+def separate_ragged(given: Tensors, numbers: Sequence[Any]) -> tuple[Tensors, RaggedOptions]:
+    ints, floats, *rest = numbers
+    return in_kernel_form(given), RaggedOptions._make(
+        [tuple(ints), tuple(floats), *rest, allows_tf32(given["query"].dtype)]
+    )
+
+
+def in_kernel_form(given: Tensors) -> Tensors:
+    """For the ops on ragged sequences. A cache is never copied."""
+    tensors = dict(given)
+    has_cache = "cu_seqlens_k" not in given and "key_cache" not in given
+    for name, tensor in given.items():
+        if name in ("query", "qv") or (name in ("key", "value") and not has_cache):
+            tensors[name] = with_plain_rows(tensor)
+        elif name == "sinks":
+            tensors[name] = tensor.to(statistic_dtype(given["query"].dtype)).contiguous()
+        elif name in TABLES and tensor.dtype in (torch.int32, torch.int64):
+            tensor = tensor.int()
+            tensors[name] = tensor.contiguous() if tensor.ndim == 1 else tensor
+    return tensors
 
 
 def with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,13 +135,25 @@ def make_scores(
     return Scores(Variant.parse(variant), shape, slots, ints, floats, device)
 
 
-def make_problem(layouts: Mapping[str, Layout], options: Options, device: Device) -> Problem:
-    """Checked, so that a kernel stays inside tensors of these layouts."""
+def pose_problem(layouts: Mapping[str, Layout], options: Options | RaggedOptions, device: Device) -> Problem:
     query, key, value = layouts["query"], layouts["key"], layouts["value"]
-    shape = (*query.shape[:-1], key.shape[-2])
+    shape, ragged = (*query.shape[:-1], key.shape[-2]), None
+    if isinstance(options, RaggedOptions):
+        shape = sequence_count(layouts, query), query.shape[1], options.max_queries, options.max_keys
+        ragged = Ragged(layouts, options.aligns_ends, options.num_splits)
+        device = device._replace(multiprocessors=max(device.multiprocessors - options.sm_margin, 1))
     scores = make_scores(layouts, options.variant, shape, options.ints, options.floats, device)
+    if ragged:
+        scores = scores._replace(variant=scores.variant.unmapped)
     switches = "sinks" in layouts, options.heads_inner, options.allow_tf32
-    problem = Problem(scores, query, key, value, options.scale, options.dropout_p, *switches)
+    return Problem(scores, query, key, value, options.scale, options.dropout_p, *switches, ragged)
+
+
+def make_problem(layouts: Mapping[str, Layout], options: Options | RaggedOptions, device: Device) -> Problem:
+    """Checked, so that a kernel stays inside tensors of these layouts."""
+    if isinstance(options, RaggedOptions):
+        check_ragged(layouts, options.dropout_p)
+    problem = pose_problem(layouts, options, device)
     check_extras(problem, layouts)
     check_problem(problem)
     return problem

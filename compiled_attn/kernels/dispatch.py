@@ -8,22 +8,26 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from compiled_attn.kernels import choice
+from compiled_attn.kernels import choice, table_values
 from compiled_attn.kernels.calls import (
-    Inputs,
     Options,
+    RaggedOptions,
+    in_kernel_form,
     make_problem,
     make_scores,
     name_slots,
-    separate,
     with_plain_rows,
 )
-from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.device import Device, describe_device
 from compiled_attn.kernels.launch import Program, Tensors
 from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_backward, runs_triton
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
+from compiled_attn.kernels.plan import Plan, Refusal, converts_fp8, plan, plan_backward, runs_triton
+from compiled_attn.kernels.problem import FP8, AppendProblem, BackwardProblem, Layout, Problem
+from compiled_attn.kernels.ragged_validation import check_append
+from compiled_attn.kernels.reference import append as reference_append
 from compiled_attn.kernels.reference import attention as reference
+from compiled_attn.kernels.reference import merge as reference_merge
+from compiled_attn.kernels.reference import ragged as reference_ragged
 from compiled_attn.kernels.reference.tile_map import make_tile_map
 from compiled_attn.kernels.validation import check_devices, check_scores
 from compiled_attn.variant.expression import AXES, ZERO, Expr
@@ -31,31 +35,34 @@ from compiled_attn.variant.expression import AXES, ZERO, Expr
 Runner = Callable[[Tensors, torch.device], Tensors]
 
 
-def forward(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def forward(tensors: Tensors, options: Options | RaggedOptions) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """(out, row_max, log_sum)."""
-    tensors, options = separate(inputs)
-    results = _forward_runner(tensors, options, choice.forced_kernel())(tensors, inputs.query.device)
+    run, device = _forward_runner(tensors, options, choice.forced_kernel()), tensors["query"].device
+    if isinstance(options, RaggedOptions) and table_values.are_checked(device):
+        table_values.check_attention(tensors, options.max_queries, options.max_keys)
+    results = run(tensors, device)
     choice.remember_choice(results["log_sum"])
     return results["out"], results["row_max"], results["log_sum"]
 
 
 def backward(
-    inputs: Inputs,
+    tensors: Tensors,
+    options: Options | RaggedOptions,
     out: torch.Tensor,
     row_max: torch.Tensor,
     log_sum: torch.Tensor,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
-    grad_slots: tuple[int, ...],
+    grad_slots: int,
 ) -> Tensors:
     """grad_query, grad_key, grad_value, grad_tensor<slot>, and delta: each row's dO·O less its grad_lse."""
-    tensors, options = separate(inputs)
     out, grad_out = with_plain_rows(out), with_plain_rows(grad_out)
     tensors.update(out=out, grad_out=grad_out, row_max=row_max.contiguous(), log_sum=log_sum.contiguous())
     if grad_lse is not None:
         tensors["grad_lse"] = grad_lse.contiguous()
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    run = _backward_runner(tensors, options, grad_slots, deterministic, choice.recall_choice(log_sum))
+    deterministic = torch.are_deterministic_algorithms_enabled() or getattr(options, "deterministic", False)
+    slots = tuple(slot for slot in range(grad_slots.bit_length()) if grad_slots >> slot & 1)
+    run = _backward_runner(tensors, options, slots, deterministic, choice.recall_choice(log_sum))
     return run(tensors, out.device)
 
 
@@ -74,12 +81,35 @@ def tile_map(
     return run(named, device)["tile_map"]
 
 
+def append(given: Tensors, rotary_interleaved: bool, rotary_per_query: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rotated queries, and the sequences' new lengths."""
+    tensors, device = in_kernel_form(given), given["query"].device
+    run = _append_runner(tensors, rotary_interleaved, rotary_per_query, choice.forced_kernel())
+    if table_values.are_checked(device):
+        table_values.check_append(tensors, rotary_per_query)
+    results = run(tensors, device)
+    return results["rotated"], results["lengths"]
+
+
+def merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    tensors = {"outs": outs.contiguous(), "lses": lses.contiguous()}
+    results = _merge_runner(tensors, out_dtype, choice.forced_kernel())(tensors, outs.device)
+    return results["out"], results["lse"]
+
+
+def helps_with_triton(device: Device, kernel: str | None, *dtypes: torch.dtype) -> bool:
+    """Whether Triton does a job beside attention itself, on tensors of these dtypes. Otherwise plain PyTorch does."""
+    is_wanted = kernel == "triton" or (kernel != "reference" and device.type == "cuda")
+    has_dtypes = torch.float64 not in dtypes and (FP8 not in dtypes or converts_fp8(device))
+    return is_wanted and runs_triton(device) and has_dtypes
+
+
 def _layouts(tensors: Tensors, device: torch.device) -> dict[str, Layout]:
     check_devices(tensors, device)
     return {name: Layout.of(tensor) for name, tensor in tensors.items()}
 
 
-def _problem(tensors: Tensors, options: Options) -> Problem:
+def _problem(tensors: Tensors, options: Options | RaggedOptions) -> Problem:
     device = tensors["query"].device
     return make_problem(_layouts(tensors, device), options, describe_device(device))
 
@@ -95,17 +125,21 @@ def choose_plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
 
 
 @by_layouts
-def _forward_runner(tensors: Tensors, options: Options, kernel: str | None) -> Runner:
+def _forward_runner(tensors: Tensors, options: Options | RaggedOptions, kernel: str | None) -> Runner:
     problem = _problem(tensors, options)
     found = choose_plan(problem, kernel)
     if found.kernel == "reference":
-        return functools.partial(reference.forward, problem)
+        return functools.partial((reference_ragged if problem.ragged else reference).forward, problem)
     return describe_forward(problem, found).run
 
 
 @by_layouts
 def _backward_runner(
-    tensors: Tensors, options: Options, grad_slots: tuple[int, ...], deterministic: bool, kernel: str | None
+    tensors: Tensors,
+    options: Options | RaggedOptions,
+    grad_slots: tuple[int, ...],
+    deterministic: bool,
+    kernel: str | None,
 ) -> Runner:
     out, grad_out = Layout.of(tensors["out"]), Layout.of(tensors["grad_out"])
     problem = BackwardProblem(
@@ -113,7 +147,7 @@ def _backward_runner(
     )
     found = choose_plan(problem, kernel)
     if found.kernel == "reference":
-        return functools.partial(reference.backward, problem)
+        return functools.partial((reference_ragged if problem.forward.ragged else reference).backward, problem)
     program = describe_backward(problem, found)
     loads = {slot: problem.forward.scores.variant.differentiable_load(slot) for slot in problem.grad_slots}
 
@@ -145,21 +179,48 @@ def _tile_map_runner(
 ) -> Runner:
     scores = make_scores(_layouts(tensors, device), variant, shape, ints, floats, describe_device(device))
     check_scores(scores, scores.variant.mask_slots)
-    wants_triton = kernel == "triton" or (kernel != "reference" and scores.device.type == "cuda")
-    if not (wants_triton and runs_triton(scores.device) and all(scores.shape)):
+    if not (helps_with_triton(scores.device, kernel) and all(scores.shape)):
         return functools.partial(make_tile_map, scores)
     from compiled_attn.kernels.triton import describe
 
     return describe.tile_map(scores).run
 
 
+@by_layouts
+def _append_runner(tensors: Tensors, rotary_interleaved: bool, rotary_per_query: bool, kernel: str | None) -> Runner:
+    device = tensors["query"].device
+    task = AppendProblem(_layouts(tensors, device), rotary_interleaved, rotary_per_query, describe_device(device))
+    check_append(task.tensors)
+    if not (helps_with_triton(task.device, kernel, *(x.dtype for x in tensors.values())) and task.batch):
+        return functools.partial(reference_append.append, task)
+    from compiled_attn.kernels.triton import describe_serving
+
+    return describe_serving.append(task).run
+
+
+@by_layouts
+def _merge_runner(tensors: Tensors, out_dtype: torch.dtype, kernel: str | None) -> Runner:
+    outs, lses = _layouts(tensors, tensors["outs"].device).values()
+    device = describe_device(tensors["outs"].device)
+    if not (helps_with_triton(device, kernel, outs.dtype, lses.dtype, out_dtype) and all(outs.shape)):
+        return lambda given, _: reference_merge.merge(given["outs"], given["lses"], out_dtype)
+    from compiled_attn.kernels.triton import describe_serving
+
+    return describe_serving.merge(outs, out_dtype, device).run
+
+
 def describe_forward(problem: Problem, found: Plan) -> Program:
-    if found.hopper is not None:
+    if found.kernel == "hopper":
         from compiled_attn.kernels.hopper import describe as hopper
 
+        if found.decode is not None:
+            return hopper.decode(problem, found.decode)
+        assert found.hopper is not None
         return hopper.forward(problem, found.hopper)
-    from compiled_attn.kernels.triton import describe
+    from compiled_attn.kernels.triton import describe, describe_serving
 
+    if found.decode is not None:
+        return describe_serving.decode(problem, found.decode)
     assert found.triton is not None
     return describe.forward(problem, found.triton.forward)
 

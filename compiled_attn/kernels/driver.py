@@ -83,7 +83,7 @@ def _tensor_map_encoder(description: TensorMap) -> Callable[[int], bytes]:
         result = driver.cuTensorMapEncodeTiled(
             element,
             len(sizes),
-            address,
+            address + description.byte_offset,
             sizes,
             strides,
             box,

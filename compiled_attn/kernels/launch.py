@@ -52,6 +52,7 @@ class TensorMap:
     layout: Layout
     rows: int
     columns: int
+    byte_offset: int = 0  # of the layout's first element, from the tensor's
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -113,8 +114,8 @@ class Program:
         return Pointer(name, layout.dtype, aligned=True)
 
     def run(self, inputs: Tensors, device: torch.device) -> Tensors:
-        """The inputs and all buffers, by name, once the launches are queued."""
-        tensors = inputs | {name: layout.empty(device) for name, layout in self.buffers.items()}
+        """The inputs and all buffers, by name, once the launches are queued. An input takes its namesake's place."""
+        tensors = inputs | {name: layout.empty(device) for name, layout in self.buffers.items() if name not in inputs}
         is_current = device.index is None or device.index == torch.cuda.current_device()
         with contextlib.nullcontext() if is_current else torch.cuda.device(device):
             for launch in self._bound_launches:

@@ -11,13 +11,15 @@ import torch
 
 from compiled_attn.kernels import tuned, tuning
 from compiled_attn.kernels.device import Device, is_installed
-from compiled_attn.kernels.problem import BackwardProblem, Problem
-from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig
+from compiled_attn.kernels.problem import FP8, BackwardProblem, Problem, ceil_div
+from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonConfig
 from compiled_attn.variant.expression import KEY, QUERY
 
-MAX_GPU_HEAD_DIM = 256
+MAX_GPU_HEAD_DIM, MAX_LATENT_DIM = 256, 512
 # With fewer queries, as in decoding, a tile is mostly padding.
 _MIN_QUERIES = 16
+# The Hopper kernel for decoding reads the keys again for every 16 rows, and Triton's for every 64.
+_MAX_HOPPER_DECODE_ROWS = 16
 # On a CPU, the reference kernel gains only by skipping tiles, or by not storing very many scores.
 _MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
 
@@ -27,6 +29,7 @@ class Plan(NamedTuple):
     hopper: HopperTiles | None = None
     triton: TritonConfig | None = None
     hopper_passes: tuple[HopperPass, ...] = ()  # of a backward
+    decode: DecodeTiles | None = None  # for a forward on the kernel for decoding
 
 
 class Refusal(NamedTuple):
@@ -49,15 +52,24 @@ _NARROW_HEADS = Requirement(
     f"head dims up to {MAX_GPU_HEAD_DIM}", lambda p: max(p.head_dim, p.value_dim) <= MAX_GPU_HEAD_DIM
 )
 
+
+def converts_fp8(device: Device) -> bool:
+    return not device.is_nvidia or int(device.arch[2:]) >= 89
+
+
 # In order of preference.
 REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
     "hopper": (
         Requirement("a Hopper GPU (sm90)", lambda p: p.scores.device.arch == "sm90"),
         Requirement("the cuda-bindings package", lambda p: is_installed("cuda.bindings")),
         _TRITON,
-        Requirement("float16 or bfloat16", lambda p: p.dtype.itemsize == 2),
+        Requirement("float16, bfloat16 or FP8", lambda p: p.dtype.itemsize <= 2),
+        Requirement("a call without qv", lambda p: not p.has("qv")),
         _NARROW_HEADS,
-        Requirement("head dims that are multiples of 8", lambda p: p.head_dim % 8 == p.value_dim % 8 == 0),
+        Requirement(
+            "head dims that are multiples of 8, or of 16 in eight bits",
+            lambda p: p.head_dim * p.key.dtype.itemsize % 16 == p.value_dim * p.key.dtype.itemsize % 16 == 0,
+        ),
         Requirement(
             "distinct rows that start at multiples of 16 bytes",
             lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
@@ -68,7 +80,11 @@ REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
         # The interpreter's bfloat16 products are wrong.
         Requirement("a GPU for bfloat16", lambda p: p.dtype != torch.bfloat16 or p.scores.device.type != "cpu"),
         Requirement("float16, bfloat16 or float32", lambda p: p.dtype != torch.float64),
-        _NARROW_HEADS,
+        Requirement("sm89 or later for FP8", lambda p: p.key.dtype != FP8 or converts_fp8(p.scores.device)),
+        Requirement(
+            f"head dims up to {MAX_GPU_HEAD_DIM}, or {MAX_LATENT_DIM} for packed or cached values without dropout",
+            lambda p: _NARROW_HEADS.holds(p) or _is_latent(p),
+        ),
     ),
     "reference": (),
 }
@@ -78,11 +94,47 @@ def plan(problem: Problem, kernel: str | None = None) -> Plan | Refusal:
     """The plan for `kernel`, or with None for the first kernel that takes the problem."""
     if kernel is None:
         return best_plan(problem)
-    return refusal(problem, kernel) or Plan(
-        kernel,
-        hopper=tuning.hopper_forward(problem) if kernel == "hopper" else None,
-        triton=tuning.triton_config(problem) if kernel != "reference" else None,
+    if refused := refusal(problem, kernel):
+        return refused
+    if kernel == "reference":
+        return Plan(kernel)
+    found = Plan(kernel, triton=tuning.triton_config(problem))
+    if _has_few_queries(problem) or not _forward_takes(problem, kernel):
+        return found._replace(decode=(tuning.hopper_decode if kernel == "hopper" else tuning.triton_decode)(problem))
+    return found._replace(hopper=tuning.hopper_forward(problem)) if kernel == "hopper" else found
+
+
+def _is_latent(problem: Problem) -> bool:
+    is_offered = problem.ragged is not None and not problem.dropout_p
+    return is_offered and problem.head_dim <= MAX_GPU_HEAD_DIM and problem.value_dim <= MAX_LATENT_DIM
+
+
+def _has_few_queries(problem: Problem) -> bool:
+    """Whether it pays to pack heads into one tile and to split the keys."""
+    scores = problem.scores
+    *leading, queries, keys = scores.shape
+    if problem.dropout_p:
+        return False
+    if problem.ragged and problem.ragged.splits > 1:
+        return True
+    if keys < 16 * queries:
+        return False
+    if queries < _MIN_QUERIES:
+        return True
+    return (
+        not scores.variant.masking and 2 * math.prod(leading) * ceil_div(queries, 128) <= scores.device.multiprocessors
     )
+
+
+def _forward_takes(problem: Problem, kernel: str) -> bool:
+    """Whether the ordinary forward can read the call's keys and values. The kernel for decoding reads any."""
+    is_paged = problem.has("page_table")
+    if problem.key.dtype != problem.dtype:
+        return False
+    if kernel == "hopper":  # TMA's boxes must fill whole swizzle patterns
+        return not is_paged or (problem.key.shape[-2] % 8 == 0 and not problem.has("cache_leftpad"))
+    is_plain = _NARROW_HEADS.holds(problem) and problem.key.has_plain_rows and problem.value.has_plain_rows
+    return is_plain and not (is_paged or problem.dtype == FP8 or problem.has("qv") or problem.has("cache_batch_idx"))
 
 
 def refusal(problem: Problem, kernel: str) -> Refusal | None:
@@ -97,11 +149,17 @@ def refusal(problem: Problem, kernel: str) -> Refusal | None:
 def best_plan(problem: Problem) -> Plan:
     candidates = REQUIREMENTS if problem.scores.device.type == "cuda" else ["reference"]
     found = next(found for name in candidates if isinstance(found := plan(problem, name), Plan))
-    return _unless_slower(found, "forward", problem)
+    if found.decode is None:
+        return _unless_slower(found, "forward", problem)
+    if found.kernel == "hopper" and tuning.decode_rows(problem) > _MAX_HOPPER_DECODE_ROWS:
+        return Plan("triton", triton=found.triton, decode=tuning.triton_decode(problem))
+    return found
 
 
 def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Refusal:
     """Like `plan`. Triton takes a gradient that TMA cannot read, even if the Hopper kernel was asked for."""
+    if not _NARROW_HEADS.holds(task.forward):  # whatever kernel took the forward
+        return Plan("reference")
     found = plan(task.forward, kernel or "hopper")
     if isinstance(found, Refusal) or found.kernel != "hopper":
         return plan(task.forward, kernel)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,9 @@ from compiled_attn.variant.variant import Variant
 RANK = len(AXES)
 # The widest load, and what TMA asks of addresses and strides, in bytes.
 ALIGNMENT = 16
+# Offsets inside a tile of up to 256 rows are computed in 32 bits.
+MAX_ROW_STRIDE = 2**22
+FP8 = torch.float8_e4m3fn
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -65,6 +68,10 @@ class Layout(NamedTuple):
         return self.starts_aligned and all(stride * self.dtype.itemsize % ALIGNMENT == 0 for stride in row_starts)
 
     @property
+    def has_plain_rows(self) -> bool:
+        return self.strides[-1] == 1 and self.broadcast_strides[-2] < MAX_ROW_STRIDE
+
+    @property
     def suits_tma(self) -> bool:
         has_distinct_rows = self.strides[-2] > 0 or self.shape[-2] == 1
         return self.strides[-1] == 1 and self.has_aligned_rows and has_distinct_rows
@@ -97,6 +104,17 @@ class Scores(NamedTuple):
         return layout._replace(shape=shape, strides=strides)
 
 
+class Ragged(NamedTuple):
+    """What a call adds if its sequences are packed, or lie in a cache. The scores' shape then only bounds theirs.
+
+    Packed tensors have a batch of 1, and a paged cache has its pages for a batch.
+    """
+
+    tensors: Mapping[str, Layout]  # the op's, by name
+    aligns_ends: bool  # each sequence adds its count of keys less that of queries to the variant's first int
+    splits: int  # of each sequence's keys; 0 leaves it to the plan
+
+
 class Problem(NamedTuple):
     scores: Scores
     query: Layout
@@ -107,6 +125,11 @@ class Problem(NamedTuple):
     has_sinks: bool
     heads_inner: bool  # the layout of the output and the gradients
     allow_tf32: bool
+    ragged: Ragged | None = None
+
+    def has(self, name: str) -> bool:
+        """Whether the call is ragged and was given this tensor."""
+        return self.ragged is not None and name in self.ragged.tensors
 
     @property
     def dtype(self) -> torch.dtype:
@@ -127,7 +150,7 @@ class Problem(NamedTuple):
 
     @property
     def out(self) -> Layout:
-        return Layout.packed(self.dtype, (*self.query.shape[:-1], self.value_dim), self.heads_inner)
+        return Layout.packed(output_dtype(self.dtype), (*self.query.shape[:-1], self.value_dim), self.heads_inner)
 
     @property
     def row_statistic(self) -> Layout:
@@ -140,12 +163,12 @@ class Problem(NamedTuple):
         That rounds the maximum's product, an error that only 16-bit results can absorb. It also needs scores of
         ordinary size, which a bias does not promise, and a scale that keeps their order.
         """
-        return self.scores.variant.clear_score is SCORE and self.scale > 0 and self.dtype.itemsize == 2
+        return self.scores.variant.clear_score is SCORE and self.scale > 0 and self.dtype.itemsize <= 2
 
     @property
     def heads_per_section(self) -> Any:
         """How many query heads to work on at once, so that their keys and values stay in half of the L2 cache."""
-        key_head_bytes = self.key.shape[-2] * (self.head_dim + self.value_dim) * self.dtype.itemsize
+        key_head_bytes = self.scores.shape[-1] * (self.head_dim + self.value_dim) * self.dtype.itemsize
         return torch.sym_max(self.scores.device.l2_cache // 2 // key_head_bytes, 1) * self.group_size
 
 
@@ -158,5 +181,38 @@ class BackwardProblem(NamedTuple):
     deterministic: bool = False
 
 
+def capacity(tables: Mapping[str, Layout], cache: Layout) -> int:
+    """How many keys a sequence has room for."""
+    return cache.shape[-2] * (tables["page_table"].shape[-1] if "page_table" in tables else 1)
+
+
+def sequence_count(tables: Mapping[str, Layout], tensor: Layout, starts: str = "cu_seqlens_q") -> int:
+    return tables[starts].shape[0] - 1 if starts in tables else tensor.shape[0]
+
+
+def output_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == FP8 else dtype
+
+
 def statistic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class AppendProblem(NamedTuple):
+    """Writing new keys and values into a cache, after rotating those keys and the queries."""
+
+    tensors: Mapping[str, Layout]  # the op's, by name
+    rotary_interleaved: bool
+    rotary_per_query: bool
+    device: Device
+
+    @property
+    def batch(self) -> int:
+        return self.tensors["cache_seqlens"].shape[0]
+
+    @property
+    def results(self) -> dict[str, Layout]:
+        """Without rotary embedding, "rotated" is empty."""
+        query = self.tensors["query"]
+        shape = query.shape if "rotary_cos" in self.tensors else (0, 1, 1, 1)
+        return {"rotated": Layout.packed(query.dtype, shape), "lengths": Layout.packed(torch.int32, (self.batch,))}

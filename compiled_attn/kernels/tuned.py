@@ -148,7 +148,7 @@ TRITON: dict[tuple[int, int, str], TritonConfig] = {
     (2, 32, "heavy"): TritonConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3), Tiles(64, 64, 4, 3)),
     (2, 64, "plain"): TritonConfig(Tiles(128, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
     (2, 64, "heavy"): TritonConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
-    (2, 128, "plain"): TritonConfig(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3), Tiles(64, 64, 4, 2)),
+    (2, 128, "plain"): TritonConfig(Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3), Tiles(64, 64, 4, 2)),
     (2, 128, "heavy"): TritonConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3), Tiles(128, 64, 8, 3)),
     (2, 256, "plain"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2), Tiles(32, 32, 4, 1)),
     (2, 256, "heavy"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2), Tiles(32, 32, 4, 1)),

@@ -7,14 +7,19 @@ import math
 import torch
 
 from compiled_attn.kernels import tuned
-from compiled_attn.kernels.problem import BackwardProblem, Problem, ceil_div
-from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig, TritonTiles
+from compiled_attn.kernels.arguments import tile_count
+from compiled_attn.kernels.problem import FP8, BackwardProblem, Problem, ceil_div
+from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonConfig, TritonTiles
+from compiled_attn.variant.band import evaluate_band
 from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
 # A row of a table serves head dims and value dims up to these.
 WIDTHS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 # A band is narrow if its average query sees no more keys than this.
 _NARROW_KEYS = {"forward": 1024, "backward": 768, "deterministic": 768}
+
+# For heads up to 128, and wider ones.
+_FP8_TILES = HopperTiles(192, 128), HopperTiles(128, 128)
 
 _T = TritonTiles
 # By bytes per element and head dim. Not timed: sized to fit the 64 KiB of shared memory that every supported GPU has.
@@ -31,6 +36,10 @@ TRITON_ELSEWHERE = {
 def workload(problem: Problem, direction: str = "forward") -> str:
     variant, band = problem.scores.variant, problem.scores.band
     queries, keys = problem.scores.shape[-2:]
+    if problem.has("cu_seqlens_k"):  # their bounds may be far too high
+        lengths = (ceil_div(x.shape[-2], problem.scores.shape[0]) for x in (problem.query, problem.key))
+        queries, keys = lengths
+        band = evaluate_band(variant.limits, problem.scores.ints, queries, keys)
     if problem.dropout_p:
         return "heavy"
     if any(node.op == "load" and {QUERY, KEY} <= node.sources for node in variant.clear_score.sources):
@@ -54,10 +63,11 @@ def hopper_row(problem: Problem, direction: str = "forward") -> tuple[int, int, 
 
 def hopper_forward(problem: Problem) -> HopperTiles:
     """The table's tiles, or lower ones where those would leave much of the GPU idle."""
-    tiles, scores = tuned.HOPPER_FORWARD[hopper_row(problem)], problem.scores
+    scores, is_wide = problem.scores, max(problem.head_dim, problem.value_dim) > 128
+    tiles = _FP8_TILES[is_wide] if problem.dtype == FP8 else tuned.HOPPER_FORWARD[hopper_row(problem)]
 
     def cost(rows: int) -> int:
-        waves = ceil_div(math.prod(scores.shape[:-2]) * ceil_div(scores.shape[-2], rows), scores.device.multiprocessors)
+        waves = ceil_div(scores.shape[-3] * tile_count(problem, rows), scores.device.multiprocessors)
         return waves * (rows + 48)  # a tile of 64 rows takes about two thirds as long as one of 128
 
     return tiles._replace(queries=min(range(tiles.queries, 0, -64), key=cost))
@@ -70,10 +80,37 @@ def hopper_backward(task: BackwardProblem) -> tuple[HopperPass, ...]:
 
 
 def triton_config(problem: Problem) -> TritonConfig:
-    size, width = problem.dtype.itemsize, max(problem.head_dim, problem.value_dim)
+    size, width = max(problem.dtype.itemsize, 2), min(max(problem.head_dim, problem.value_dim), 256)
     if problem.scores.device.arch != "sm90":
         return TRITON_ELSEWHERE[size, _next_width(width, 64)]
     return tuned.TRITON[size, _next_width(width, 32), "heavy" if workload(problem) in ("heavy", "biased") else "plain"]
+
+
+def decode_rows(problem: Problem) -> int:
+    """Of one sequence and key head."""
+    return problem.scores.shape[-2] * problem.group_size
+
+
+def hopper_decode(problem: Problem) -> DecodeTiles:
+    """Eight warps to a multiprocessor, each with 8 KiB of loads in flight. More measured slower.
+
+    They are one block if the call has so few, which saves splits. Otherwise one block starts while another reads.
+    """
+    width = max(problem.head_dim, problem.value_dim)
+    rows = 16 if decode_rows(problem) > 8 and width <= 128 else 8
+    keys = 32 if width * problem.key.dtype.itemsize <= 128 else 16
+    blocks = math.prod(problem.scores.shape[:-2]) // problem.group_size
+    residents = 1 if blocks <= problem.scores.device.multiprocessors else 2
+    return DecodeTiles(rows, keys, 8 // residents, residents)
+
+
+def triton_decode(problem: Problem) -> DecodeTiles:
+    """Only Hopper has the shared memory for high tiles of wide heads, and nothing else was timed."""
+    is_hopper = problem.scores.device.arch == "sm90"
+    row_bytes = max(problem.dtype.itemsize, 2) * _next_width(max(problem.head_dim, problem.value_dim), 64)
+    rows = 64 if decode_rows(problem) > 16 and row_bytes <= (1024 if is_hopper else 256) else 16
+    keys = max(min((max(1024 * rows, 32768) if is_hopper else 8192) // row_bytes, 64), 16)
+    return DecodeTiles(rows, keys, 8 if rows * row_bytes > 16384 else 4, 1 if row_bytes > 256 else 2, 3)
 
 
 def _next_width(width: int, least: int) -> int:

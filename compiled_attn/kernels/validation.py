@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from compiled_attn.kernels.problem import RANK, Layout, Problem, Scores, padded_shape, statistic_dtype
+from compiled_attn.kernels.problem import RANK, Layout, Problem, Scores, capacity, padded_shape, statistic_dtype
 from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.variant import bounds
 from compiled_attn.variant.expression import AXES, Expr
@@ -18,6 +18,25 @@ KINDS = {torch.bool: Kind.BOOL} | dict.fromkeys(_INT_DTYPES, Kind.INT) | dict.fr
 
 
 def check_problem(problem: Problem) -> None:
+    (_check_bounds if problem.ragged else _check_inputs)(problem)
+    if not 0 <= problem.dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {problem.dropout_p}")
+    check_scores(problem.scores, {node.value for node in problem.scores.variant.loads})
+
+
+def _check_bounds(problem: Problem) -> None:
+    """What a ragged call must meet beside the checks of ragged_validation.py."""
+    assert problem.ragged is not None
+    scores, rows = problem.scores, (problem.query.shape[-2], capacity(problem.ragged.tensors, problem.key))
+    if any(count >= bounds.MAX_SIZE for count in rows):
+        raise ValueError(f"there must be fewer than {bounds.MAX_SIZE} rows of queries and of keys, got {rows}")
+    if any(size < 0 for size in scores.shape) or not (problem.has("cu_seqlens_q") or scores.shape[-2] == rows[0]):
+        raise ValueError(f"max_queries and max_keys must bound the sequences, got {scores.shape[-2:]}")
+    if not (scores.ints and all(dict(x.weights).get(0) == x.direction for x in scores.variant.limits)):
+        raise ValueError("the first of a ragged call's ints must be the position of its first query")
+
+
+def _check_inputs(problem: Problem) -> None:
     query, key, value = problem.query, problem.key, problem.value
     if query.dtype not in FLOAT_DTYPES or not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"query, key and value must share a float dtype, got {query.dtype}, {key.dtype}, {value.dtype}")
@@ -33,9 +52,6 @@ def check_problem(problem: Problem) -> None:
         raise ValueError(
             f"query, key and value must be (..., H, L, D), (..., Hkv, S, D), (..., Hkv, S, Dv), got {shapes}"
         )
-    if not 0 <= problem.dropout_p <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, got {problem.dropout_p}")
-    check_scores(problem.scores, {node.value for node in problem.scores.variant.loads})
 
 
 def check_extras(problem: Problem, layouts: Mapping[str, Layout]) -> None:

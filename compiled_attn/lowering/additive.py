@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compiled_attn.kernels.calls import Inputs
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import RANK, Problem, Scores, padded_shape
 from compiled_attn.kernels.reference import whole
 from compiled_attn.kernels.reference.blocks import padded
-from compiled_attn.lowering.exported import traced_problem
+from compiled_attn.lowering.exported import in_plain_ops
 from compiled_attn.variant.expression import SCORE, Expr
 from compiled_attn.variant.primitives import FILL
 
@@ -29,11 +28,10 @@ def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
 biased_attention.register_fake(lambda query, key, value, *_: query.new_empty((*query.shape[:-1], value.shape[-1])))
 
 
-def lower_forward(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+def lower_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
     """`biased_attention` where that can express the call, and otherwise ordinary ops. Export drops unused results."""
-    problem, tensors = traced_problem(inputs)
-    out, *statistics = whole.forward(problem, tensors)
-    is_ordinary = not (problem.has_sinks or problem.dropout_p or problem.dtype == torch.float64)
+    out, *statistics = in_plain_ops(problem, tensors)
+    is_ordinary = not (problem.ragged or problem.has_sinks or problem.dropout_p or problem.dtype == torch.float64)
     has_equal_dims = statically_known_true(problem.head_dim == problem.value_dim)
     if is_ordinary and has_equal_dims and _is_additive(problem.scores.variant.score):
         out = whole.as_output(problem, _attend(problem, tensors))

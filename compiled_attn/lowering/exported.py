@@ -3,65 +3,124 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.fx import Graph
 
-from compiled_attn.kernels.calls import Inputs, allows_tf32, make_scores, name_slots
+from compiled_attn.kernels.calls import Options, RaggedOptions, name_slots, options_of, pose_problem
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import Layout, Problem
+from compiled_attn.kernels.problem import AppendProblem, Problem
+from compiled_attn.kernels.reference import whole
+from compiled_attn.kernels.reference.append import append as reference_append
+from compiled_attn.kernels.reference.merge import merge
+from compiled_attn.kernels.reference.ragged import whole_forward
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
-from compiled_attn.ops import composite, core
+from compiled_attn.lowering.sizes import as_shape
+from compiled_attn.ops import composite, core, ragged, ragged_composite
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 aten, ours = torch.ops.aten, torch.ops.compiled_attn
 
+# Gives a forward's results, or NotImplemented to keep the op. Sizes may be symbols, and looking at one adds a guard.
+LowerForward = Callable[[Problem, Tensors], Any]
+# Whether the runtime has the ops that append and merge, on this device and for these dtypes.
+KeepsHelpers = Callable[[torch.device, Collection[torch.dtype]], bool]
 
-def lower(program: ExportedProgram, objection: Objection, lower_forward: Callable[[Inputs], Any]) -> ExportedProgram:
-    """A copy, with the same weights, in which attention is fused and every forward has been offered to `lower_forward`.
 
-    That returns the op's results, or NotImplemented to keep the op.
-    """
+def _nothing(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
+    return False
+
+
+def lower(
+    program: ExportedProgram, objection: Objection, lower_forward: LowerForward, keeps_helpers: KeepsHelpers = _nothing
+) -> ExportedProgram:
+    """A copy, with the same weights, in which attention is fused and each forward is offered to `lower_forward`."""
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"expected the result of torch.export.export, got {type(program).__name__}")
-    program = _copy(program)
-    if hook.is_on():
-        with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-            _spell_out_literals(program)
-            for module in graph_modules(program.graph_module):
-                _drop_formalities(module.graph)
+    program, dynamic = _copy(program), _dynamic_sizes(program)
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        _spell_out_literals(program)
+        for module in graph_modules(program.graph_module):
+            _drop_formalities(module.graph)
+            if hook.is_on():
                 fuse_attention(module.graph, objection)
-                module.recompile()
-    return program.run_decompositions(decompositions(lower_forward))
+            _open_appends(module.graph, keeps_helpers)
+            module.recompile()
+    program = program.run_decompositions(decompositions(lower_forward, keeps_helpers))
+    if fixed := dynamic - _dynamic_sizes(program):  # a package would not check them
+        raise RuntimeError(f"lowering fixed these dynamic sizes, as (input, dim): {sorted(fixed)}")
+    return program
 
 
-def decompositions(lower_forward: Callable[[Inputs], Any]) -> dict[Any, Callable[..., Any]]:
+def _dynamic_sizes(program: ExportedProgram) -> set[tuple[str, int]]:
+    inputs = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    shapes = {name: as_shape(x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+    return {(name, dim) for name, shape in shapes.items() for dim, size in enumerate(shape) if not size.is_number}
+
+
+def decompositions(
+    lower_forward: LowerForward, keeps_helpers: KeepsHelpers = _nothing
+) -> dict[Any, Callable[..., Any]]:
     """A tile map stays only if a forward that reads it does."""
+
+    def lower_dense(*args: Any) -> Any:
+        inputs = core.unflatten(args)
+        tensors = {name: x for name, x in inputs._asdict().items() if isinstance(x, torch.Tensor)}
+        return offer(tensors | name_slots(inputs.tensors), options_of(inputs))
+
+    def offer(tensors: Tensors, options: Options | RaggedOptions) -> Any:
+        device = describe_device(tensors["query"].device)
+        return lower_forward(pose_problem(ragged.traced_layouts(tensors), options, device), tensors)
+
+    def lower_merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
+        dtype = out_dtype or outs.dtype
+        return (
+            NotImplemented
+            if keeps_helpers(outs.device, (outs.dtype, dtype))
+            else tuple(merge(outs, lses, dtype).values())
+        )
+
     return {
         ours.flash.default: composite.flash,
         ours.flash_with_lse.default: composite.flash_with_lse,
+        **{op: function for op, function in ragged_composite.COMPOSITES.items() if not op._schema.is_mutable},
         ours.snapshot.default: lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
-        core.attention_forward: lambda *args: lower_forward(core.unflatten(args)),
+        ours.merge.default: lower_merge,
+        core.attention_forward: lower_dense,
+        ragged.ragged_forward: lambda *args: offer(*ragged.separate(args)),
         core.attention_backward: _refuse_backward,
+        ragged.ragged_backward: _refuse_backward,
     }
 
 
-def traced_problem(inputs: Inputs) -> tuple[Problem, Tensors]:
-    """For tensors that are being traced. Its sizes may be symbols, and looking at one would add a guard."""
-    given = {name: x for name, x in inputs._asdict().items() if isinstance(x, torch.Tensor)}
-    tensors = given | name_slots(inputs.tensors)
-    layouts = {name: Layout(x.dtype, x.shape, x.stride()) for name, x in tensors.items()}
-    query, key, value = layouts["query"], layouts["key"], layouts["value"]
-    numbers = (*query.shape[:-1], key.shape[-2]), tuple(inputs.ints), tuple(inputs.floats)
-    scores = make_scores(layouts, inputs.variant, *numbers, describe_device(inputs.query.device))
-    switches = "sinks" in tensors, inputs.heads_inner, allows_tf32(query.dtype)
-    return Problem(scores, query, key, value, inputs.scale, inputs.dropout_p, *switches), tensors
+def in_plain_ops(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    return whole_forward(problem, tensors) if problem.ragged else whole.forward(problem, tensors)
+
+
+def _open_appends(graph: Graph, keeps_helpers: KeepsHelpers) -> None:
+    """Ops that write are wrapped before any decomposition sees them, so their nodes get the decomposition as target."""
+
+    def append(*args: Any) -> tuple[torch.Tensor, ...]:
+        tensors = ragged.by_name(ragged.APPENDED, args)
+        if keeps_helpers(device := args[0].device, [x.dtype for x in tensors.values()]):
+            return ragged.cache_append(*args)
+        task = AppendProblem(ragged.traced_layouts(tensors), args[-2], args[-1], describe_device(device))
+        return tuple(reference_append(task, tensors, device).values())
+
+    def opened(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **options: function(*args, append=append, **options)
+
+    for node in graph.nodes:
+        if node.target is ragged.cache_append:
+            node.target = append
+        elif node.target in ragged_composite.COMPOSITES and node.target._schema.is_mutable:
+            node.target = opened(ragged_composite.COMPOSITES[node.target])
 
 
 def _copy(program: ExportedProgram) -> ExportedProgram:

@@ -20,7 +20,7 @@ from compiled_attn.lowering.read import written_by
 from compiled_attn.lowering.site import Site
 from compiled_attn.lowering.sizes import Number, as_shape, estimate
 from compiled_attn.ops import core, snapshot  # noqa: F401 (registers the op)
-from compiled_attn.ops.composite import SEED_RANGE
+from compiled_attn.ops.arguments import SEED_RANGE
 from compiled_attn.variant.expression import HEAD, KEY, QUERY
 
 aten, ours = torch.ops.aten, torch.ops.compiled_attn

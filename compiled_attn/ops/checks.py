@@ -41,9 +41,15 @@ def check_operand(name: str, tensor: Tensor, shape: Sequence[int], query: Tensor
         raise ValueError(f"{name} must broadcast to {tuple(shape)}, got shape {tuple(tensor.shape)}")
 
 
-def check_sinks(sinks: Tensor, query: Tensor) -> None:
-    if sinks.shape != query.shape[-3:-2]:
-        raise ValueError(f"sinks must have shape ({query.shape[-3]},), one per head, got {tuple(sinks.shape)}")
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 0:
+            raise ValueError(f"{name} must be at least 0, got {count}")
+
+
+def check_sinks(sinks: Tensor, heads: int, query: Tensor) -> None:
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks must have shape ({heads},), one per head, got {tuple(sinks.shape)}")
     check_operand("sinks", sinks, sinks.shape, query)
 
 

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.problem import RANK
-from compiled_attn.ops import checks, core
+from compiled_attn.ops import checks, core, nested
+from compiled_attn.ops.arguments import SEED_RANGE, are_concrete, autocast, has_heads_inner, in_slots_for, read_options
 from compiled_attn.ops.registration import define, library, would_reach_kernel
-from compiled_attn.variant.bounds import MAX_SIZE
-from compiled_attn.variant.options import Broadcast, Options, variant_for
 from compiled_attn.variant.variant import Variant
 
 _ARGUMENTS = (
@@ -25,8 +23,6 @@ _ARGUMENTS = (
     "Tensor? sinks=None, SymInt? window_left=None, SymInt? window_right=None, SymInt? chunk_size=None, "
     'str align="top_left"'
 )
-SEED_RANGE = 2**63 - 1
-_CONCRETE_TYPES = frozenset([Tensor, torch.nn.Parameter, int, float, bool, str, type(None)])
 
 
 def _attend(
@@ -49,13 +45,13 @@ def _attend(
     align: str = "top_left",
 ) -> Sequence[Tensor]:
     """(out, row_max, log_sum)."""
-    query, key, value = _autocast(query, key, value)
+    query, key, value = autocast(query, key, value)
     tensors = {"query": query, "key": key, "value": value}
     for name, tensor in (("attn_mask", attn_mask), ("bias", bias), ("alibi_slopes", alibi_slopes), ("sinks", sinks)):
         if tensor is not None:
             tensors[name] = tensor
     numbers = dropout_p, is_causal, scale, softcap, window_left, window_right, chunk_size, align
-    is_concrete = _are_concrete(tensors, numbers)
+    is_concrete = are_concrete(tensors, numbers)
     call = (_remembered_call if is_concrete else _work_out_call)(tensors, *numbers)
     forward = core.run_forward if is_concrete and would_reach_kernel(tensors.values()) else core.attention_forward
 
@@ -65,7 +61,7 @@ def _attend(
         options = call.ints, call.floats, call.scale, dropout_p, call.heads_inner, call.variant.text
         return forward(query, key, value, sinks, seed, tile_map, *core.in_slots(operands), *options)
 
-    operands = attn_mask, bias, None if alibi_slopes is None else alibi_slopes[..., None, None]
+    operands = in_slots_for(tensors)
     if call.is_ready:
         return run(query, key, value, *operands)
     results = _over_extra_dims(run, *_broadcast(query, key, value), *operands)
@@ -99,46 +95,21 @@ def _work_out_call(
     query, key, _ = broadcast = _broadcast(*given)
     *rows, head_dim = query.shape
     shape = (*rows, key.shape[-2])
-    attn_mask, bias, alibi_slopes, sinks = map(tensors.get, ("attn_mask", "bias", "alibi_slopes", "sinks"))
-    if attn_mask is not None:
-        checks.check_operand("attn_mask", attn_mask, shape, query, may_be_bool=True)
-    if bias is not None:
-        checks.check_operand("bias", bias, shape, query)
-    if alibi_slopes is not None:
-        checks.check_operand("alibi_slopes", alibi_slopes, shape[:-2], query)
-    if sinks is not None:
-        checks.check_sinks(sinks, query)
-
-    sizes = window_left, window_right, chunk_size
-    ints: list[Any] = [shape[-1] - shape[-2] if align == "bottom_right" else 0]
-    ints += [0 if size is None else torch.sym_min(size, MAX_SIZE - 1) for size in sizes]
-    operands = _describe(attn_mask), _describe(bias), _describe(alibi_slopes, missing_dims=2)
-    present = softcap is not None, is_causal, *(size is not None for size in sizes)
+    offset = shape[-1] - shape[-2] if align == "bottom_right" else 0
+    variant, ints, floats = read_options(
+        tensors, shape, offset, is_causal, softcap, window_left, window_right, chunk_size
+    )
     return _Call(
         is_ready=query.ndim <= RANK and all(map(operator.is_, given, broadcast)),
-        variant=variant_for(Options._make([*operands, *present])),
+        variant=variant,
         ints=ints,
-        floats=[softcap, 1 / softcap] if softcap is not None else [],
+        floats=floats,
         scale=1 / math.sqrt(head_dim) if scale is None else scale,
-        heads_inner=_has_heads_inner(query),
+        heads_inner=has_heads_inner(query),
     )
 
 
 _remembered_call = by_layouts(_work_out_call)
-
-
-def _are_concrete(tensors: Mapping[str, Tensor], numbers: tuple[Any, ...]) -> bool:
-    """False under tracing and transforms, where sizes may be symbols and tensors have no address."""
-    is_plain = _CONCRETE_TYPES.issuperset(map(type, (*tensors.values(), *numbers)))
-    return is_plain and not torch._C._are_functorch_transforms_active()
-
-
-def _autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
 
 
 def _broadcast(*tensors: Tensor) -> Sequence[Tensor]:
@@ -180,19 +151,6 @@ def _over_extra_dims(call: Any, *tensors: Any) -> Sequence[Tensor]:
     return [torch.stack(results)[:count] for results in zip(*parts, strict=True)]
 
 
-def _describe(tensor: Tensor | None, missing_dims: int = 0) -> Broadcast | None:
-    """`tensor` as the kernels get it, with `missing_dims` more at its end."""
-    if tensor is None:
-        return None
-    return Broadcast(tensor.dtype, (*(bool(size != 1) for size in tensor.shape), *[False] * missing_dims)[-RANK:])
-
-
-def _has_heads_inner(query: Tensor) -> bool:
-    """Results follow the layout of a query that was transposed from (..., L, H, D), as SDPA's do."""
-    head_stride, row_stride = query.stride()[-3:-1]
-    return not query.is_contiguous() and statically_known_true(head_stride <= row_stride)
-
-
 def _tile_map(call: _Call, operands: Sequence[Tensor | None], query: Tensor, key: Tensor) -> Tensor:
     slots = call.variant.mask_slots
     masks = [x.detach() if x is not None and slot in slots else None for slot, x in enumerate(operands)]
@@ -201,10 +159,14 @@ def _tile_map(call: _Call, operands: Sequence[Tensor | None], query: Tensor, key
 
 
 def flash(*args: Any, **options: Any) -> Tensor:
+    if nested.has_any(args):
+        return nested.attend(*args, **options)[0]
     return _attend(*args, **options)[0]
 
 
 def flash_with_lse(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    if nested.has_any(args):
+        return nested.attend(*args, **options)
     out, row_max, log_sum = _attend(*args, **options)
     return out, row_max + log_sum
 

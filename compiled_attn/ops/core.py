@@ -6,15 +6,15 @@ DTensor cannot shard a list of outputs.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from compiled_attn.kernels import dispatch
-from compiled_attn.kernels.calls import Inputs
-from compiled_attn.kernels.problem import Layout, statistic_dtype
+from compiled_attn.kernels.calls import Inputs, separate
+from compiled_attn.kernels.problem import Layout, output_dtype, statistic_dtype
 from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.ops.forward_mode import refuse_forward_mode
 from compiled_attn.ops.registration import define, implement
@@ -27,16 +27,19 @@ _INPUTS = (
 )
 _FIRST_SLOT = Inputs._fields.index("tensors")
 _TENSOR_COUNT = _FIRST_SLOT + TENSOR_SLOTS
-_GRADIENTS = ("grad_query", "grad_key", "grad_value", "delta", *(f"grad_tensor{slot}" for slot in range(TENSOR_SLOTS)))
+GRADIENTS = ("grad_query", "grad_key", "grad_value", "delta", *(f"grad_tensor{slot}" for slot in range(TENSOR_SLOTS)))
 
 tile_map = define("tile_map", f"({_OPERANDS}, SymInt[] shape, Device device, str variant) -> Tensor")
-attention_forward = define("attention_forward", f"({_INPUTS}) -> (Tensor out, Tensor row_max, Tensor log_sum)")
-attention_backward = define(
-    "attention_backward",
-    f"(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor log_sum, int grad_slots, {_INPUTS}) -> "
-    "(Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor delta, "
-    f"{', '.join(f'Tensor? grad_tensor{slot}' for slot in range(TENSOR_SLOTS))})",
-)
+
+
+def define_both_directions(name: str, inputs: str, slots: int) -> tuple[Any, Any]:
+    results = "Tensor out, Tensor row_max, Tensor log_sum"
+    gradients = [f"Tensor{'?' * (index >= 4)} {each}" for index, each in enumerate(GRADIENTS[: 4 + slots])]
+    backward = f"(Tensor grad_out, Tensor? grad_lse, {results}, int grad_slots, {inputs}) -> ({', '.join(gradients)})"
+    return define(f"{name}_forward", f"({inputs}) -> ({results})"), define(f"{name}_backward", backward)
+
+
+attention_forward, attention_backward = define_both_directions("attention", _INPUTS, TENSOR_SLOTS)
 
 
 def in_slots(tensors: Sequence[Any]) -> list[Any]:
@@ -68,14 +71,18 @@ def run_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the whole gradient.
     """
     refuse_forward_mode()
-    return dispatch.forward(unflatten(args))
+    return dispatch.forward(*separate(unflatten(args)))
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     refuse_forward_mode()
     inputs = unflatten(args)
-    query, rows = inputs.query, inputs.query.shape[:-1]
-    out = Layout.packed(query.dtype, (*rows, inputs.value.shape[-1]), inputs.heads_inner).empty(query.device)
+    return empty_results(inputs.query, inputs.value, inputs.heads_inner)
+
+
+def empty_results(query: Tensor, value: Tensor, heads_inner: bool) -> tuple[Tensor, Tensor, Tensor]:
+    rows = query.shape[:-1]
+    out = Layout.packed(output_dtype(query.dtype), (*rows, value.shape[-1]), heads_inner).empty(query.device)
     row_max = query.new_empty(rows, dtype=statistic_dtype(query.dtype))
     return out, row_max, torch.empty_like(row_max)
 
@@ -91,9 +98,8 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     """`grad_slots` has a bit for each slot that needs a gradient. `delta` is each row's dO·O, less its `grad_lse`."""
     refuse_forward_mode()
-    slots = tuple(slot for slot in range(grad_slots.bit_length()) if grad_slots >> slot & 1)
-    results = dispatch.backward(unflatten(args), out, row_max, log_sum, grad_out, grad_lse, slots)
-    return tuple(map(results.get, _GRADIENTS))
+    results = dispatch.backward(*separate(unflatten(args)), out, row_max, log_sum, grad_out, grad_lse, grad_slots)
+    return tuple(map(results.get, GRADIENTS))
 
 
 def _fake_backward(
@@ -106,31 +112,38 @@ def _fake_backward(
     *args: Any,
 ) -> tuple[Tensor | None, ...]:
     inputs = unflatten(args)
+    return empty_gradients(args[:3], inputs.tensors, grad_slots, log_sum, inputs.heads_inner)
+
+
+def empty_gradients(
+    inputs: Sequence[Tensor], slots: Sequence[Tensor | None], grad_slots: int, log_sum: Tensor, heads_inner: bool
+) -> tuple[Tensor | None, ...]:
     return (
-        *(Layout.packed(x.dtype, x.shape, inputs.heads_inner).empty(x.device) for x in inputs[:3]),
+        *(Layout.packed(x.dtype, x.shape, heads_inner).empty(x.device) for x in inputs),
         log_sum.new_empty(log_sum.shape),
-        *(
-            x.new_empty(x.shape) if x is not None and grad_slots >> slot & 1 else None
-            for slot, x in enumerate(inputs.tensors)
-        ),
+        *(x.new_empty(x.shape) if x is not None and grad_slots >> slot & 1 else None for slot, x in enumerate(slots)),
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSOR_COUNT])
-    ctx.options = inputs[_TENSOR_COUNT:]
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
+def autograd_formula(backward: Callable[..., Any], first_slot: int, slots: int) -> tuple[Any, Any]:
+    """`implement`'s last two arguments, for a forward whose tensors are query, key, value, sinks, others, and slots."""
+    end = first_slot + slots
 
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output, *inputs[:end])
+        ctx.options = inputs[end:]
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-    out, row_max, log_sum, *tensors = ctx.saved_tensors
-    args, needs_grad = (*tensors, *ctx.options), unflatten(ctx.needs_input_grad[:-1])
-    grad_slots = sum(1 << slot for slot, needed in enumerate(needs_grad.tensors) if needed)
-    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    *grads, delta = (results := attention_backward(grad_out, grad_lse, out, row_max, log_sum, grad_slots, *args))[:4]
-    grad_sinks = _sink_gradient(unflatten(args).sinks, row_max, log_sum, delta) if needs_grad.sinks else None
-    return (*grads, grad_sinks, None, None, *results[4:], *[None] * len(ctx.options))
+    def differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+        out, row_max, log_sum, *tensors = ctx.saved_tensors
+        grad_slots = sum(1 << slot for slot, needed in enumerate(ctx.needs_input_grad[first_slot:end]) if needed)
+        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+        results = backward(grad_out, grad_lse, out, row_max, log_sum, grad_slots, *tensors, *ctx.options)
+        grad_sinks = _sink_gradient(tensors[3], row_max, log_sum, results[3]) if ctx.needs_input_grad[3] else None
+        return (*results[:3], grad_sinks, *[None] * (first_slot - 4), *results[4:], *[None] * len(ctx.options))
+
+    return differentiate, save
 
 
 def _sink_gradient(sinks: Any, row_max: Tensor, log_sum: Tensor, delta: Tensor) -> Tensor:
@@ -138,10 +151,12 @@ def _sink_gradient(sinks: Any, row_max: Tensor, log_sum: Tensor, delta: Tensor) 
     return -(weights * delta).sum(-1).sum_to_size(sinks.shape).to(sinks.dtype)
 
 
-def _refuse_double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
+def refuse_double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
     raise NotImplementedError("compiled_attn has no double backward; write this attention in plain PyTorch instead")
 
 
 implement(tile_map, _tile_map, _fake_tile_map)
-implement(attention_forward, run_forward, _fake_forward, _differentiate, _save)
-implement(attention_backward, _backward, _fake_backward, _refuse_double_backward)
+implement(
+    attention_forward, run_forward, _fake_forward, *autograd_formula(attention_backward, _FIRST_SLOT, TENSOR_SLOTS)
+)
+implement(attention_backward, _backward, _fake_backward, refuse_double_backward)

@@ -36,7 +36,7 @@ def flash(
     A row that sees no key gives zeros.
 
     Args:
-        query: `(..., H, L, D)`. Leading dimensions broadcast, and any strides work.
+        query: `(..., H, L, D)`. Leading dimensions broadcast, and any strides work. Or all three are jagged.
         key: `(..., Hkv, S, D)`, where `Hkv` divides `H`. Query head `h` reads key head `h // (H // Hkv)`.
         value: `(..., Hkv, S, Dv)`.
         attn_mask: Broadcasts to `(..., H, L, S)`. Boolean, where true is visible, or floating, to be added.

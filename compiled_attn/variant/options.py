@@ -35,14 +35,14 @@ class Options(NamedTuple):
 # Tensor slots hold (attn_mask, bias, alibi_slopes).
 _MASK, _BIAS, _SLOPES = range(3)
 # ints: (position of the first query, window_left, window_right, chunk_size).
-_FIRST_QUERY, _WINDOW_LEFT, _WINDOW_RIGHT, _CHUNK_SIZE = (scalar(slot, Kind.INT) for slot in range(4))
+FIRST_QUERY, _WINDOW_LEFT, _WINDOW_RIGHT, _CHUNK_SIZE = (scalar(slot, Kind.INT) for slot in range(4))
 # floats: (softcap, 1 / softcap), so that the kernels need not divide.
 _SOFTCAP, _INVERSE_SOFTCAP = (scalar(slot, Kind.FLOAT) for slot in range(2))
 
 
 @functools.cache
 def variant_for(options: Options) -> Variant:
-    i, j = QUERY + _FIRST_QUERY, KEY
+    i, j = QUERY + FIRST_QUERY, KEY
     score, visible = SCORE, TRUE
     if options.softcap:
         score = (score * _INVERSE_SOFTCAP).apply("tanh") * _SOFTCAP

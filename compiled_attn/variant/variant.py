@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 
 from compiled_attn.variant.band import split_band, where_shown
@@ -41,6 +42,13 @@ class Variant:
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> Variant:
         return Variant(from_text(text))
+
+    @functools.cached_property
+    def unmapped(self) -> Variant:
+        """The same for a call that has no tile map, where masks are arithmetic like any other."""
+        variant = copy.copy(self)
+        variant.masking, variant.clear_score = None, self.mixed_score
+        return variant
 
     @functools.cached_property
     def mask_sources(self) -> frozenset[Expr]:

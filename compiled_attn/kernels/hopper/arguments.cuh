@@ -44,11 +44,51 @@ struct Dropout {
   float keep_scale;
 };
 
+struct Side {
+  const int *starts, *lengths, *skips;
+  int rows;
+};
+
+template <typename T>
+struct Table {
+  const T* data;
+  int row_stride, column_stride;
+
+  INLINE T operator()(int row, int column) const {
+    return __ldg(data + i64(row) * row_stride + i64(column) * column_stride);
+  }
+};
+
+struct Addressing {
+  Side query, key;
+  const int* key_rows;
+  Table<int> pages;
+  Table<float> query_descale, key_descale, value_descale;
+  int cache_rows, page_count, page_size, spare_slots;
+  i64 aligns_ends;
+};
+
+struct Parts {
+  const int* schedule;
+  int each, spare;
+};
+
+template <typename T>
+struct Results {
+  Matrix<T> out;
+  float *row_max, *log_sum;
+};
+
+struct PartialResults {
+  float *out, *row_max, *log_sum;
+};
+
 template <typename VariantOperands>
 struct ScoringWith {
   Sizes sizes;
   float scale;
   Dropout dropout;
+  Addressing addressing;
   VariantOperands operands;
 };
 

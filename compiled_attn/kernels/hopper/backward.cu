@@ -29,7 +29,7 @@ struct Arguments {
 
 // A side's tiles: the scored one, the paired one if the pass reads it, and for queries their statistics.
 template <int ROWS, bool IS_KEYS, bool HAS_PAIRED>
-struct alignas(1024) Side {
+struct alignas(1024) SideTiles {
   using Scored = SharedTile<ROWS, HEAD_COLUMNS>;
   using Paired = SharedTile<ROWS, VALUE_COLUMNS>;
   static constexpr int TILE_BYTES = sizeof(Scored) + HAS_PAIRED * sizeof(Paired);
@@ -40,23 +40,27 @@ struct alignas(1024) Side {
   INLINE Paired& paired() const { return *reinterpret_cast<Paired*>(bytes + sizeof(Scored)); }
   INLINE RowStatistics& statistics() const { return *reinterpret_cast<RowStatistics*>(bytes + TILE_BYTES); }
 
-  INLINE void load(const SideMaps& maps, const Arguments& args, Head query_head, int first_row, Barrier& loaded) {
-    const Head head = IS_KEYS ? args.scoring.sizes.key_head(query_head) : query_head;
+  INLINE void load(const SideMaps& maps, const Arguments& args, const Work& work, int first_row, Barrier& loaded) {
+    const Corner at = corner(args.scoring, work, first_row);
     loaded.arrive_expecting(sizeof(bytes));
-    scored().load(maps.scored, head, first_row, loaded);
-    if constexpr (HAS_PAIRED) paired().load(maps.paired, head, first_row, loaded);
-    if constexpr (!IS_KEYS) statistics().load(args.rows, head, first_row, loaded);
+    scored().load(maps.scored, at, loaded);
+    if constexpr (HAS_PAIRED) paired().load(maps.paired, at, loaded);
+    if constexpr (!IS_KEYS) statistics().load(args.rows, work.head, work.sequence.padded_row(first_row), loaded);
   }
 
-  static INLINE void prefetch(const SideMaps& maps, const Sizes& sizes, Head query_head, int first_row) {
-    const Head head = IS_KEYS ? sizes.key_head(query_head) : query_head;
-    Scored::prefetch(maps.scored, head, first_row);
-    if constexpr (HAS_PAIRED) Paired::prefetch(maps.paired, head, first_row);
+  static INLINE void prefetch(const SideMaps& maps, const Scoring& call, const Work& work) {
+    Scored::prefetch(maps.scored, corner(call, work, work.first_row));
+    if constexpr (HAS_PAIRED) Paired::prefetch(maps.paired, corner(call, work, work.first_row));
+  }
+
+  static INLINE Corner corner(const Scoring& call, const Work& work, int row) {
+    return IS_KEYS ? key_corner(call.addressing, work.sequence, call.sizes.key_head(work.head), row)
+                   : query_corner(call.addressing, work.sequence, work.head, row);
   }
 };
 
-using OwnSide = Side<OWN_ROWS, OWNS_KEYS, DIFFERENTIATES_SCORES>;
-using VisitedSide = Side<VISIT_ROWS, !OWNS_KEYS, true>;
+using OwnSide = SideTiles<OWN_ROWS, OWNS_KEYS, DIFFERENTIATES_SCORES>;
+using VisitedSide = SideTiles<VISIT_ROWS, !OWNS_KEYS, true>;
 using ScoreGradients = SharedTile<OWN_ROWS, VISIT_ROWS>;
 using GradientChannel = Channel<ScoreGradients, GRADIENT_STAGES>;
 using PackedScores = PackedFragment<VISIT_ROWS>;
@@ -98,14 +102,14 @@ struct Channels {
 };
 
 INLINE void schedule(const Arguments& args, Shared& shared) {
-  send_work(args.schedule, args.scoring.sizes, Channels(shared).work,
-            [&](const Work& work) { OwnSide::prefetch(args.own, args.scoring.sizes, work.head, work.first_row); });
+  send_work(args.schedule, args.scoring, Channels(shared).work,
+            [&](const Work& work) { OwnSide::prefetch(args.own, args.scoring, work); });
 }
 
 INLINE void load(const Arguments& args, Shared& shared) {
-  const auto send = [&](auto& channel, const SideMaps& maps, Head head, int first_row) {
+  const auto send = [&](auto& channel, const SideMaps& maps, const Work& work, int first_row) {
     auto& side = channel.reserve();
-    side.load(maps, args, head, first_row, channel.publish());
+    side.load(maps, args, work, first_row, channel.publish());
   };
   Channels channels(shared);
   while (true) {
@@ -113,10 +117,10 @@ INLINE void load(const Arguments& args, Shared& shared) {
     if (work.visit_to_claim_at() == 0) channels.work.release(true);
     if (work.visits == Work::NONE_LEFT) return;
     // The first visit goes ahead, because its slot is free sooner.
-    if (work.visits > 0) send(channels.visited, args.visited, work.head, work.first_row_of(0));
-    if (work.head.head % args.schedule.members == 0) send(channels.own, args.own, work.head, work.first_row);
+    if (work.visits > 0) send(channels.visited, args.visited, work, work.first_row_of(0));
+    if (work.head.head % args.schedule.members == 0) send(channels.own, args.own, work, work.first_row);
     NO_UNROLL for (int visit = 1; visit < work.visits; ++visit) {
-      send(channels.visited, args.visited, work.head, work.first_row_of(visit));
+      send(channels.visited, args.visited, work, work.first_row_of(visit));
       if (visit == work.visit_to_claim_at()) channels.work.release(true);
     }
   }
@@ -152,11 +156,12 @@ class QuerySummer {
     start_transposed_product(piece, read_.receive(), piece_row(index()), own.scored(), piece_column(index()));
   }
 
-  INLINE void add(const SumPiece::Registers& piece, Head head, int first_query) {
+  INLINE void add(const SumPiece::Registers& piece, const Work& work, int first_query) {
     read_.release(leads_warp());
-    const Sizes& sizes = args_.scoring.sizes;
-    const i64 tile = sizes.flat_index(head) * ceil_div(sizes.queries, TILE_QUERIES) + first_query / TILE_QUERIES;
-    staging_.add_to(args_.query_sums[tile * PIECES_PER_TILE + index()], piece);
+    const u64 head_start =
+        stored_index(args_.scoring.addressing, args_.scoring.sizes, work.head) * args_.rows.row_stride;
+    const u64 first_piece = (head_start + work.sequence.padded_row(first_query)) / WARPGROUP_ROWS * PIECES_ACROSS;
+    staging_.add_to(args_.query_sums[first_piece + index()], piece);
   }
 
  private:
@@ -202,7 +207,7 @@ class Consumer {
       SumPiece::Registers piece;
       summer_.start(piece, own);
       finish<0>(piece);
-      summer_.add(piece, work_.head, lagging_query_);
+      summer_.add(piece, work_, lagging_query_);
     }
   }
 
@@ -220,7 +225,7 @@ class Consumer {
       summer_.start(piece, own);
       start_accumulation(grad_scored_, grad_scores, visited.scored());
       finish<1>(piece);
-      summer_.add(piece, work_.head, lagging_query_);
+      summer_.add(piece, work_, lagging_query_);
       finish<0>(grad_scored_);
     } else if constexpr (DIFFERENTIATES_SCORES) {
       start_accumulation(grad_scored_, grad_scores, visited.scored());
@@ -240,7 +245,8 @@ class Consumer {
     start_product(scores, own.scored(), first_row(), visited.scored());
     if constexpr (DIFFERENTIATES_SCORES) start_product(grads, own.paired(), first_row(), visited.paired());
 
-    ScoreTile<MIXED> tile(args_.scoring, work_, consumer_, first_visited, channels_.staged);
+    const auto& scoring = localised(args_.scoring, work_.sequence);
+    ScoreTile<MIXED> tile(scoring, work_, consumer_, first_visited, channels_.staged);
     const BackwardTile<MIXED> backward = {tile, OWNS_KEYS ? visited.statistics() : own.statistics(), first_row()};
     finish<DIFFERENTIATES_SCORES>(scores);
     backward.prepare(scores);
@@ -258,11 +264,12 @@ class Consumer {
   }
 
   INLINE void store() {
-    const Scoring& scoring = args_.scoring;
+    const auto& scoring = localised(args_.scoring, work_.sequence);
     const Head head = {work_.head.outer, work_.head.batch, work_.head.head / args_.schedule.members};
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-      const int row = work_.first_row + first_row() + Scores::thread_row() + Scores::row_offset(r);
-      const bool exists = row < (OWNS_KEYS ? scoring.sizes.keys : scoring.sizes.queries);
+      const int own = work_.first_row + first_row() + Scores::thread_row() + Scores::row_offset(r);
+      const int row = OWNS_KEYS ? work_.sequence.key_row(own) : work_.sequence.query_row(own);
+      const bool exists = own < (OWNS_KEYS ? scoring.sizes.keys : scoring.sizes.queries);
       if constexpr (DIFFERENTIATES_SCORES) {
         grad_scored_.store_row(r, scoring.scale, args_.grad_scored.row(head, row), HEAD_DIM, exists);
       }
@@ -286,7 +293,8 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_backward(const __grid_constant__ Arguments args) {
-  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-                    [&](Shared& shared) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
-                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+  run_roles<Shared>(
+      [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+      [&](Shared& shared, int) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
+      [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

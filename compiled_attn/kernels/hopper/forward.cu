@@ -1,116 +1,6 @@
 // Attention forward. A block stays on its multiprocessor and works through tiles of queries.
 #include "dropout.cuh"
-#include "softmax.cuh"
-
-using QueryTile = SharedTile<WARPGROUP_ROWS, HEAD_COLUMNS>;
-using KeyTile = SharedTile<TILE_KEYS, HEAD_COLUMNS>;
-using ValueTile = SharedTile<TILE_KEYS, VALUE_COLUMNS>;
-using QueryChannel = Channel<QueryTile, OWN_STAGES>;
-using Output = Fragment<VALUE_COLUMNS>;
-
-struct Arguments {
-  TensorMap query, key, value;
-  Matrix<Element> out;
-  float *row_max, *log_sum;
-  const float* sinks;
-  Schedule schedule;
-  Scoring scoring;
-  StagedMaps staged;
-};
-
-struct Shared {
-  QueryTile queries[CONSUMERS][OWN_STAGES];
-  KeyTile keys[VISIT_STAGES];
-  ValueTile values[VISIT_STAGES];
-  StagedSlots staged;
-  Work work[1];
-  ChannelBarriers<OWN_STAGES> query_barriers[CONSUMERS];
-  ChannelBarriers<VISIT_STAGES> key_barriers, value_barriers;
-  ChannelBarriers<STAGED_STAGES> staged_barriers;
-  ChannelBarriers<1> work_barriers;
-
-  // One thread releases a tile for its warpgroup, whose four warps finish a wgmma together.
-  INLINE void init_barriers() {
-    for (auto& barriers : query_barriers) barriers.init(1);
-    key_barriers.init(CONSUMERS);
-    value_barriers.init(CONSUMERS);
-    staged_barriers.init(CONSUMER_WARPS);
-    work_barriers.init(WORK_READERS);
-  }
-};
-
-struct Channels {
-  Channel<KeyTile, VISIT_STAGES> keys;
-  Channel<ValueTile, VISIT_STAGES> values;
-  StagedChannel staged;
-  WorkChannel work;
-
-  INLINE explicit Channels(Shared& shared)
-      : keys(shared.keys, shared.key_barriers),
-        values(shared.values, shared.value_barriers),
-        staged(shared.staged.data(), shared.staged_barriers),
-        work(shared.work, shared.work_barriers) {}
-};
-
-INLINE void schedule(const Arguments& args, Shared& shared) {
-  send_work(args.schedule, args.scoring.sizes, Channels(shared).work, [&](const Work& work) {
-    for (int row = 0; row < TILE_QUERIES; row += WARPGROUP_ROWS) {
-      QueryTile::prefetch(args.query, work.head, work.first_row + row);
-    }
-  });
-}
-
-INLINE void load(const Arguments& args, Shared& shared) {
-  const auto send = [](auto& channel, const TensorMap& tensor, Head head, int first_row) {
-    auto& tile = channel.reserve();
-    tile.load(tensor, head, first_row, channel.publish().arrive_expecting(sizeof(tile)));
-  };
-  Channels channels(shared);
-  for (u32 items = 0;;) {
-    const Work work = channels.work.receive();
-    if (work.visit_to_claim_at() == 0) channels.work.release(true);
-    if (work.visits == Work::NONE_LEFT) return;
-    if (work.visits == 0) continue;
-
-    // In the order of use: a tile's keys are needed before the previous tile's values.
-    const Head key_head = args.scoring.sizes.key_head(work.head);
-    int first_key = work.first_row_of(0);
-    send(channels.keys, args.key, key_head, first_key);
-    UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-      QueryChannel queries(shared.queries[consumer], shared.query_barriers[consumer], items);
-      send(queries, args.query, work.head, work.first_row + consumer * WARPGROUP_ROWS);
-    }
-    ++items;
-    NO_UNROLL for (int visit = 1; visit < work.visits; ++visit) {
-      const int next_key = work.first_row_of(visit);
-      send(channels.keys, args.key, key_head, next_key);
-      send(channels.values, args.value, key_head, first_key);
-      if (visit == work.visit_to_claim_at()) channels.work.release(true);
-      first_key = next_key;
-    }
-    send(channels.values, args.value, key_head, first_key);
-  }
-}
-
-// Consumers start their products in turn, so that one does arithmetic while another has the tensor cores.
-struct Turns {
-  int consumer;
-
-  INLINE void begin() const {
-    if (consumer == CONSUMERS - 1) pass();
-  }
-
-  INLINE void wait() const {
-    if constexpr (CONSUMERS == 1) return;
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP_THREADS) : "memory");
-  }
-
-  INLINE void pass() const {
-    if constexpr (CONSUMERS == 1) return;
-    const int next = consumer + 1 == CONSUMERS ? 0 : consumer + 1;
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
-  }
-};
+#include "forward.cuh"
 
 // Computes its 64 rows of each work item.
 class Consumer {
@@ -125,8 +15,7 @@ class Consumer {
     turns_.begin();
     for (begin_item(); work_.visits != Work::NONE_LEFT; begin_item()) {
       if (work_.visits == 0) {
-        store_statistics();
-        store_output();
+        rows().store_output(out_, rows().store_statistics(softmax_));
         continue;
       }
       start_first_scores();
@@ -209,10 +98,10 @@ class Consumer {
       start_first_scores();
       turns_.pass();
     }
-    store_statistics();
+    const RowValues normalisers = rows().store_statistics(softmax_);
     finish<SCORES_NEXT_ITEM>(out_);
     channels_.values.release(leads_warpgroup());
-    store_output();
+    rows().store_output(out_, normalisers);
     if constexpr (SCORES_NEXT_ITEM) finish<0>(scores_);
   }
 
@@ -225,13 +114,7 @@ class Consumer {
 
   template <bool MIXED>
   INLINE Position apply_variant(int first_key) {
-    ScoreTile<MIXED> tile(args_.scoring, work_, turns_.consumer, first_key, channels_.staged);
-    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
-      UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores_(r, c) = tile.score(scores_(r, c), r, c);
-    }
-    tile.release(scores_);
-    tile.for_each_outside([&](int r, int c) { scores_(r, c) = -INF; });
-    return tile.corner;
+    return ::apply_variant<MIXED>(scores_, scoring(), work_, turns_.consumer, first_key, channels_.staged);
   }
 
   template <bool MIXED>
@@ -258,28 +141,8 @@ class Consumer {
     return sums;
   }
 
-  INLINE void store_statistics() {
-    const Sizes& sizes = args_.scoring.sizes;
-    UNROLL for (int r = 0; r < Output::ROWS; ++r) {
-      const float sum = softmax_.row_sum(r);
-      normalisers_[r] = sum == 0.f ? 0.f : __fdividef(args_.scoring.dropout.keep_scale, sum);
-      const int i = first_query() + Output::row_offset(r);
-      if (i < sizes.queries && Output::thread_column() == 0) {
-        const i64 row = sizes.flat_index(work_.head) * sizes.queries + i;
-        args_.row_max[row] = softmax_.row_max(r);
-        args_.log_sum[row] = __logf(sum);
-      }
-    }
-  }
-
-  INLINE void store_output() {
-    UNROLL for (int r = 0; r < Output::ROWS; ++r) {
-      const int i = first_query() + Output::row_offset(r);
-      out_.store_row(r, normalisers_[r], args_.out.row(work_.head, i), VALUE_DIM, i < args_.scoring.sizes.queries);
-    }
-  }
-
-  INLINE int first_query() const { return work_.first_row + turns_.consumer * WARPGROUP_ROWS + Scores::thread_row(); }
+  INLINE ResultRows rows() const { return {args_, work_, turns_.consumer}; }
+  INLINE decltype(auto) scoring() const { return localised(args_.scoring, work_.sequence); }
 
   const Arguments& args_;
   Channels channels_;
@@ -287,7 +150,6 @@ class Consumer {
   const Turns turns_;
   Work work_;
   OnlineSoftmax softmax_;
-  float normalisers_[Output::ROWS];
   PackedFragment<HEAD_COLUMNS> held_queries_;
   Scores scores_;
   PackedFragment<TILE_KEYS> weights_;
@@ -296,7 +158,8 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_forward(const __grid_constant__ Arguments args) {
-  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-                    [&](Shared& shared) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
-                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+  run_roles<Shared>(
+      [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+      [&](Shared& shared, int) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
+      [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

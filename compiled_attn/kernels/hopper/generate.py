@@ -20,11 +20,13 @@ _TYPE_NAMES = {
     torch.int16: "short",
     torch.int32: "int",
     torch.int64: "i64",
+    torch.float8_e4m3fn: "Float8",
     torch.float16: "Float16",
     torch.bfloat16: "Bfloat16",
     torch.float32: "float",
     torch.float64: "double",
 }
+_PTX_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3"}
 
 
 def header(dtype: torch.dtype, constants: Mapping[str, int], *parts: str) -> str:
@@ -32,6 +34,23 @@ def header(dtype: torch.dtype, constants: Mapping[str, int], *parts: str) -> str
     lines.append(f"using Element = {_TYPE_NAMES[dtype]};")
     lines += [f"constexpr {type(value).__name__} {name} = {int(value)};" for name, value in constants.items()]
     return "\n".join([*lines, *parts, ""])
+
+
+def decode_types(query: torch.dtype, cached: torch.dtype) -> str:
+    """`Factor` is what the products take."""
+    factor = query if cached.itemsize == 2 else torch.float16
+    names = {
+        "Query": _TYPE_NAMES[query],
+        "Cached": "Int8" if cached == torch.int8 else _TYPE_NAMES[cached],
+        "Factor": _TYPE_NAMES[factor],
+    }
+    instruction = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(_PTX_NAMES[factor])
+    return "".join(f"using {alias} = {name};\n" for alias, name in names.items()) + (
+        "INLINE void warp_mma(float (&d)[2][2], uint4 a, uint2 b) {\n"
+        f'  asm volatile("{instruction} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"\n'
+        '      : "+f"(d[0][0]), "+f"(d[0][1]), "+f"(d[1][0]), "+f"(d[1][1])\n'
+        '      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));\n}'
+    )
 
 
 def operands_struct(operands: Operands) -> str:
@@ -77,9 +96,9 @@ def variant_function(signature: str, mixed: Expr, clear: Expr, scores: Scores, s
 
 
 def mma_functions(dtype: torch.dtype, columns: int) -> str:
-    """`d = a · bᵀ`, 16 deep, with `b` in shared memory and `a` there or in registers.
+    """`d = a · bᵀ`, 32 bytes deep, with `b` in shared memory and `a` there or in registers.
 
-    With ACCUMULATE it is `d +=`. TRANSPOSED transposes whichever of the two are in shared memory.
+    With ACCUMULATE it is `d +=`. TRANSPOSED transposes whichever of the two are in shared memory, except in FP8.
     """
     first = columns // 2
     in_registers = (
@@ -92,8 +111,9 @@ def mma_functions(dtype: torch.dtype, columns: int) -> str:
         ("const u32 (&a)[4]", in_registers, f"%{first + 1}"),
     ):
         inputs = f'"l"(b), "n"(int(TRANSPOSED)), {inputs}'
+        modifiers = "1, 1" if dtype.itemsize == 1 else f"1, 1, {transposes}"
         add, overwrite = (
-            _wgmma(dtype, columns, constraint, f"{a}, %{first}, {keep}, 1, 1, {transposes}", inputs)
+            _wgmma(dtype, columns, constraint, f"{a}, %{first}, {keep}, {modifiers}", inputs)
             for keep, constraint in ((1, "+f"), (0, "=f"))
         )
         functions.append(
@@ -104,8 +124,8 @@ def mma_functions(dtype: torch.dtype, columns: int) -> str:
 
 
 def _wgmma(dtype: torch.dtype, columns: int, constraint: str, operands: str, inputs: str) -> str:
-    element = "f16" if dtype == torch.float16 else "bf16"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element}"
+    element, depth = _PTX_NAMES[dtype], 32 // dtype.itemsize
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element}"
     registers = ", ".join(f"%{k}" for k in range(columns // 2))
     outputs = ", ".join(f'"{constraint}"(d[{k}])' for k in range(columns // 2))
     return f'asm volatile("{instruction} {{{registers}}}, {operands};" : {outputs} : {inputs});'

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+import torch
+
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import ROW_VECTORS
+from compiled_attn.kernels.arguments import PADDED_ROWS, ROW_VECTORS, SCHEDULE_BITS
 from compiled_attn.kernels.dropout import PHILOX_ROUNDS
 from compiled_attn.kernels.hopper import generate
 from compiled_attn.kernels.hopper.runtime import CudaKernel
 from compiled_attn.kernels.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
-from compiled_attn.kernels.problem import Problem, ceil_div, round_up
-from compiled_attn.kernels.tiles import HopperPass, HopperTiles
+from compiled_attn.kernels.problem import FP8, Problem, ceil_div, round_up
+from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import GRAD, SCORE
 
@@ -20,6 +23,8 @@ WARPGROUP_ROWS = 64
 _WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
 _BARRIER_BYTES = SWIZZLE_BYTES
 _WIDEST_PIECE = 96
+# Enough short items to even out the blocks, from few enough heads to fit the L2 cache.
+FINAL_ITEMS_PER_BLOCK = 2
 
 
 class _Rings(NamedTuple):
@@ -36,6 +41,8 @@ class _Rings(NamedTuple):
 
 def fit_forward(problem: Problem, tiles: HopperTiles) -> HopperTiles:
     """`tiles`, or narrower ones if only those leave room to stage every load, which is worth a factor of two."""
+    if problem.dtype == FP8:  # which stages nothing
+        return tiles
     choices = (tiles._replace(keys=keys) for keys in range(tiles.keys, _MMA_DEPTH, -_MMA_DEPTH))
     return next((choice for choice in choices if forward_kernel(problem, choice)[1].is_complete), tiles)
 
@@ -48,10 +55,54 @@ def fit_backward(problem: Problem, part: HopperPass) -> HopperPass:
 
 
 def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
-    own_bytes = _tile_bytes(tiles.queries, problem.head_dim)
-    visit_bytes = _tile_bytes(tiles.keys, problem.head_dim) + _tile_bytes(tiles.keys, problem.value_dim)
-    rings = _Rings(False, tiles.queries, own_bytes, tiles.keys, visit_bytes, visit_stages=2)
-    return _attention_kernel("forward", problem, rings, {"HOLDS_QUERIES": tiles.holds_queries})
+    is_fp8 = problem.dtype == FP8
+    key_columns, value_columns = (dim * problem.dtype.itemsize // 2 for dim in (problem.head_dim, problem.value_dim))
+    visit_bytes = _tile_bytes(tiles.keys, key_columns) + _tile_bytes(tiles.keys, value_columns)
+    visit_bytes += is_fp8 * tiles.keys * problem.value_dim  # the transposed values
+    rings = _Rings(
+        False, tiles.queries, _tile_bytes(tiles.queries, key_columns), tiles.keys, visit_bytes, visit_stages=2
+    )
+    constants = {
+        "HOLDS_QUERIES": tiles.holds_queries,
+        "PAGED_ROWS": paged_rows(problem, tiles),
+        "PIECE_COLUMNS": math.gcd(
+            round_up(problem.value_dim, _MMA_DEPTH), SLAB_COLUMNS if problem.value_dim <= 192 else 32
+        ),
+    }
+    return _attention_kernel("fp8_forward" if is_fp8 else "forward", problem, rings, constants)
+
+
+def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
+    """The most keys that always lie in one page and one tile; 0 without pages."""
+    if not problem.has("page_table"):
+        return 0
+    return next(
+        rows for rows in range(tiles.keys, 0, -8) if tiles.keys % rows == 0 and problem.key.shape[-2] % rows == 0
+    )
+
+
+def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
+    scores, nothing = problem.scores, Staging({}, 0, 1, True)
+    shared_bytes = tiles.warps * tiles.rows * (problem.value_dim + 4 + 2) * 4
+    constants = {
+        "TILE_ROWS": tiles.rows,
+        "TILE_KEYS": tiles.keys,
+        "WARPS": tiles.warps,
+        "RESIDENTS": tiles.residents,
+        "SHARED_BYTES": shared_bytes,
+        "SCHEDULE_BITS": SCHEDULE_BITS,
+        "IS_PAGED": problem.has("page_table"),
+        "IS_BFLOAT16": problem.dtype == torch.bfloat16,
+    }
+    mixed = scores.variant.mixed_score
+    generated = generate.header(
+        problem.out.dtype,
+        _call_constants(problem) | constants,
+        generate.decode_types(problem.dtype, problem.key.dtype),
+        generate.operands_struct(arguments.operands(scores)),
+        generate.variant_function("variant_score(float score", mixed, mixed, scores, nothing),
+    )
+    return CudaKernel("decode.cu", "hopper_attention_decode", generated, 32 * tiles.warps, shared_bytes)
 
 
 def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
@@ -85,7 +136,7 @@ def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False)
 
 def query_gradient_kernel(problem: Problem, part: HopperPass) -> CudaKernel:
     constants = {"TILE_QUERIES": part.visit_rows, "PIECE_COLUMNS": piece_columns(problem)}
-    generated = generate.header(problem.dtype, _head_dims(problem) | constants)
+    generated = generate.header(problem.dtype, _call_constants(problem) | constants)
     return CudaKernel("query_gradient.cu", "hopper_attention_query_gradient", generated, _WARPGROUP_THREADS, 0)
 
 
@@ -100,12 +151,15 @@ def _attention_kernel(
     scores, variant = problem.scores, problem.scores.variant
     queries, keys = (rings.visit_rows, rings.own_rows) if rings.owns_keys else (rings.own_rows, rings.visit_rows)
     used = rings.own_bytes + rings.visit_stages * rings.visit_bytes + rings.other_bytes + _BARRIER_BYTES
-    staging = plan_staging(scores, queries, keys, rings.owns_keys, scores.device.shared_memory - used)
+    room = 0 if problem.dtype == FP8 else scores.device.shared_memory - used
+    staging = plan_staging(scores, queries, keys, rings.owns_keys, room)
     used += staging.stages * staging.stage_bytes
     own_stages = 2 if used + rings.own_bytes <= scores.device.shared_memory else 1
     used += (own_stages - 1) * rings.own_bytes
     common = {
         "OWNS_KEYS": rings.owns_keys,
+        "IS_FP8": problem.dtype == FP8,
+        "FINAL_ITEMS_PER_BLOCK": FINAL_ITEMS_PER_BLOCK,
         "TILE_QUERIES": queries,
         "TILE_KEYS": keys,
         "OWN_STAGES": own_stages,
@@ -122,10 +176,10 @@ def _attention_kernel(
     }
     mixed, clear = variant.mixed_score, variant.clear_score
     gradients = gradient(variant.shown_score, SCORE), gradient(clear, SCORE)
-    widths = rings.visit_rows, problem.head_dim, problem.value_dim, piece_columns(problem)
+    widths = rings.visit_rows, problem.head_dim, problem.value_dim, constants["PIECE_COLUMNS"]
     generated = generate.header(
-        problem.dtype,
-        _head_dims(problem) | common | constants,
+        problem.out.dtype,
+        _call_constants(problem) | common | constants,
         generate.operands_struct(arguments.operands(scores)),
         generate.staged_loads(staging),
         generate.variant_function("variant_score(float score", mixed, clear, scores, staging),
@@ -136,8 +190,14 @@ def _attention_kernel(
     return CudaKernel(f"{direction}.cu", f"hopper_attention_{direction}", generated, threads, used), staging
 
 
-def _head_dims(problem: Problem) -> dict[str, int]:
-    return {"HEAD_DIM": problem.head_dim, "VALUE_DIM": problem.value_dim}
+def _call_constants(problem: Problem) -> dict[str, int]:
+    return {
+        "HEAD_DIM": problem.head_dim,
+        "VALUE_DIM": problem.value_dim,
+        "IS_RAGGED": problem.ragged is not None,
+        "HAS_DESCALES": problem.key.dtype.itemsize == 1,
+        "PADDED_ROWS": PADDED_ROWS,
+    }
 
 
 def _tile_bytes(rows: int, columns: int) -> int:

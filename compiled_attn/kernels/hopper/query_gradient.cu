@@ -5,19 +5,31 @@ struct Arguments {
   const SumPiece* query_sums;
   Matrix<Element> grad_query;
   Sizes sizes;
+  Addressing addressing;
+  u32 padded_queries;
   float scale;
 };
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS)
     hopper_attention_query_gradient(const __grid_constant__ Arguments args) {
   const u32 index = gridDim.x - 1 - blockIdx.x;  // the last sums are still in the L2 cache
-  const u32 pieces_per_head = ceil_div(args.sizes.queries, TILE_QUERIES) * PIECES_PER_TILE;
-  const Head head = args.sizes.head_at(index / pieces_per_head);
+  const u32 pieces_per_head = args.padded_queries / WARPGROUP_ROWS * PIECES_ACROSS;
+  Head head = args.sizes.head_at(index / pieces_per_head);
   const int piece = index % pieces_per_head;
+  int first_query = piece_row(piece);
+  Span queries = {0, args.sizes.queries};
+  if constexpr (IS_RAGGED) {
+    const Slots<PADDED_ROWS> first_slot = {args.addressing.query, args.addressing.spare_slots};
+    head.batch = bisect(first_query / PADDED_ROWS, args.sizes.batch, first_slot);
+    first_query -= first_slot(head.batch) * PADDED_ROWS;
+    queries = span(args.addressing.query, head.batch, args.sizes.queries);
+    if (first_query < 0 || first_query >= queries.length) return;
+  }
   SumPiece::Registers sums = args.query_sums[index].read();
   UNROLL for (int r = 0; r < sums.ROWS; ++r) {
-    const int i = piece_row(piece) + sums.thread_row() + sums.row_offset(r);
+    const int i = first_query + sums.thread_row() + sums.row_offset(r);
     const int column = piece_column(piece);
-    sums.store_row(r, args.scale, args.grad_query.row(head, i) + column, HEAD_DIM - column, i < args.sizes.queries);
+    Element* const row = args.grad_query.row(head, queries.start + i);
+    sums.store_row(r, args.scale, row + column, HEAD_DIM - column, i < queries.length);
   }
 }

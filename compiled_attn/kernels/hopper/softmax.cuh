@@ -20,15 +20,17 @@ class OnlineSoftmax {
   }
 
   // Brings the maxima up to date. Returns what everything summed so far must be multiplied by.
+  // With `headroom` they stay that far below the scores, or less where float32 is too coarse.
   template <bool PENDING_SCALE>
-  INLINE RowValues raise_maxima(Scores& scores, float scale) {
+  INLINE RowValues raise_maxima(Scores& scores, float scale, float headroom = 0.f) {
     RowValues correction;
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
       float highest = scores(r, 0);
       UNROLL for (int c = 1; c < Scores::PER_ROW; ++c) highest = fmaxf(highest, scores(r, c));
       highest = across_row(highest, [](float a, float b) { return fmaxf(a, b); });
       const float old_max = max_[r];
-      max_[r] = fmaxf(old_max, PENDING_SCALE ? highest * scale : highest);
+      if constexpr (PENDING_SCALE) highest *= scale;
+      max_[r] = fmaxf(old_max, headroom == 0.f ? highest : __fsub_ru(highest, headroom));
       correction.of[r] = fast_exp2((old_max - row_max(r)) * LOG2_E);
       sum_[r] *= correction.of[r];
     }

@@ -1,7 +1,7 @@
 // Tiles in shared memory and in registers, and the copies between them.
 #pragma once
 #include "channel.cuh"
-#include "generated.cuh"
+#include "sequences.cuh"
 
 constexpr int WARPGROUP_THREADS = 128;
 constexpr int WARPGROUP_ROWS = 64;  // the height of every wgmma
@@ -29,15 +29,16 @@ struct alignas(1024) SharedTile {
   static constexpr int SLABS = ceil_div(COLUMNS, SLAB_COLUMNS);
   Element slabs[SLABS][ROWS][SLAB_COLUMNS];
 
-  // `loaded` must expect the tile's bytes.
-  INLINE void load(const TensorMap& tensor, Head at, int first_row, Barrier& loaded) {
+  // `loaded` must expect the tile's bytes. The tensor map's boxes fill it from `row` on.
+  INLINE void load(const TensorMap& tensor, Corner corner, Barrier& loaded, int row = 0) {
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      load_box(slabs[slab], tensor, at, first_row, slab * SLAB_COLUMNS, loaded);
+      load_box(slabs[slab][row], tensor, corner.head, corner.row, slab * SLAB_COLUMNS, loaded);
     }
   }
 
   // Into the L2 cache, for a tile whose slot is not free yet.
-  static INLINE void prefetch(const TensorMap& tensor, Head at, int first_row) {
+  static INLINE void prefetch(const TensorMap& tensor, Corner corner) {
+    const auto [at, first_row] = corner;
     UNROLL for (int column = 0; column < COLUMNS; column += SLAB_COLUMNS) {
       asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&tensor), "r"(column),
                    "r"(first_row), "r"(at.head), "r"(at.batch), "r"(at.outer));

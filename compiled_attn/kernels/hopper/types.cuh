@@ -49,6 +49,42 @@ struct Float16 {
   }
 };
 
+struct Float8 {  // e4m3
+  unsigned char bits;
+
+  static INLINE uint2 to_float16(u32 four) {
+    uint2 pairs;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(four));
+    return pairs;
+  }
+
+  INLINE operator float() const { return Float16{(unsigned short)to_float16(bits).x}; }
+
+  static INLINE u32 pack(float a, float b, float c, float d) {
+    u32 four;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        " mov.b32 %0, {low, high}; }"
+        : "=r"(four)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return four;
+  }
+};
+
+struct Int8 {
+  signed char value;
+
+  // A byte under the exponent of 1024 adds to that, so no conversion is needed.
+  static INLINE uint2 to_float16(u32 four) {
+    constexpr u32 EXPONENTS = 0x64646464, PAIR_OF_1152 = 0x64806480;  // 1024, and the 128 that makes bytes unsigned
+    const u32 bytes = four ^ 0x80808080;
+    uint2 pairs = {__byte_perm(bytes, EXPONENTS, 0x4140), __byte_perm(bytes, EXPONENTS, 0x4342)};
+    asm("sub.f16x2 %0, %0, %2; sub.f16x2 %1, %1, %2;" : "+r"(pairs.x), "+r"(pairs.y) : "r"(PAIR_OF_1152));
+    return pairs;
+  }
+};
+
 struct Bfloat16 {
   unsigned short bits;
 

@@ -1,5 +1,6 @@
 // The roles in a block. In its first warpgroup, a scheduler thread picks work, a loader thread feeds shared memory
-// through TMA, and a stager thread does the same for the variant. Each further warpgroup is a consumer of 64 rows.
+// through TMA, and a stager thread does the same for the variant. With FP8, two warps transpose the values instead of
+// that last. Each further warpgroup is a consumer of 64 rows.
 #pragma once
 #include "products.cuh"
 
@@ -7,6 +8,7 @@
 constexpr int OWN_ROWS = OWNS_KEYS ? TILE_KEYS : TILE_QUERIES, VISIT_ROWS = OWNS_KEYS ? TILE_QUERIES : TILE_KEYS;
 constexpr int CONSUMERS = OWN_ROWS / WARPGROUP_ROWS;
 constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_THREADS / 32;
+constexpr int TRANSPOSERS = IS_FP8 ? 2 : 0;
 constexpr int BLOCK_THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;
 
 // True in one thread of the warp. The compiler then knows that it runs alone, which TMA instructions need.
@@ -19,8 +21,8 @@ INLINE bool is_elected() {
 INLINE bool leads_warp() { return threadIdx.x % 32 == 0; }
 INLINE bool leads_warpgroup() { return threadIdx.x % WARPGROUP_THREADS == 0; }
 
-template <typename Shared, typename Schedule, typename Load, typename Stage, typename Consume>
-INLINE void run_roles(Schedule schedule, Load load, Stage stage, Consume consume) {
+template <typename Shared, typename Schedule, typename Load, typename Help, typename Consume>
+INLINE void run_roles(Schedule schedule, Load load, Help help, Consume consume) {
   static_assert(sizeof(Shared) == SHARED_BYTES);
   // Together within the multiprocessor's 512 registers per lane of a warpgroup.
   constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
@@ -42,8 +44,10 @@ INLINE void run_roles(Schedule schedule, Load load, Stage stage, Consume consume
       if (is_elected()) load(shared);
     } else if (warp == 1) {
       if (is_elected()) schedule(shared);
+    } else if constexpr (IS_FP8) {
+      help(shared, warp - 2);
     } else if (warp == 2 && STAGED_LOADS > 0) {
-      if (is_elected()) stage(shared);
+      if (is_elected()) help(shared, 0);
     }
   } else {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));

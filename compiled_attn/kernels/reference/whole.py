@@ -15,9 +15,7 @@ _NEG_INF = float("-inf")
 
 def forward(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """(out, row_max, log_sum)."""
-    dtype, group = statistic_dtype(problem.dtype), problem.group_size
-    query, key, value = (padded(tensors[name]).to(dtype) for name in ("query", "key", "value"))
-    scores = apply_variant(problem, tensors, _grouped_product(query * problem.scale, key.mT, group))
+    scores, dtype = all_scores(problem, tensors), statistic_dtype(problem.dtype)
     row_max = scores.amax(-1, keepdim=True)
     if problem.has_sinks:
         row_max = torch.maximum(row_max, sinks := tensors["sinks"].to(dtype)[:, None, None])
@@ -28,9 +26,16 @@ def forward(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor, torch.Ten
         total = total + (sinks - row_max).exp()
     if problem.dropout_p:
         weights = weights.masked_fill(torch.rand_like(weights) < problem.dropout_p, 0) * keep_scale(problem.dropout_p)
-    out = _grouped_product(weights, value, group) / total.masked_fill(total == 0, 1)
+    out = _grouped_product(weights, padded(tensors["value"]).to(dtype), problem.group_size) / total.masked_fill(
+        total == 0, 1
+    )
     rows = problem.query.shape[:-1]
     return as_output(problem, out), row_max.reshape(rows), total.log().reshape(rows)
+
+
+def all_scores(problem: Problem, tensors: Tensors) -> torch.Tensor:
+    query, key = (padded(tensors[name]).to(statistic_dtype(problem.dtype)) for name in ("query", "key"))
+    return apply_variant(problem, tensors, _grouped_product(query * problem.scale, key.mT, problem.group_size))
 
 
 def apply_variant(problem: Problem, tensors: Tensors, raw: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,15 @@ import triton.language as tl
 from compiled_attn.kernels.arguments import Matrix, Scoring
 from compiled_attn.kernels.triton.rows import ForwardResults, load_rows, store_rows
 from compiled_attn.kernels.triton.scores import backward_tile
+from compiled_attn.kernels.triton.sequences import (
+    Sequence,
+    from_row,
+    is_outside,
+    local_sizes,
+    own_rows,
+    padded_rows,
+    sequence_at,
+)
 from compiled_attn.kernels.triton.tile_map import is_hidden
 from compiled_attn.kernels.triton.tiles import (
     Head,
@@ -19,7 +28,6 @@ from compiled_attn.kernels.triton.tiles import (
     key_head_of,
     key_visits,
     load_tile,
-    own_tile,
     query_visits,
     row_address,
     store_tile,
@@ -51,18 +59,19 @@ def triton_attention_query_gradient(
     results: ForwardResults,
     grad_query: Matrix,
     tile_lists: Matrix,
-    scoring: Scoring,
+    call: Scoring,
     spec: tl.constexpr,
 ) -> None:
-    sizes = scoring.sizes
-    tile_count = tl.cdiv(sizes.queries, spec.queries)
-    head, rank = own_tile(sizes, sizes.heads, sizes.heads_per_section, tile_count)
-    tile = tile_count - 1 - rank
-    key_head = key_head_of(head, sizes)
-    first_query = tile * spec.queries
+    head, tile = own_rows(call, spec.queries, False)
+    sequence, first_query = sequence_at(call, head.batch), tile * spec.queries
+    if is_outside(first_query, sequence.queries):
+        return
+    scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
+    saved = _saved_for(saved, call, head.batch, sequence)
+    sizes, key_head = scoring.sizes, key_head_of(head, call.sizes)
     q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
     grad_o = load_tile(saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
-    normaliser, delta = store_rows(saved.rows, results, grad_o, head, first_query, sizes, spec)
+    normaliser, delta = store_rows(saved.rows, results, grad_o, head, first_query, call, sequence, spec)
     i = first_query + tl.arange(0, spec.queries)
     total = tl.zeros(q.shape, tl.float32)
 
@@ -78,18 +87,22 @@ def triton_attention_query_gradient(
             )
             total = tl.dot(grad_scores.to(k.dtype), k, total, input_precision=spec.precision)
 
+    grad_query = from_row(grad_query, sequence.query_start)
     store_tile(grad_query, head, first_query, sizes.queries, total * scoring.scale, spec.head_dim)
 
 
 @triton.jit
 def triton_attention_key_gradient(
-    saved: Saved, grad_key: Matrix, grad_value: Matrix, tile_lists: Matrix, scoring: Scoring, spec: tl.constexpr
+    saved: Saved, grad_key: Matrix, grad_value: Matrix, tile_lists: Matrix, call: Scoring, spec: tl.constexpr
 ) -> None:
     """Works on transposed scores, so that both gradients are plain products of them."""
+    key_head, tile = own_rows(call, spec.keys, True)
+    sequence, first_key = sequence_at(call, key_head.batch), tile * spec.keys
+    if is_outside(first_key, sequence.keys):
+        return
+    scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
+    saved = _saved_for(saved, call, key_head.batch, sequence)
     sizes = scoring.sizes
-    key_heads, section_heads = sizes.heads // sizes.group_size, sizes.heads_per_section // sizes.group_size
-    key_head, tile = own_tile(sizes, key_heads, section_heads, tl.cdiv(sizes.keys, spec.keys))
-    first_key = tile * spec.keys
     k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim)
     v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
     totals = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
@@ -108,6 +121,7 @@ def triton_attention_key_gradient(
             totals = _add_queries(totals, saved, k, v, head, first_query, first_key, scoring, spec.queries, False, spec)
 
     key_total, value_total = totals
+    grad_key, grad_value = from_row(grad_key, sequence.key_start), from_row(grad_value, sequence.key_start)
     store_tile(grad_key, key_head, first_key, sizes.keys, key_total * scoring.scale, spec.head_dim)
     store_tile(grad_value, key_head, first_key, sizes.keys, value_total * scoring.dropout.keep_scale, spec.value_dim)
 
@@ -131,7 +145,7 @@ def _add_queries(
     at = Position(head.outer, head.batch, head.head, i[None, :], j[:, None])
     q = load_tile(saved.query, head, first_query, scoring.sizes.queries, ROWS, spec.head_dim, MIXED)
     grad_o = load_tile(saved.grad_out, head, first_query, scoring.sizes.queries, ROWS, spec.value_dim, MIXED)
-    normaliser, delta = load_rows(saved.rows, head, i, 0, MIXED)
+    normaliser, delta = load_rows(saved.rows, head, i, scoring.sizes.queries, 0, MIXED)
     weights, grad_scores = backward_tile(
         (k, v), (q, grad_o), normaliser, delta, at, first_query, first_key, scoring, MIXED, spec
     )
@@ -157,12 +171,14 @@ def triton_attention_tensor_gradient(
     # Hidden tiles are skipped only at the two ends, since a branch in the loop would keep its loads from overlapping.
     start = tl.zeros_like(own.batch)
     end = start + summed.outer * summed.batch * summed.head * summed.query_tile * summed.key_tile
-    if tile_map.data is not None or spec.has_band:
-        while (start < end) & is_hidden(
-            tile_map, _tile_at(tl.minimum(start, end - 1), own, owned, summed, spec), sizes, spec
+    if tile_map.data is not None or spec.has_band or scoring.addressing.query.starts is not None:
+        while (start < end) & _is_skipped(
+            tile_map, _tile_at(tl.minimum(start, end - 1), own, owned, summed, spec), scoring, spec
         ):
             start += 1
-        while (start < end) & is_hidden(tile_map, _tile_at(end - 1, own, owned, summed, spec), sizes, spec):
+        while (start < end) & _is_skipped(
+            tile_map, _tile_at(tl.maximum(end - 1, 0), own, owned, summed, spec), scoring, spec
+        ):
             end -= 1
     total = tl.zeros([spec.queries, spec.keys], tl.float32)
     for step in range(start, end):
@@ -188,7 +204,16 @@ def _tile_at(step: tl.tensor, own: Grid, owned: Grid, summed: Grid, spec: tl.con
 
 
 @triton.jit
-def _load_gradient_tile(saved: Saved, corner: Position, scoring: Scoring, spec: tl.constexpr) -> tl.tensor:
+def _is_skipped(tile_map: Matrix, corner: Position, call: Scoring, spec: tl.constexpr) -> tl.tensor:
+    sizes = local_sizes(call, sequence_at(call, corner.batch))
+    return (corner.i >= sizes.queries) | (corner.j >= sizes.keys) | is_hidden(tile_map, corner, sizes, spec)
+
+
+@triton.jit
+def _load_gradient_tile(saved: Saved, corner: Position, call: Scoring, spec: tl.constexpr) -> tl.tensor:
+    sequence = sequence_at(call, corner.batch)
+    scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
+    saved = _saved_for(saved, call, corner.batch, sequence)
     sizes = scoring.sizes
     head, first_query, first_key = Head(corner.outer, corner.batch, corner.head), corner.i, corner.j
     key_head = key_head_of(head, sizes)
@@ -198,8 +223,15 @@ def _load_gradient_tile(saved: Saved, corner: Position, scoring: Scoring, spec: 
     v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
     i, j = first_query + tl.arange(0, spec.queries), first_key + tl.arange(0, spec.keys)
     at = Position(head.outer, head.batch, head.head, i[:, None], j[None, :])
-    normaliser, delta = load_rows(saved.rows, head, i, 1, True)
+    normaliser, delta = load_rows(saved.rows, head, i, sizes.queries, 1, True)
     return backward_tile((q, grad_o), (k, v), normaliser, delta, at, first_query, first_key, scoring, True, spec)[1]
+
+
+@triton.jit
+def _saved_for(saved: Saved, call: Scoring, batch: tl.tensor, sequence: Sequence) -> Saved:
+    query, grad_out = from_row(saved.query, sequence.query_start), from_row(saved.grad_out, sequence.query_start)
+    key, value = from_row(saved.key, sequence.key_start), from_row(saved.value, sequence.key_start)
+    return Saved(query, key, value, grad_out, padded_rows(saved.rows, call.addressing, batch))
 
 
 @triton.jit

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import NO_MATRIX, ROW_VECTORS, Matrix, Sizes, Strided, matrix
+from compiled_attn.kernels.arguments import NO_MATRIX, PADDED_ROWS, ROW_VECTORS, Matrix, Scoring, Sizes, Strided, matrix
 from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
 from compiled_attn.kernels.problem import (
     ALIGNMENT,
@@ -35,6 +36,7 @@ from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_p
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
 from compiled_attn.kernels.triton.tile_map import triton_boolean_tile_map, triton_tile_lists, triton_tile_map
+from compiled_attn.kernels.triton.unused import fill_unused_gradients, fill_unused_results
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import AXES, BATCH, GRAD, KEY, QUERY, SCORE, Expr
 
@@ -47,16 +49,15 @@ _PROGRAMS_PER_MULTIPROCESSOR = 8
 
 def forward(problem: Problem, tiles: TritonTiles) -> Program:
     program = Program(problem.scores.device)
-    program.allocate("out", problem.out)
     args = (
         *_inputs(problem),
-        matrix("out", problem.out),
-        program.allocate("row_max", problem.row_statistic),
-        program.allocate("log_sum", problem.row_statistic),
+        arguments.add_results(program, problem),
         arguments.sinks(problem),
         add_tile_lists(program, problem.scores, tiles.queries, tiles.keys),
     )
-    _add_launch(program, triton_attention_forward, problem, tiles, _tile_count(problem.query, tiles.queries), args)
+    blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
+    add_launch(program, triton_attention_forward, problem, tiles, blocks, args)
+    fill_unused_results(program, problem)
     return program
 
 
@@ -64,17 +65,18 @@ def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     problem, scores = task.forward, task.forward.scores
     program = Program(scores.device)
     tiles = config.query_gradient
-    saved = add_saved(program, task, round_up(scores.shape[-2], tiles.queries))
+    saved = add_saved(program, task, [tiles.queries])
     lists = add_tile_lists(program, scores, tiles.queries, tiles.keys)
     args: tuple[Any, ...] = saved, _add_forward_results(program, task), add_gradient(program, problem, "query"), lists
-    blocks = _tile_count(problem.query, tiles.queries)
-    _add_launch(program, triton_attention_query_gradient, problem, tiles, blocks, args, SCORE)
+    blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
+    add_launch(program, triton_attention_query_gradient, problem, tiles, blocks, args, SCORE)
 
     tiles = config.key_gradient
     lists = add_tile_lists(program, scores, tiles.keys, tiles.queries, by_key=True)
     args = saved, add_gradient(program, problem, "key"), add_gradient(program, problem, "value"), lists
-    blocks = _tile_count(problem.key, tiles.keys)
-    _add_launch(program, triton_attention_key_gradient, problem, tiles, blocks, args, SCORE)
+    blocks = problem.key.shape[-3] * arguments.tile_count(problem, tiles.keys, by_key=True)
+    add_launch(program, triton_attention_key_gradient, problem, tiles, blocks, args, SCORE)
+    fill_unused_gradients(program, problem)
 
     for slot in task.grad_slots:
         add_tensor_gradient(program, problem, config.tensor_gradient, saved, slot)
@@ -155,16 +157,29 @@ def add_aligned_copy(program: Program, source: str, view: Layout, name: str) -> 
         )
         sizes = Sizes._make([*view.shape, 0, 0, 1, 1])
         spec = Spec(queries=8, keys=256, alignment=alignment)
-        blocks = _tile_count(view, spec.queries.value) * ceil_div(keys, spec.keys.value)
+        blocks = math.prod(leading) * ceil_div(queries, spec.queries.value) * ceil_div(keys, spec.keys.value)
         args = strided, matrix(name, layout), sizes, Constant(spec)
         program.launches.append(Launch(TritonKernel(triton_aligned_copy), blocks, args))
     return layout._replace(shape=view.shape)
 
 
-def add_saved(program: Program, task: BackwardProblem, padded_queries: int) -> Saved:
-    rows = Layout.packed(torch.float32, (*task.forward.scores.shape[:-2], ROW_VECTORS, padded_queries))
+def add_saved(program: Program, task: BackwardProblem, query_tiles: Sequence[int]) -> Saved:
+    """The rows' vectors are padded for tiles of each of these heights."""
+    *leading, queries, _ = task.forward.query.shape
+    if task.forward.ragged:
+        padded = PADDED_ROWS * arguments.slot_count(
+            task.forward, task.forward.query, PADDED_ROWS, spare_slots(query_tiles)
+        )
+    else:
+        padded = round_up(max(round_up(queries, rows) for rows in query_tiles), 64)
+    rows = Layout.packed(torch.float32, (*leading, ROW_VECTORS, padded))
     program.allocate("rows", rows)
     return Saved(*_inputs(task.forward), matrix("grad_out", task.grad_out), matrix("rows", rows))
+
+
+def spare_slots(query_tiles: Sequence[int]) -> int:
+    """How many slots after a packed sequence leave room for its last tile."""
+    return max(1 if PADDED_ROWS % rows == 0 else 1 + ceil_div(rows, PADDED_ROWS) for rows in query_tiles)
 
 
 def add_gradient(program: Program, problem: Problem, name: str) -> Matrix:
@@ -173,17 +188,21 @@ def add_gradient(program: Program, problem: Problem, name: str) -> Matrix:
     return matrix(f"grad_{name}", layout)
 
 
-def add_row_preparation(program: Program, task: BackwardProblem, saved: Saved, query_sums: Pointer) -> None:
+def add_row_preparation(
+    program: Program, task: BackwardProblem, saved: Saved, query_sums: Pointer, scoring: Scoring
+) -> None:
     problem = task.forward
     sum_columns = program.buffers[query_sums.tensor].shape[-1] if query_sums.tensor else 0
     spec = Spec(queries=_PREPARED_ROWS, value_dim=problem.value_dim, sum_columns=sum_columns)
-    results, sizes = _add_forward_results(program, task), arguments.sizes(problem.scores)
-    args = saved.rows, results, saved.grad_out, query_sums, sizes, Constant(spec)
+    results, call = _add_forward_results(program, task), scoring._replace(dropout=(), operands=())
+    args = saved.rows, results, saved.grad_out, query_sums, call, Constant(spec)
     blocks = math.prod(program.buffers["rows"].shape) // (ROW_VECTORS * _PREPARED_ROWS)
     program.launches.append(Launch(TritonKernel(triton_attention_prepare_rows), blocks, args))
 
 
-def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, saved: Saved, slot: int) -> None:
+def add_tensor_gradient(
+    program: Program, problem: Problem, tiles: TritonTiles, saved: Saved, slot: int, spare: int = 1
+) -> None:
     """Leaves "sums<slot>", with the scores' axes. Summed to the tensor's own shape, that is its gradient."""
     scores = problem.scores
     node, layout = scores.variant.differentiable_load(slot), scores.tensors[slot]
@@ -207,7 +226,7 @@ def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, 
     states = (
         NO_MATRIX if scores.variant.masking is None else matrix("tile_map", _tile_map_layout(scores), aligned=False)
     )
-    _add_launch(
+    add_launch(
         program,
         triton_attention_tensor_gradient,
         problem,
@@ -215,6 +234,7 @@ def add_tensor_gradient(program: Program, problem: Problem, tiles: TritonTiles, 
         math.prod(owned),
         (saved, matrix(f"sums{slot}", sums, aligned=False), owned, summed, states),
         node,
+        spare,
         shares_batch=BATCH not in kept,
         varies_by_query=QUERY in kept,
         varies_by_key=KEY in kept,
@@ -231,7 +251,7 @@ def _add_forward_results(program: Program, task: BackwardProblem) -> ForwardResu
     )
 
 
-def _add_launch(
+def add_launch(
     program: Program,
     function: Any,
     problem: Problem,
@@ -239,6 +259,7 @@ def _add_launch(
     blocks: int,
     args: tuple[Any, ...],
     differentiated: Expr | None = None,
+    spare: int = 1,
     **switches: bool,
 ) -> None:
     """Appends the last two arguments of every attention kernel: its `Scoring` and its `Spec`."""
@@ -250,29 +271,25 @@ def _add_launch(
         roots["mixed_gradient"] = gradient(variant.shown_score, differentiated)
         roots["clear_gradient"] = gradient(variant.clear_score, differentiated)
         switches["gradient_is_identity"] = roots["mixed_gradient"] is GRAD
+    switches.setdefault("folds_scale", problem.folds_scale)
     spec = Spec(
         queries=tiles.queries,
         keys=tiles.keys,
         head_dim=problem.head_dim,
         value_dim=problem.value_dim,
         precision=nvidia_precision if is_nvidia else "ieee",
-        folds_scale=problem.folds_scale,
         only_hides=variant.shown_score is SCORE,
         has_band=bool(variant.limits),
         has_tile_map=variant.masking is not None,
         **switches,
-        **{name: jit_expression(root, is_nvidia, problem.dtype.itemsize == 2) for name, root in roots.items()},
+        **{name: jit_expression(root, is_nvidia, problem.dtype.itemsize <= 2) for name, root in roots.items()},
     )
     kernel = TritonKernel(function, tiles.warps, tiles.stages)
-    program.launches.append(Launch(kernel, blocks, (*args, arguments.scoring(problem), Constant(spec))))
+    program.launches.append(Launch(kernel, blocks, (*args, arguments.scoring(problem, spare), Constant(spec))))
 
 
 def _inputs(problem: Problem) -> tuple[Matrix, Matrix, Matrix]:
     return matrix("query", problem.query), matrix("key", problem.key), matrix("value", problem.value)
-
-
-def _tile_count(layout: Layout, rows: int) -> int:
-    return math.prod(layout.shape[:-2]) * ceil_div(layout.shape[-2], rows)
 
 
 def _tile_map_layout(scores: Scores) -> Layout:

@@ -3,16 +3,22 @@
 import triton
 import triton.language as tl
 
-from compiled_attn.kernels.arguments import Matrix, Scoring
+from compiled_attn.kernels.arguments import Matrix, Results, Scoring
 from compiled_attn.kernels.triton.dropout import keep_mask
 from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, folds_scale, in_base_2
+from compiled_attn.kernels.triton.sequences import (
+    first_statistic,
+    from_row,
+    is_outside,
+    local_sizes,
+    own_rows,
+    sequence_at,
+)
 from compiled_attn.kernels.triton.tiles import (
     Position,
-    flat_index,
     key_head_of,
     key_visits,
     load_tile,
-    own_tile,
     padded_width,
     store_tile,
     visited_tile,
@@ -24,20 +30,20 @@ def triton_attention_forward(
     query: Matrix,
     key: Matrix,
     value: Matrix,
-    out: Matrix,
-    row_max_out: tl.tensor,
-    log_sum_out: tl.tensor,
+    results: Results,
     sinks: tl.tensor,
     tile_lists: Matrix,
-    scoring: Scoring,
+    call: Scoring,
     spec: tl.constexpr,
 ) -> None:
-    sizes = scoring.sizes
-    tile_count = tl.cdiv(sizes.queries, spec.queries)
-    head, rank = own_tile(sizes, sizes.heads, sizes.heads_per_section, tile_count)
-    tile = tile_count - 1 - rank  # under a causal mask, the longest first
-    key_head = key_head_of(head, sizes)
-    first_query = tile * spec.queries
+    head, tile = own_rows(call, spec.queries, False)
+    sequence, first_query = sequence_at(call, head.batch), tile * spec.queries
+    if is_outside(first_query, sequence.queries):
+        return
+    scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
+    sizes, key_head = scoring.sizes, key_head_of(head, call.sizes)
+    query, out = from_row(query, sequence.query_start), from_row(results.out, sequence.query_start)
+    key, value = from_row(key, sequence.key_start), from_row(value, sequence.key_start)
     i = first_query + tl.arange(0, spec.queries)
     q = load_tile(query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
 
@@ -55,7 +61,7 @@ def triton_attention_forward(
             k = load_tile(key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
             scores = apply_variant(tl.dot(q, k.T, input_precision=spec.precision), at, scoring, not CLEAR, spec)
 
-            weights, row_max, correction = _exponentiate(scores, row_max, scoring.scale, folds_scale(not CLEAR, spec))
+            weights, row_max, correction = exponentiate(scores, row_max, scoring.scale, folds_scale(not CLEAR, spec))
             row_sum = row_sum * correction + tl.sum(weights, 1)
             if scoring.dropout.seed is not None:
                 weights = tl.where(keep_mask(at, first_query, first_key, scoring), weights, 0.0)
@@ -65,13 +71,13 @@ def triton_attention_forward(
 
     factor = scoring.dropout.keep_scale / tl.where(row_sum == 0, 1.0, row_sum)
     store_tile(out, head, first_query, sizes.queries, total * factor[:, None], spec.value_dim)
-    row = flat_index(head, sizes) * sizes.queries + i
-    tl.store(row_max_out + row, tl.where(row_max == -INF, 0.0, row_max), i < sizes.queries)
-    tl.store(log_sum_out + row, tl.log(row_sum), i < sizes.queries)
+    row = first_statistic(call, head, sequence) + i
+    tl.store(results.row_max + row, tl.where(row_max == -INF, 0.0, row_max), i < sizes.queries)
+    tl.store(results.log_sum + row, tl.log(row_sum), i < sizes.queries)
 
 
 @triton.jit
-def _exponentiate(
+def exponentiate(
     scores: tl.tensor, old_max: tl.tensor, scale: tl.tensor, FOLD_SCALE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Weights relative to the rows' new maxima, those maxima, and the factor that brings earlier sums in line."""

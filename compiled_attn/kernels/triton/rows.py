@@ -1,6 +1,6 @@
 """What every backward reads for each query: the `Normaliser`'s three numbers and delta, which is dO·O less grad_lse.
 
-They are stored as four vectors per head, padded to whole tiles.
+They are stored as four vectors per head, in which each sequence is padded to whole tiles.
 """
 
 from typing import Any, NamedTuple
@@ -8,9 +8,18 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from compiled_attn.kernels.arguments import Matrix, Sizes
+from compiled_attn.kernels.arguments import Matrix, Scoring
 from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser, in_base_2
-from compiled_attn.kernels.triton.tiles import Head, flat_index, head_at, load_tile, row_address
+from compiled_attn.kernels.triton.sequences import (
+    PADDED_ROWS,
+    Sequence,
+    find_slot,
+    first_statistic,
+    from_row,
+    padded_rows,
+    sequence_at,
+)
+from compiled_attn.kernels.triton.tiles import Head, head_at, load_tile, row_address
 
 
 class ForwardResults(NamedTuple):
@@ -23,14 +32,23 @@ class ForwardResults(NamedTuple):
 
 @triton.jit
 def triton_attention_prepare_rows(
-    rows: Matrix, results: ForwardResults, grad_out: Matrix, query_sums: tl.tensor, sizes: Sizes, spec: tl.constexpr
+    rows: Matrix, results: ForwardResults, grad_out: Matrix, query_sums: tl.tensor, call: Scoring, spec: tl.constexpr
 ) -> None:
     """Runs before the Hopper backward, and also clears any sums that it adds to."""
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # leaves the first heads in the L2 cache
-    tiles = rows.row_stride // spec.queries
+    tiles, sizes, addressing = rows.row_stride // spec.queries, call.sizes, call.addressing
     head, first_query = head_at(program // tiles, sizes.batch, sizes.heads), program % tiles * spec.queries
-    grad_o = load_tile(grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
-    store_rows(rows, results, grad_o, head, first_query, sizes, spec)
+    if addressing.query.starts is not None:
+        batch, slot = find_slot(
+            addressing.query, first_query // PADDED_ROWS, sizes.batch, PADDED_ROWS, addressing.spare_slots
+        )
+        head, first_query = Head(head.outer, batch, head.head), slot * PADDED_ROWS + first_query % PADDED_ROWS
+    if first_query < 0:
+        return
+    sequence = sequence_at(call, head.batch)
+    grad_out = from_row(grad_out, sequence.query_start)
+    grad_o = load_tile(grad_out, head, first_query, sequence.queries, spec.queries, spec.value_dim)
+    store_rows(padded_rows(rows, addressing, head.batch), results, grad_o, head, first_query, call, sequence, spec)
     for piece in tl.static_range(spec.sum_columns // 16):
         first = (program.to(tl.int64) * spec.sum_columns + piece * 16) * spec.queries
         tl.store(query_sums + first + tl.arange(0, spec.queries * 16), 0.0)
@@ -43,12 +61,14 @@ def store_rows(
     grad_o: tl.tensor,
     head: Head,
     first_query: tl.tensor,
-    sizes: Sizes,
+    call: Scoring,
+    sequence: Sequence,
     spec: tl.constexpr,
 ) -> tuple[Normaliser, tl.tensor]:
-    o = load_tile(results.out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
+    out = from_row(results.out, sequence.query_start)
+    o = load_tile(out, head, first_query, sequence.queries, spec.queries, spec.value_dim)
     i = first_query + tl.arange(0, spec.queries)
-    row, exists = flat_index(head, sizes) * sizes.queries + i, i < sizes.queries
+    row, exists = first_statistic(call, head, sequence) + i, i < sequence.queries
     delta = tl.sum(o.to(tl.float32) * grad_o.to(tl.float32), 1)
     if results.grad_lse is not None:
         delta -= tl.load(results.grad_lse + row, exists, 0.0)
@@ -63,10 +83,10 @@ def store_rows(
 
 @triton.jit
 def load_rows(
-    rows: Matrix, head: Head, i: tl.tensor, KEY_AXIS: tl.constexpr, MAY_OVERHANG: tl.constexpr
+    rows: Matrix, head: Head, i: tl.tensor, queries: tl.tensor, KEY_AXIS: tl.constexpr, MAY_OVERHANG: tl.constexpr
 ) -> tuple[Normaliser, tl.tensor]:
     first = row_address(rows, head, tl.full([], 0, tl.int32)) + i
-    exists, padding = (i < rows.row_stride, 0.0) if MAY_OVERHANG else (None, None)
+    exists, padding = (i < tl.cdiv(queries, 16) * 16, 0.0) if MAY_OVERHANG else (None, None)
     row_max = tl.load(first, exists, padding).expand_dims(KEY_AXIS)
     log2_sum = tl.load(first + rows.row_stride, exists, padding).expand_dims(KEY_AXIS)
     log2_total = tl.load(first + 2 * rows.row_stride, exists, padding).expand_dims(KEY_AXIS)

@@ -28,6 +28,7 @@ _TYPE_NAMES = {
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",

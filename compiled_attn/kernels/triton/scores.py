@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from compiled_attn.kernels.arguments import Scoring
+from compiled_attn.kernels.arguments import Operands, Scoring
 from compiled_attn.kernels.triton.dropout import keep_mask
 from compiled_attn.kernels.triton.tiles import Position, is_inside
 
@@ -33,6 +33,18 @@ def folds_scale(mixed: bool, spec: Any) -> bool:
 
 
 @triton.jit
+def _evaluate(function: tl.constexpr, scores: tl.tensor, grad: tl.tensor, at: Position, scoring: Scoring) -> tl.tensor:
+    given = scoring.operands
+    if scoring.addressing.aligns_ends:
+        first_query = given.ints[0] + scoring.sizes.keys - scoring.sizes.queries
+        ints = (first_query,) + given.ints[1:]  # noqa: RUF005 (Triton cannot unpack)
+        result = function(scores, grad, at, Operands(given.tensors, ints, given.floats))
+    else:
+        result = function(scores, grad, at, given)
+    return result
+
+
+@triton.jit
 def apply_variant(
     products: tl.tensor, at: Position, scoring: Scoring, MIXED: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
@@ -40,10 +52,10 @@ def apply_variant(
     scores = products if folds_scale(MIXED, spec) else products * scoring.scale
     if MIXED:
         scores = tl.where(
-            is_inside(at, scoring.sizes, spec.has_band), spec.mixed_score(scores, None, at, scoring.operands), -INF
+            is_inside(at, scoring.sizes, spec.has_band), _evaluate(spec.mixed_score, scores, None, at, scoring), -INF
         )
     else:
-        scores = spec.clear_score(scores, None, at, scoring.operands)
+        scores = _evaluate(spec.clear_score, scores, None, at, scoring)
     return tl.broadcast_to(scores, products.shape)
 
 
@@ -78,8 +90,8 @@ def backward_tile(
         grad_weights = tl.where(keep, grad_weights, 0.0) * scoring.dropout.keep_scale
     grad = weights * (grad_weights - delta)
     if not MIXED:
-        grad = spec.clear_gradient(products * scoring.scale, grad, at, scoring.operands)
+        grad = _evaluate(spec.clear_gradient, products * scoring.scale, grad, at, scoring)
     elif not spec.gradient_is_identity:
-        grad = spec.mixed_gradient(products * scoring.scale, grad, at, scoring.operands)
+        grad = _evaluate(spec.mixed_gradient, products * scoring.scale, grad, at, scoring)
         grad = tl.where(is_inside(at, scoring.sizes, spec.has_band), grad, 0.0)
     return kept, tl.broadcast_to(grad, products.shape)

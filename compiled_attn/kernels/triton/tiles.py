@@ -50,13 +50,13 @@ def key_head_of(head: Head, sizes: Sizes) -> Head:
 
 
 @triton.jit
-def own_tile(sizes: Sizes, heads: tl.tensor, section_heads: tl.tensor, tiles: tl.tensor) -> tuple[Head, tl.tensor]:
+def own_tile(heads: tl.tensor, section_heads: tl.tensor, tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's head and tile. Heads go in sections that fit the L2 cache, and tile 0 of each goes first."""
-    section_heads = tl.minimum(section_heads, sizes.outer * sizes.batch * heads)
+    section_heads = tl.minimum(section_heads, heads)
     first = tl.program_id(0) // (section_heads * tiles) * section_heads
     rank = tl.program_id(0) - first * tiles
-    count = tl.minimum(section_heads, sizes.outer * sizes.batch * heads - first)
-    return head_at(first + rank % count, sizes.batch, heads), rank // count
+    count = tl.minimum(section_heads, heads - first)
+    return first + rank % count, rank // count
 
 
 @triton.jit

@@ -29,7 +29,7 @@ class Assumptions:
             for name, x in tensors.items()
         ]
         self.shapes = {
-            name: tuple(self._size(size, f"{name}.size({dim})") for dim, size in enumerate(x.shape))
+            name: tuple(self.size(size, f"{name}.size({dim})") for dim, size in enumerate(x.shape))
             for name, x in tensors.items()
             if x is not None
         }
@@ -49,7 +49,7 @@ class Assumptions:
 
     def ints(self, name: str, values: Sequence[Any], are_sizes: bool = False) -> tuple[Any, ...]:
         self.conditions.append(f"{name}_length == {len(values)}")
-        read = self._size if are_sizes else self._integer
+        read = self.size if are_sizes else self._integer
         return tuple(read(value, f"{name}[{index}]") for index, value in enumerate(values))
 
     def equal(self, name: str, value: str | float | Collection[float]) -> None:
@@ -64,7 +64,7 @@ class Assumptions:
         else:
             raise ValueError(f"a package needs a constant for {name}, got {value}, which depends on a dynamic size")
 
-    def _size(self, size: Any, code: str) -> Any:
+    def size(self, size: Any, code: str) -> Any:
         """It counts as positive, since nothing is launched for an empty tensor."""
         most = int_oo if isinstance(size, int) else size.node.shape_env.bound_sympy(size.node.expr).upper
         return self._read(size, code, ValueRanges(1, most))

@@ -56,7 +56,8 @@ def _setter(offset: int, leaf: Any, variables: Mapping[str, str]) -> str | None:
     """None for what stays zero."""
     if isinstance(leaf, TensorMap):
         shape = f"{_braced(leaf.sizes)}, {_braced(leaf.byte_strides)}, {leaf.rows}, {leaf.columns}"
-        return f"parameters.set_tensor_map({offset}, {variables[leaf.tensor]}, {leaf.layout.dtype.itemsize}, {shape});"
+        address = f"{variables[leaf.tensor]}.address() + {to_cpp(leaf.byte_offset)}"
+        return f"parameters.set_tensor_map({offset}, {address}, {leaf.layout.dtype.itemsize}, {shape});"
     if isinstance(leaf, Pointer):
         return leaf.tensor and f"parameters.set_int64({offset}, {variables[leaf.tensor]}.address());"
     value = float_code(leaf) if isinstance(leaf, float) else to_cpp(number_in(leaf))

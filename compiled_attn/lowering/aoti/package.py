@@ -5,22 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.fx import Graph, map_arg
+from torch._inductor.virtualized import V
+from torch.fx import map_arg
 
-from compiled_attn.kernels.calls import Inputs
 from compiled_attn.kernels.choice import forced_kernel
 from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.dispatch import helps_with_triton
+from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.plan import refusal
 from compiled_attn.kernels.problem import Problem
-from compiled_attn.kernels.reference import whole
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.exported import lower, traced_problem
+from compiled_attn.lowering.exported import in_plain_ops, lower
 from compiled_attn.lowering.fuse import graph_modules, why_no_gain
 from compiled_attn.lowering.read import example_of
 from compiled_attn.lowering.site import Site
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from torch.types import FileLike
 
 _LIBRARY = "compiled_attn_shim"
+# At the hooks for graphs, an op that writes is still wrapped in a functional one.
+_LAST_HOOK = "_pre_fusion_custom_pass"
 
 
 def aoti_compile_and_package(
@@ -43,7 +46,10 @@ def aoti_compile_and_package(
     On an NVIDIA GPU the package holds the kernels that `torch.compile` would run, for every size that was exported. It
     needs only libtorch. `exported_program` is left as it is.
     """
-    program, configs = lower(exported_program, _why_unfused, _lower_forward), dict(inductor_configs or {})
+    program, configs = (
+        lower(exported_program, _why_unfused, _lower_forward, _keeps_helpers),
+        dict(inductor_configs or {}),
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(hook.packaging())
         nodes = (node for module in graph_modules(program.graph_module) for node in module.graph.nodes)
@@ -60,9 +66,12 @@ def _why_unfused(site: Site, problem: Problem) -> Decline | None:
     return why_no_gain(site, problem) if _has_kernel(problem) else Decline("a package has kernels only for NVIDIA GPUs")
 
 
-def _lower_forward(inputs: Inputs) -> Any:
-    problem, tensors = traced_problem(inputs)
-    return NotImplemented if _has_kernel(problem) else whole.forward(problem, tensors)
+def _lower_forward(problem: Problem, tensors: Tensors) -> Any:
+    return NotImplemented if _has_kernel(problem) else in_plain_ops(problem, tensors)
+
+
+def _keeps_helpers(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
+    return (described := describe_device(device)).is_nvidia and helps_with_triton(described, forced_kernel(), *dtypes)
 
 
 @contextlib.contextmanager
@@ -78,22 +87,21 @@ def _shim_configs(first_call: torch.fx.Node, given: dict[str, Any]) -> Iterator[
 
     device = torch.utils._pytree.tree_leaves(example_of(first_call))[0].device
     shim = Shim(describe_device(device), device.type)
-    users_pass: Callable[[Graph], None] | None = setting("post_grad_custom_post_pass")
+    users_pass: Callable[[Any], Any] | None = setting(_LAST_HOOK)
 
-    def build(graph: Graph) -> None:
-        if users_pass is not None:
-            users_pass(graph)
-        if calls := list(filter(hook.is_our_op, graph.nodes)):
+    def build(scheduled: Any) -> Any:
+        if calls := list(filter(hook.is_our_op, V.graph.graph.nodes)):
             for node in calls:
                 with _without_guards(example_of(node)):
                     shim.add_call(node.target, _promised_arguments(node))
             build_library(shim.source(), library)
+        return scheduled if users_pass is None else users_pass(scheduled)
 
     with tempfile.TemporaryDirectory() as folder, _on_library_path(folder):
         library = Path(folder, f"lib{_LIBRARY}.a")
         declarations = {op: [declaration(op, device.type)] for op in SHIMMED_OPS}
         yield {
-            "post_grad_custom_post_pass": build,
+            _LAST_HOOK: build,
             "aot_inductor.custom_ops_to_c_shims": setting("aot_inductor.custom_ops_to_c_shims") | declarations,
             "aot_inductor.custom_op_libs": [*(setting("aot_inductor.custom_op_libs") or ()), _LIBRARY],
         }

@@ -194,7 +194,7 @@ class Parameters {
     set(offset, int32_t(value));
   }
 
-  void set_tensor_map(int offset, const Tensor& tensor, int element_bytes, const Sizes& sizes, const Sizes& strides,
+  void set_tensor_map(int offset, int64_t address, int element_bytes, const Sizes& sizes, const Sizes& strides,
                       cuuint32_t rows, cuuint32_t columns) {
     const std::vector<cuuint64_t> unsigned_sizes(sizes.begin(), sizes.end());
     const std::vector<cuuint64_t> unsigned_strides(strides.begin(), strides.end());
@@ -204,7 +204,7 @@ class Parameters {
                                         : element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                                                              : CU_TENSOR_MAP_DATA_TYPE_UINT64;
     CUtensorMap map;
-    CALL_DRIVER(cuTensorMapEncodeTiled, &map, element, sizes.size(), reinterpret_cast<void*>(tensor.address()),
+    CALL_DRIVER(cuTensorMapEncodeTiled, &map, element, sizes.size(), reinterpret_cast<void*>(address),
                 unsigned_sizes.data(), unsigned_strides.data(), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                 CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     set(offset, map);

@@ -12,22 +12,24 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import choice
-from compiled_attn.kernels.arguments import MAX_ROW_STRIDE
-from compiled_attn.kernels.calls import make_problem, make_scores, name_slots, separate
+from compiled_attn.kernels.calls import in_kernel_form, make_problem, make_scores, name_slots, pose_problem, separate
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.dispatch import choose_plan, describe_forward
-from compiled_attn.kernels.launch import Program
-from compiled_attn.kernels.problem import Layout
+from compiled_attn.kernels.launch import Program, Tensors
+from compiled_attn.kernels.problem import MAX_ROW_STRIDE, AppendProblem, Layout
+from compiled_attn.kernels.ragged_validation import check_append
 from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.kernels.triton import describe as triton
+from compiled_attn.kernels.triton import describe_serving as serving
 from compiled_attn.kernels.validation import check_scores
 from compiled_attn.lowering.aoti.assumptions import Assumptions, dtype_code
 from compiled_attn.lowering.aoti.launches import LaunchPrinter
 from compiled_attn.lowering.aoti.unknown import Lines, block, quoted, to_cpp
-from compiled_attn.ops import core
+from compiled_attn.ops import core, ragged
+from compiled_attn.ops.merge import merge_op
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
-SHIMMED_OPS = (core.attention_forward, core.tile_map)
+SHIMMED_OPS = (core.attention_forward, core.tile_map, ragged.ragged_forward, ragged.cache_append, merge_op)
 
 # How AOTInductor passes each type of a schema.
 _PARAMETERS = {
@@ -35,6 +37,8 @@ _PARAMETERS = {
     "Optional[Tensor]": "AtenTensorHandle* {0}_handle",
     "List[int]": "const int64_t* {0}, int64_t {0}_length",
     "List[float]": "const double* {0}, int64_t {0}_length",
+    "int": "int64_t {0}",
+    "Optional[int]": "const int32_t* {0}",  # a dtype
     "float": "double {0}",
     "bool": "int32_t {0}",
     "str": "const char* {0}",
@@ -48,6 +52,22 @@ def declaration(op: Any, device_type: str) -> str:
     return f"AOTITorchError aoti_torch_{device_type}_{op._opname}({', '.join(parameters)})"
 
 
+class _Inputs:
+    """The layouts that kernels get. A tensor that is not the op's own argument is a contiguous copy."""
+
+    def __init__(self, assumed: Assumptions, named: dict[str, Any], tensors: Tensors, *of_fixed_width: str) -> None:
+        self.branches = assumed.branches
+        self.copies = {name: x.dtype for name, x in tensors.items() if x is not named[name]}
+        self.layouts = {
+            name: Layout.packed(x.dtype, assumed.shapes[name])
+            if name in self.copies
+            else assumed.layout(name, may_shift=name.startswith("tensor"))
+            for name, x in tensors.items()
+        }
+        if not all(isinstance(self.layouts[name].shape[-1], int) for name in of_fixed_width if name in tensors):
+            raise ValueError("a package needs head dims that are not dynamic")
+
+
 class Shim:
     def __init__(self, device: Device, device_type: str) -> None:
         self.device, self.device_type = device, device_type
@@ -56,9 +76,11 @@ class Shim:
 
     def add_call(self, op: Any, args: Sequence[Any]) -> None:
         """`args` has fake tensors, with the strides that the call will get."""
-        named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=True))
+        names = [argument.name for argument in op._schema.arguments]
+        named = dict.fromkeys(names) | dict(zip(names, args, strict=False))
         assumed = Assumptions({name: named[name] for name in _tensor_names(op)})
-        print_body = (self._forward if op is core.attention_forward else self._tile_map)(assumed, named)
+        readers = {core.tile_map: self._tile_map, ragged.cache_append: self._append, merge_op: self._merge}
+        print_body = readers.get(op, self._forward)(assumed, named)
         if (conditions := tuple(assumed.conditions)) not in self._cases[op]:
             self._cases[op][conditions] = print_body()
 
@@ -75,38 +97,63 @@ class Shim:
         return "\n".join([*lines, ""])
 
     def _forward(self, assumed: Assumptions, named: dict[str, Any]) -> Callable[[], Lines]:
-        for name in ("floats", "scale", "dropout_p", "heads_inner", "variant"):
-            assumed.equal(name, named[name])
-        tensors, options = separate(core.unflatten(list(named.values())))
+        options: Any
+        if "max_queries" in named:
+            tensors, options = ragged.separate(list(named.values()))
+            options = options._replace(**{x: assumed.size(named[x], x) for x in ("max_queries", "max_keys")})
+        else:
+            tensors, options = separate(core.unflatten(list(named.values())))
+        for name in options._fields:
+            if name in named and name not in ("ints", "max_queries", "max_keys"):
+                assumed.equal(name, named[name])
         options = options._replace(ints=assumed.ints("ints", options.ints))
-        copies = {name: x.dtype for name, x in tensors.items() if x is not named[name]}
-        layouts = {name: Layout.packed(dtype, assumed.shapes[name]) for name, dtype in copies.items()}
-        layouts |= {name: assumed.layout(name, name.startswith("tensor")) for name in tensors if name not in copies}
-        variables = {name: f"packed_{name}" if name in copies else name for name in tensors}
-        if not all(isinstance(layouts[name].shape[-1], int) for name in ("query", "value")):
-            raise ValueError("a package needs head dims that are not dynamic")
+        inputs = _Inputs(assumed, named, tensors, "query", "value")
 
-        def print_launches() -> Lines:
-            problem = make_problem(layouts, options, self.device)
+        def describe() -> Program:
+            problem = make_problem(inputs.layouts, options, self.device)
             if any(x.broadcast_strides[-2] >= MAX_ROW_STRIDE for x in (problem.query, problem.key, problem.value)):
                 raise ValueError(f"rows must be less than {MAX_ROW_STRIDE} elements apart")
-            program = describe_forward(problem, choose_plan(problem, choice.forced_kernel()))
-            return self._printer.program(program, variables, ("out", "row_max", "log_sum"))
+            if (found := choose_plan(problem, choice.forced_kernel())).kernel == "reference":
+                raise ValueError("there are queries, but no sequence has both a query and a key")
+            return describe_forward(problem, found)
 
-        def print_body() -> Lines:
-            rows, value = layouts["query"].shape[:-1], layouts["value"]
-            out, statistic = (
-                Layout.packed(value.dtype, (*rows, value.shape[-1]), options.heads_inner),
-                Layout.packed(torch.float32, rows),
-            )
-            return [
-                *self._when_empty(rows, {"out": out, "row_max": statistic, "log_sum": statistic}),
-                *(f"require_elements({quoted(name)}, {name});" for name in tensors),
-                *(f"const Tensor packed_{name} = gpu.packed({name}, {dtype_code(to)});" for name, to in copies.items()),
-                *assumed.branches.explore(print_launches),
-            ]
+        unchecked = pose_problem(inputs.layouts, options, self.device)
+        results = {"out": unchecked.out, "row_max": unchecked.row_statistic, "log_sum": unchecked.row_statistic}
+        return lambda: self._body(inputs, describe, results, unchecked.row_statistic.shape)
 
-        return print_body
+    def _append(self, assumed: Assumptions, named: dict[str, Any]) -> Callable[[], Lines]:
+        interleaved, per_query = named["rotary_interleaved"], named["rotary_per_query"]
+        assumed.equal("rotary_interleaved", interleaved)
+        assumed.equal("rotary_per_query", per_query)
+        tensors = in_kernel_form(ragged.by_name(ragged.APPENDED, list(named.values())))
+        inputs = _Inputs(assumed, named, tensors, "key", "value", "rotary_cos")
+        task = AppendProblem(inputs.layouts, interleaved, per_query, self.device)
+
+        def describe() -> Program:
+            check_append(task.tensors)
+            return serving.append(task)
+
+        return lambda: self._body(inputs, describe, task.results, [task.batch])
+
+    def _merge(self, assumed: Assumptions, named: dict[str, Any]) -> Callable[[], Lines]:
+        inputs = _Inputs(assumed, named, {name: named[name].contiguous() for name in ("outs", "lses")}, "outs")
+        outs, dtype = inputs.layouts["outs"], named["out_dtype"] or named["outs"].dtype
+        given = "!out_dtype" if named["out_dtype"] is None else f"out_dtype && *out_dtype == {dtype_code(dtype)}"
+        assumed.conditions.append(given)
+        results = {"out": Layout.packed(dtype, outs.shape[1:]), "lse": Layout.packed(torch.float32, outs.shape[1:-1])}
+        return lambda: self._body(inputs, lambda: serving.merge(outs, dtype, self.device), results, outs.shape[1:-1])
+
+    def _body(
+        self, inputs: _Inputs, describe: Callable[[], Program], results: dict[str, Layout], work: Sequence[Any]
+    ) -> Lines:
+        """Nothing is launched if one of the sizes in `work` is 0."""
+        variables = {name: f"packed_{name}" if name in inputs.copies else name for name in inputs.layouts}
+        return [
+            *self._when_empty(work, results),
+            *(f"require_elements({quoted(name)}, {name});" for name in inputs.layouts),
+            *(f"const Tensor packed_{x} = gpu.packed({x}, {dtype_code(to)});" for x, to in inputs.copies.items()),
+            *inputs.branches.explore(lambda: self._printer.program(describe(), variables, list(results))),
+        ]
 
     def _tile_map(self, assumed: Assumptions, named: dict[str, Any]) -> Callable[[], Lines]:
         for name in ("floats", "variant"):

@@ -1,0 +1,262 @@
+// The forward for few queries, whose time goes into reading the cache.
+//
+// A block takes one part of one key head's keys, for a tile whose rows are the queries of all the heads that share it.
+// Its warps take those keys in turn, straight into registers, and meet only at the end. Scores have keys for rows, so
+// that a product is as narrow as 8 queries.
+#include "sequences.cuh"
+#include "warp_tiles.cuh"
+
+constexpr int ROW_TILES = TILE_ROWS / WARP_ROWS, KEY_TILES = TILE_KEYS / WARP_KEYS;
+
+struct Arguments {
+  Matrix<const Query> query;
+  Matrix<const Cached> key, value;
+  Results<Element> results;
+  PartialResults partial;  // by part, head and query
+  const float* sinks;
+  Parts parts;
+  Scoring scoring;
+};
+
+// What each warp has found.
+struct Shared {
+  float out[WARPS][TILE_ROWS][VALUE_DIM + 4];  // padded, to spread a warp's stores over the banks
+  float row_max[WARPS][TILE_ROWS], row_sum[WARPS][TILE_ROWS];
+};
+
+// As in triton/parts.py.
+INLINE int first_part(const Parts& parts, int sequence) {
+  const int claimed = parts.schedule ? clamp(__ldg(parts.schedule + sequence), 0, 1 << SCHEDULE_BITS) : 0;
+  return sequence * parts.each + (claimed * parts.spare >> SCHEDULE_BITS);
+}
+
+// What a block does.
+struct Work {
+  Head key_head;
+  int part, split, splits;  // its part among all, and among its sequence's
+  int first_row;
+  Sequence sequence;
+
+  INLINE explicit Work(const Arguments& args) {
+    const Sizes& sizes = args.scoring.sizes;
+    const u32 key_heads = sizes.heads / sizes.group_size, tiles = ceil_div(sizes.queries * sizes.group_size, TILE_ROWS);
+    const int sequences = sizes.outer * sizes.batch;
+    const auto first = [&](int index) { return first_part(args.parts, index); };
+    part = blockIdx.x / tiles / key_heads;
+    const int index = args.parts.schedule ? bisect(part, sequences, first) : part / args.parts.each;
+    split = part - first(index), splits = first(index + 1) - first(index);
+    key_head = {index / sizes.batch, index % sizes.batch, int(blockIdx.x / tiles % key_heads)};
+    first_row = blockIdx.x % tiles * TILE_ROWS;
+    sequence = sequence_at(args.scoring.addressing, sizes, {0, key_head.batch, key_head.head * sizes.group_size});
+  }
+
+  INLINE int rows(const Sizes& sizes) const {
+    return min(sequence.query.length * sizes.group_size - first_row, TILE_ROWS);
+  }
+
+  // A surplus row repeats the last.
+  INLINE Position position(const Sizes& sizes, int row) const {
+    const u32 index = first_row + min(row, rows(sizes) - 1), group = sizes.group_size;
+    return {key_head.outer, key_head.batch, int(key_head.head * group + index % group), int(index / group)};
+  }
+};
+
+struct NothingStaged {};
+
+class Warp {
+ public:
+  INLINE Warp(const Arguments& args, const Work& work, const Scoring& scoring)
+      : args_(args), work_(work), scoring_(scoring) {}
+
+  INLINE void attend() {
+    constexpr int STRIDE = WARPS * TILE_KEYS;
+    const int first_key = find_keys() + threadIdx.x / 32 * TILE_KEYS;
+    locate(first_key);
+    load(keys_, args_.key, first_key);
+    load(values_, args_.value, first_key);
+    locate(first_key + STRIDE);
+    begin_rows();
+    // Each tile is loaded again as soon as it has been used.
+    NO_UNROLL for (int key = first_key; key < end_; key += STRIDE) {
+      Product scores[ROW_TILES][KEY_TILES];
+      score(scores);
+      load(keys_, args_.key, key + STRIDE);
+      UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) weigh(scores[tile], tile, key);
+      accumulate(scores);
+      load(values_, args_.value, key + STRIDE);
+      locate(key + 2 * STRIDE);
+    }
+  }
+
+  INLINE void share(Shared& shared) const {
+    const int warp = threadIdx.x / 32;
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      UNROLL for (int q = 0; q < 2; ++q) {
+        const int row = tile * WARP_ROWS + 2 * lane_quarter() + q;
+        const float sum = across_column(rows_[tile][q].sum, [](float a, float b) { return a + b; });
+        if (lane_row() == 0) shared.row_max[warp][row] = rows_[tile][q].max, shared.row_sum[warp][row] = sum;
+        UNROLL for (int step = 0; step < steps_for(VALUE_DIM); ++step) {
+          const int column = first_column(step, lane_row() / 2) + lane_row() % 2;
+          if (column >= VALUE_DIM) continue;
+          shared.out[warp][row][column] = out_[tile][step].values[0][q];
+          shared.out[warp][row][column + 2] = out_[tile][step].values[1][q];
+        }
+      }
+    }
+  }
+
+ private:
+  struct Row {
+    Position at;
+    float max = -INF, sum = 0.f;
+  };
+
+  // Returns the first key of the block's part, and notes its end.
+  INLINE int find_keys() {
+    const Sizes& sizes = scoring_.sizes;
+    const int first = max(work_.position(sizes, 0).i + sizes.band_low, 0);
+    const int end = min(work_.position(sizes, TILE_ROWS - 1).i + sizes.band_high + 1, sizes.keys);
+    const u32 steps = ceil_div(max(end - first, 0), TILE_KEYS), each = steps / work_.splits,
+              rest = steps % work_.splits;
+    const auto start = [&](u32 split) { return first + int(split * each + min(split, rest)) * TILE_KEYS; };
+    end_ = min(start(work_.split + 1), end);
+    return start(work_.split);
+  }
+
+  INLINE void begin_rows() {
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      const Position at = work_.position(scoring_.sizes, tile * WARP_ROWS + lane_row());
+      queries_[tile].load(args_.query.row({at.outer, at.batch, at.head}, work_.sequence.query_row(at.i)));
+      UNROLL for (int q = 0; q < 2; ++q) {
+        rows_[tile][q].at = work_.position(scoring_.sizes, tile * WARP_ROWS + 2 * lane_quarter() + q);
+      }
+    }
+  }
+
+  INLINE void locate(int first_key) {
+    UNROLL for (int half = 0; half < 2 * KEY_TILES; ++half) {
+      const int j = first_key + 8 * half + lane_row();
+      places_[half] = {work_.sequence.cache_row, work_.sequence.key_row(j)};
+      if (IS_PAGED && j < end_) places_[half] = place_in_pages(scoring_.addressing, work_.sequence, j);
+    }
+  }
+
+  template <int DIM>
+  INLINE void load(CachedTile<DIM> (&tiles)[KEY_TILES], const Matrix<const Cached>& cache, int first_key) {
+    UNROLL for (int half = 0; half < 2 * KEY_TILES; ++half) {
+      const Head head = {work_.key_head.outer, IS_RAGGED ? places_[half].page : work_.key_head.batch,
+                         work_.key_head.head};
+      tiles[half / 2].load(half % 2, cache.row(head, places_[half].row), first_key + 8 * half + lane_row() < end_);
+    }
+  }
+
+  INLINE void score(Product (&scores)[ROW_TILES][KEY_TILES]) const {
+    UNROLL for (int step = 0; step < steps_for(HEAD_DIM); ++step) {
+      UNROLL for (int k = 0; k < KEY_TILES; ++k) {
+        const uint4 keys = keys_[k].operand(step);
+        UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) scores[tile][k].add(keys, queries_[tile].operands[step]);
+      }
+    }
+  }
+
+  // From products to weights.
+  INLINE void weigh(Product (&scores)[KEY_TILES], int tile, int first_key) {
+    const Sizes& sizes = scoring_.sizes;
+    UNROLL for (int q = 0; q < 2; ++q) {
+      Row& row = rows_[tile][q];
+      float highest = row.max;
+      UNROLL for (int half = 0; half < 2 * KEY_TILES; ++half) {
+        Position at = row.at;
+        at.j = first_key + 8 * half + lane_row();
+        float& score = scores[half / 2].values[half % 2][q];
+        score *= queries_[tile].inverse_scales[q];
+        score = variant_score<true>(score * scoring_.scale, at, scoring_.operands, NothingStaged());
+        if ((at.j >= end_) | (at.j - at.i < sizes.band_low) | (at.j - at.i > sizes.band_high)) score = -INF;
+        highest = fmaxf(highest, score);
+      }
+      highest = across_column(highest, [](float a, float b) { return fmaxf(a, b); });
+      const float base = highest == -INF ? 0.f : highest, correction = fast_exp2((row.max - base) * LOG2_E);
+      row.max = highest, row.sum *= correction;
+      UNROLL for (int half = 0; half < 2 * KEY_TILES; ++half) {
+        float& score = scores[half / 2].values[half % 2][q];
+        row.sum += score = fast_exp2((score - base) * LOG2_E);
+      }
+      UNROLL for (Product& out : out_[tile]) out.values[0][q] *= correction, out.values[1][q] *= correction;
+    }
+  }
+
+  INLINE void accumulate(const Product (&weights)[ROW_TILES][KEY_TILES]) {
+    UNROLL for (int k = 0; k < KEY_TILES; ++k) {
+      uint2 rounded[ROW_TILES];
+      UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) rounded[tile] = weights[tile][k].as_right_operand();
+      UNROLL for (int step = 0; step < steps_for(VALUE_DIM); ++step) {
+        const uint4 values = values_[k].transposed_operand(step);
+        UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) out_[tile][step].add(values, rounded[tile]);
+      }
+    }
+  }
+
+  const Arguments& args_;
+  const Work& work_;
+  const Scoring& scoring_;
+  int end_;
+  Place places_[2 * KEY_TILES];  // of the keys to load next
+  CachedTile<HEAD_DIM> keys_[KEY_TILES];
+  CachedTile<VALUE_DIM> values_[KEY_TILES];
+  QueryTile queries_[ROW_TILES];
+  Row rows_[ROW_TILES][2];
+  Product out_[ROW_TILES][steps_for(VALUE_DIM)];
+};
+
+INLINE void store(const Arguments& args, const Work& work, Position at, int column, float2 out, float row_max,
+                  float log_sum) {
+  const Scoring& call = args.scoring;
+  if (work.splits == 1) {
+    const Head head = {at.outer, at.batch, at.head};
+    const int row = work.sequence.query_row(at.i);
+    const i64 index = stored_index(call.addressing, call.sizes, head) * call.addressing.query.rows + row;
+    *reinterpret_cast<u32*>(args.results.out.row(head, row) + column) = Element::pack(out.x, out.y);
+    if (column == 0) args.results.row_max[index] = row_max, args.results.log_sum[index] = log_sum;
+  } else {
+    const i64 index = (i64(work.part) * call.sizes.heads + at.head) * call.sizes.queries + at.i;
+    *reinterpret_cast<float2*>(args.partial.out + index * VALUE_DIM + column) = out;
+    if (column == 0) args.partial.row_max[index] = row_max, args.partial.log_sum[index] = log_sum;
+  }
+}
+
+// A thread joins the warps' results for two columns at a time.
+INLINE void join(const Shared& shared, const Arguments& args, const Work& work) {
+  const int pairs = work.rows(args.scoring.sizes) * (VALUE_DIM / 2);
+  for (int pair = threadIdx.x; pair < pairs; pair += 32 * WARPS) {
+    const int row = pair / (VALUE_DIM / 2), column = pair % (VALUE_DIM / 2) * 2;
+    const Position at = work.position(args.scoring.sizes, row);
+    const float sink = args.sinks && work.split == 0 ? args.sinks[at.head] : -INF;
+    float highest = sink;
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) highest = fmaxf(highest, shared.row_max[warp][row]);
+    const float base = highest == -INF ? 0.f : highest;
+    float sum = __expf(sink - base);
+    float2 out = {};
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) {
+      const float weight = __expf(shared.row_max[warp][row] - base);
+      sum += weight * shared.row_sum[warp][row];
+      out.x += weight * shared.out[warp][row][column], out.y += weight * shared.out[warp][row][column + 1];
+    }
+    const float factor = sum == 0.f ? 0.f : __fdividef(work.sequence.value_descale, sum);
+    store(args, work, at, column, {out.x * factor, out.y * factor}, base, __logf(sum));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENTS)
+    hopper_attention_decode(const __grid_constant__ Arguments args) {
+  static_assert(sizeof(Shared) == SHARED_BYTES);
+  extern __shared__ __align__(16) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const Work work(args);
+  if (work.split < 0 || work.split >= work.splits || work.rows(args.scoring.sizes) <= 0) return;
+  const auto& scoring = localised(args.scoring, work.sequence);
+  Warp warp(args, work, scoring);
+  warp.attend();
+  warp.share(shared);
+  __syncthreads();
+  join(shared, args, work);
+}

@@ -1,0 +1,195 @@
+// What the forwards for 16 and for 8 bits share: their arguments, their shared memory, and all but their arithmetic.
+#pragma once
+#include "softmax.cuh"
+
+// A tile of FP8 counts as one of 16 bits that is half as wide, since TMA and wgmma only see rows of bytes.
+constexpr int stored_columns(int dim) { return round_up(IS_FP8 ? dim / 2 : dim, MMA_DEPTH); }
+
+using QueryTile = SharedTile<WARPGROUP_ROWS, stored_columns(HEAD_DIM)>;
+using KeyTile = SharedTile<TILE_KEYS, stored_columns(HEAD_DIM)>;
+using ValueTile = SharedTile<TILE_KEYS, stored_columns(VALUE_DIM)>;
+using QueryChannel = Channel<QueryTile, OWN_STAGES>;
+using Output = Fragment<VALUE_COLUMNS>;
+
+// FP8 products cannot transpose an operand. A piece holds the values of `PIECE_COLUMNS` of the output.
+struct TransposedValues {
+  SharedTile<PIECE_COLUMNS, TILE_KEYS / 2> pieces[VALUE_COLUMNS / PIECE_COLUMNS];
+};
+
+struct Arguments {
+  TensorMap query, key, value;
+  Results<Element> results;
+  const float* sinks;
+  Schedule schedule;
+  Scoring scoring;
+  StagedMaps staged;
+};
+
+struct Shared {
+  QueryTile queries[CONSUMERS][OWN_STAGES];
+  KeyTile keys[VISIT_STAGES];
+  ValueTile values[VISIT_STAGES];
+  StagedSlots staged;
+  Work work[1];
+  ChannelBarriers<OWN_STAGES> query_barriers[CONSUMERS];
+  ChannelBarriers<VISIT_STAGES> key_barriers, value_barriers, transposed_barriers;
+  ChannelBarriers<STAGED_STAGES> staged_barriers;
+  ChannelBarriers<1> work_barriers;
+  Array<TransposedValues, IS_FP8 * VISIT_STAGES> transposed;  // last, so that an empty array's byte costs no padding
+
+  // One thread releases a tile for its warpgroup, whose four warps finish a wgmma together.
+  INLINE void init_barriers() {
+    for (auto& barriers : query_barriers) barriers.init(1);
+    key_barriers.init(CONSUMERS);
+    value_barriers.init(IS_FP8 ? TRANSPOSERS : CONSUMERS);
+    if constexpr (IS_FP8) transposed_barriers.init(CONSUMERS, TRANSPOSERS);
+    staged_barriers.init(CONSUMER_WARPS);
+    work_barriers.init(WORK_READERS);
+  }
+};
+
+struct Channels {
+  Channel<KeyTile, VISIT_STAGES> keys;
+  Channel<ValueTile, VISIT_STAGES> values;
+  Channel<TransposedValues, VISIT_STAGES> transposed;
+  StagedChannel staged;
+  WorkChannel work;
+
+  INLINE explicit Channels(Shared& shared)
+      : keys(shared.keys, shared.key_barriers),
+        values(shared.values, shared.value_barriers),
+        transposed(shared.transposed.data(), shared.transposed_barriers),
+        staged(shared.staged.data(), shared.staged_barriers),
+        work(shared.work, shared.work_barriers) {}
+};
+
+INLINE void schedule(const Arguments& args, Shared& shared) {
+  send_work(args.schedule, args.scoring, Channels(shared).work, [&](const Work& work) {
+    for (int row = 0; row < TILE_QUERIES; row += WARPGROUP_ROWS) {
+      QueryTile::prefetch(args.query,
+                          query_corner(args.scoring.addressing, work.sequence, work.head, work.first_row + row));
+    }
+  });
+}
+
+// From a paged cache, a tile comes in boxes of PAGED_ROWS, each of which lies in one page.
+template <typename Tile>
+INLINE void load_keys(Tile& tile, const TensorMap& tensor, const Addressing& addressing, const Sequence& sequence,
+                      Head key_head, int first_key, Barrier& loaded) {
+  if constexpr (PAGED_ROWS == 0) {
+    tile.load(tensor, key_corner(addressing, sequence, key_head, first_key), loaded);
+  } else {
+    _Pragma("unroll 4") for (int row = 0; row < TILE_KEYS; row += PAGED_ROWS) {
+      const Place place = place_in_pages(addressing, sequence, min(first_key + row, sequence.key.length - 1));
+      const Span used = {place.row, clamp(sequence.key.length - first_key - row, 0, PAGED_ROWS)};
+      tile.load(tensor, corner_in(used, addressing.page_size, {0, place.page, key_head.head}, 0), loaded, row);
+    }
+  }
+}
+
+INLINE void load(const Arguments& args, Shared& shared) {
+  const Addressing& addressing = args.scoring.addressing;
+  Channels channels(shared);
+  for (u32 items = 0;;) {
+    const Work work = channels.work.receive();
+    if (work.visit_to_claim_at() == 0) channels.work.release(true);
+    if (work.visits == Work::NONE_LEFT) return;
+    if (work.visits == 0) continue;
+
+    const Head key_head = args.scoring.sizes.key_head(work.head);
+    const auto send = [&](auto& channel, const TensorMap& tensor, int first_key) {
+      auto& tile = channel.reserve();
+      Barrier& loaded = channel.publish().arrive_expecting(sizeof(tile));
+      load_keys(tile, tensor, addressing, work.sequence, key_head, first_key, loaded);
+    };
+    // In the order of use: a tile's keys are needed before the previous tile's values, unless those get transposed.
+    int first_key = work.first_row_of(0);
+    send(channels.keys, args.key, first_key);
+    if constexpr (IS_FP8) send(channels.values, args.value, first_key);
+    UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      QueryChannel queries(shared.queries[consumer], shared.query_barriers[consumer], items);
+      QueryTile& tile = queries.reserve();
+      const Corner corner =
+          query_corner(addressing, work.sequence, work.head, work.first_row + consumer * WARPGROUP_ROWS);
+      tile.load(args.query, corner, queries.publish().arrive_expecting(sizeof(tile)));
+    }
+    ++items;
+    NO_UNROLL for (int visit = 1; visit < work.visits; ++visit) {
+      const int next_key = work.first_row_of(visit);
+      send(channels.keys, args.key, next_key);
+      send(channels.values, args.value, IS_FP8 ? next_key : first_key);
+      if (visit == work.visit_to_claim_at()) channels.work.release(true);
+      first_key = next_key;
+    }
+    if constexpr (!IS_FP8) send(channels.values, args.value, first_key);
+  }
+}
+
+// Consumers start their products in turn, so that one does arithmetic while another has the tensor cores.
+struct Turns {
+  int consumer;
+
+  INLINE void begin() const {
+    if (consumer == CONSUMERS - 1) pass();
+  }
+
+  INLINE void wait() const {
+    if constexpr (CONSUMERS == 1) return;
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP_THREADS) : "memory");
+  }
+
+  INLINE void pass() const {
+    if constexpr (CONSUMERS == 1) return;
+    const int next = consumer + 1 == CONSUMERS ? 0 : consumer + 1;
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
+  }
+};
+
+// Turns a consumer's products into scores, and returns the position of this thread's first.
+template <bool MIXED>
+INLINE Position apply_variant(Scores& scores, const Scoring& scoring, const Work& work, int consumer, int first_key,
+                              StagedChannel& staged) {
+  ScoreTile<MIXED> tile(scoring, work, consumer, first_key, staged);
+  UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+    UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = tile.score(scores(r, c), r, c);
+  }
+  tile.release(scores);
+  tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
+  return tile.corner;
+}
+
+// A thread's two rows of the results.
+struct ResultRows {
+  const Arguments& args;
+  const Work& work;
+  int consumer;
+
+  // Returns what the output must be multiplied by.
+  INLINE RowValues store_statistics(const OnlineSoftmax& softmax) const {
+    const Scoring& call = args.scoring;
+    const float factor = HAS_DESCALES ? work.sequence.value_descale : call.dropout.keep_scale;
+    RowValues normalisers;
+    UNROLL for (int r = 0; r < Output::ROWS; ++r) {
+      const float sum = softmax.row_sum(r);
+      normalisers.of[r] = sum == 0.f ? 0.f : __fdividef(factor, sum);
+      if (exists(r) && Output::thread_column() == 0) {
+        const i64 index = stored_index(call.addressing, call.sizes, work.head) * call.addressing.query.rows + row(r);
+        args.results.row_max[index] = softmax.row_max(r);
+        args.results.log_sum[index] = __logf(sum);
+      }
+    }
+    return normalisers;
+  }
+
+  INLINE void store_output(Output& out, RowValues normalisers) const {
+    UNROLL for (int r = 0; r < Output::ROWS; ++r) {
+      out.store_row(r, normalisers.of[r], args.results.out.row(work.head, row(r)), VALUE_DIM, exists(r));
+    }
+  }
+
+  INLINE int query(int r) const {
+    return work.first_row + consumer * WARPGROUP_ROWS + Output::thread_row() + Output::row_offset(r);
+  }
+  INLINE int row(int r) const { return work.sequence.query_row(query(r)); }
+  INLINE bool exists(int r) const { return query(r) < localised(args.scoring, work.sequence).sizes.queries; }
+};

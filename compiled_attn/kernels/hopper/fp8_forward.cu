@@ -1,0 +1,176 @@
+// Attention forward with both products in FP8.
+//
+// The tensor cores keep only 14 bits of a sum of FP8 products, so that late keys would stop adding to a long row. Each
+// tile's product with the values therefore starts from zero, and joins the output in float32.
+#include "forward.cuh"
+
+static_assert(TILE_KEYS == SLAB_ROW_BYTES);
+
+using Weights = PackedFragment<TILE_KEYS / 2>;
+using Piece = Fragment<PIECE_COLUMNS>;
+constexpr int PIECES = VALUE_COLUMNS / PIECE_COLUMNS;
+
+// A row's largest weight is 256, near the top of FP8's range, so that small ones survive.
+constexpr float HEADROOM = 8 / LOG2_E;
+
+// Consumers take turns at what is scarcer: two at the tensor cores, and three, with narrow heads, at the exponentials.
+constexpr bool TURNS_AT_PRODUCTS = CONSUMERS == 2;
+
+// One of the transposing warps takes every TRANSPOSERS-th 32 keys. Within 16 keys, it also puts those side by side
+// whose scores one consumer thread holds, so that the weights need not move.
+INLINE void transpose(const ValueTile& values, TransposedValues& transposed, int transposer) {
+  const u32 lane = threadIdx.x % 32;
+  // Half of the lanes take their odd column first, which spreads a matrix's rows over all banks.
+  const u32 first = lane < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
+  const u32 row = 2 * (lane % 8) + (lane / 4 + lane / 8) % 2;
+  NO_UNROLL for (u32 key = 32 * transposer; key < TILE_KEYS; key += 32 * TRANSPOSERS) {
+    const u32 source = shared_address(&values) + (key + lane) * SLAB_ROW_BYTES + lane % 8 * CHUNK_BYTES;
+    const u32 target =
+        shared_address(&transposed) + row * SLAB_ROW_BYTES + (key + lane / 16 * 16 ^ row % 8 * CHUNK_BYTES);
+    UNROLL for (u32 start = 0; start < VALUE_COLUMNS; start += PIECE_COLUMNS) {
+      u32 pairs[PIECE_COLUMNS / 16][4];
+      UNROLL for (u32 step = 0; step < PIECE_COLUMNS / 16; ++step) {
+        const u32 column = start + 16 * step, slab = column / SLAB_ROW_BYTES * sizeof(values.slabs[0]);
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(pairs[step][0]), "=r"(pairs[step][1]), "=r"(pairs[step][2]), "=r"(pairs[step][3])
+                     : "r"((source ^ column % SLAB_ROW_BYTES) + slab)
+                     : "memory");
+      }
+      UNROLL for (u32 step = 0; step < PIECE_COLUMNS / 16; ++step) {
+        const auto& [a, b, c, d] = pairs[step];
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         target + (start + 16 * step) * SLAB_ROW_BYTES),
+                     "r"(__byte_perm(a, b, first)), "r"(__byte_perm(a, b, second)), "r"(__byte_perm(c, d, first)),
+                     "r"(__byte_perm(c, d, second))
+                     : "memory");
+      }
+    }
+  }
+}
+
+INLINE void transpose_values(Shared& shared, int transposer) {
+  Channels channels(shared);
+  for (int visits; (visits = take_work(channels.work).visits) != Work::NONE_LEFT;) {
+    NO_UNROLL for (int visit = 0; visit < visits; ++visit) {
+      transpose(channels.values.receive(), channels.transposed.reserve(), transposer);
+      share_with_async_units();
+      channels.transposed.publish().arrive_if(leads_warp());
+      channels.values.release(leads_warp());
+    }
+  }
+}
+
+INLINE Weights to_fp8(Scores& scores) {
+  Weights weights;
+  UNROLL for (int c = 0; c < Scores::PER_ROW; c += 4) {
+    UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
+      weights.pairs[c / 8][c / 4 % 2 * 2 + r] =
+          Float8::pack(scores(r, c), scores(r, c + 1), scores(r, c + 2), scores(r, c + 3));
+    }
+  }
+  return weights;
+}
+
+// Computes its 64 rows of each work item.
+class Consumer {
+ public:
+  INLINE Consumer(const Arguments& args, Shared& shared, int consumer)
+      : args_(args),
+        channels_(shared),
+        queries_(shared.queries[consumer], shared.query_barriers[consumer]),
+        turns_{consumer} {}
+
+  INLINE void run() {
+    turns_.begin();
+    while ((work_ = take_work(channels_.work)).visits != Work::NONE_LEFT) {
+      softmax_ = OnlineSoftmax(args_.sinks ? args_.sinks[work_.head.head] : -INF);
+      out_ = {};
+      if (work_.visits > 0) {
+        const QueryTile& queries = queries_.receive();
+        if constexpr (TURNS_AT_PRODUCTS) turns_.wait();
+        int visit = 0;
+        NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(queries, work_.first_row_of(visit));
+        NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(queries, work_.first_row_of(visit));
+        if constexpr (TURNS_AT_PRODUCTS) turns_.pass();
+        queries_.release(leads_warpgroup());
+      }
+      const ResultRows rows = {args_, work_, turns_.consumer};
+      rows.store_output(out_, rows.store_statistics(softmax_));
+    }
+  }
+
+ private:
+  template <bool MIXED>
+  INLINE void step(const QueryTile& queries, int first_key) {
+    constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
+    const auto& scoring = localised(args_.scoring, work_.sequence);
+    Scores scores;
+    start_product(scores, queries, 0, channels_.keys.receive());
+    if constexpr (TURNS_AT_PRODUCTS) turns_.pass();
+    finish<0>(scores);
+    channels_.keys.release(leads_warpgroup());
+
+    apply_variant<MIXED>(scores, scoring, work_, turns_.consumer, first_key, channels_.staged);
+    const RowValues correction = softmax_.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale, HEADROOM);
+    const TransposedValues* values;
+    if constexpr (!TURNS_AT_PRODUCTS) values = &await_turn(scores);
+    softmax_.add(softmax_.weigh<SCALE_IS_PENDING>(scores, scoring.scale, scores));
+    Weights weights = to_fp8(scores);
+    if constexpr (TURNS_AT_PRODUCTS) {
+      values = &await_turn(weights);
+    } else {
+      weights.pin();
+      turns_.pass();
+    }
+    accumulate(weights, *values, correction);
+  }
+
+  // Waiting for the values is a branch, which keeps ptxas from moving the work on `registers` into another turn.
+  template <typename Registers>
+  INLINE const TransposedValues& await_turn(Registers& registers) {
+    registers.pin();
+    if constexpr (!TURNS_AT_PRODUCTS) turns_.wait();
+    const TransposedValues& values = channels_.transposed.receive();
+    if constexpr (TURNS_AT_PRODUCTS) turns_.wait();
+    registers.pin();
+    return values;
+  }
+
+  // One piece joins the output while the tensor cores work on the next.
+  INLINE void accumulate(const Weights& weights, const TransposedValues& values, RowValues correction) {
+    Piece pieces[2];
+    start_product(pieces[0], weights, values.pieces[0]);
+    UNROLL for (int index = 0; index < PIECES; ++index) {
+      Piece& piece = pieces[index % 2];
+      if (index + 1 < PIECES) {
+        start_product(pieces[1 - index % 2], weights, values.pieces[index + 1]);
+        finish<1>(piece);
+      } else {
+        finish<0>(piece);
+        channels_.transposed.release(leads_warpgroup());
+      }
+      UNROLL for (int c = 0; c < Piece::PER_ROW; ++c) {
+        UNROLL for (int r = 0; r < Piece::ROWS; ++r) {
+          float& total = out_(r, index * Piece::PER_ROW + c);
+          total = fmaf(total, correction.of[r], piece(r, c));
+          asm volatile("" : "+f"(total));  // done before the piece's registers are used again
+        }
+      }
+    }
+  }
+
+  const Arguments& args_;
+  Channels channels_;
+  QueryChannel queries_;
+  const Turns turns_;
+  Work work_;
+  OnlineSoftmax softmax_;
+  Output out_;
+};
+
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
+    hopper_attention_fp8_forward(const __grid_constant__ Arguments args) {
+  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+                    transpose_values,
+                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+}

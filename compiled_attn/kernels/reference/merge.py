@@ -1,0 +1,27 @@
+"""Joins partial results, in plain PyTorch."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype) -> dict[str, Tensor]:
+    weights, lse = part_weights(lses)
+    out = (weights[..., None] * without_empty(outs, lses)).sum(0)
+    return {"out": out.to(out_dtype).contiguous(), "lse": lse.contiguous()}
+
+
+def part_weights(lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Each part's share, and the log-sum-exp of all."""
+    highest = lses.detach().amax(0)
+    highest = highest.masked_fill(highest == -math.inf, 0)
+    total = (weights := (lses - highest).exp()).sum(0)
+    return weights / total.masked_fill(total == 0, 1), highest + total.log()
+
+
+def without_empty(outs: Tensor, lses: Tensor) -> Tensor:
+    """A part that saw no key may hold anything."""
+    return outs.masked_fill((lses == -math.inf)[..., None], 0)

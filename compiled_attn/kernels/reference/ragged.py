@@ -1,0 +1,135 @@
+"""A ragged call as a dense one, on copies of its sequences that are padded to the longest."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from compiled_attn.kernels.launch import Tensors
+from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, capacity, statistic_dtype
+from compiled_attn.kernels.reference import attention, whole
+from compiled_attn.kernels.reference.blocks import Block
+from compiled_attn.kernels.reference.dropout import dropped
+from compiled_attn.kernels.reference.spans import Spans, cache_places
+from compiled_attn.kernels.reference.tile_map import make_tile_map
+from compiled_attn.variant.expression import BATCH, HIDDEN, KEY, QUERY, load, substitute
+from compiled_attn.variant.options import FIRST_QUERY
+from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
+
+# The ragged ops leave the last slots free for each sequence's counts of queries and keys.
+_QUERY_SLOT, _KEY_SLOT = TENSOR_SLOTS - 2, TENSOR_SLOTS - 1
+
+
+class _Side:
+    """Moves rows between a tensor's own arrangement and (sequence, head, row)."""
+
+    def __init__(self, spans: Spans, longest: int, is_packed: bool, tighten: bool) -> None:
+        self.spans, self.is_packed = spans._replace(lengths=spans.lengths.clamp(max=longest)), is_packed
+        self.longest = max(self.spans.lengths.tolist(), default=0) if tighten else longest
+        place = torch.arange(self.longest, device=spans.starts.device)
+        self.sequences = torch.arange(spans.starts.shape[0], device=place.device)[:, None]
+        self.rows, self.exists = spans.starts[:, None] + place, place < self.spans.lengths[:, None]
+
+    def pad(self, tensor: Tensor, dtype: torch.dtype, tables: Tensors, fill: float = 0) -> Tensor:
+        """What lies outside a sequence may be NaN, so it is replaced."""
+        first, row, _ = cache_places(tables, tensor, self.sequences * (not self.is_packed), self.rows)
+        return tensor[first, :, row].to(dtype).masked_fill(~self.exists[..., None, None], fill).transpose(1, 2)
+
+    def unpad(self, padded: Tensor, layout: Layout, fill: float = 0) -> Tensor:
+        """Without a write in place, which a decomposition may not make."""
+        result = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=padded.device)
+        if 0 in padded.shape:
+            return torch.ops.aten.fill(result, fill)
+        if self.is_packed:
+            sequence, place, is_used = self.spans.owners(layout.shape[2])
+            rows = padded[sequence, :, place.clamp(0, self.longest - 1)]
+            padded = rows.masked_fill(~is_used[:, None, None], fill).transpose(0, 1)[None]
+        return torch.ops.aten.copy(result, padded.reshape(layout.shape))
+
+
+class _Padded:
+    def __init__(self, problem: Problem, tensors: Tensors, tighten: bool) -> None:
+        assert problem.ragged is not None
+        batch, heads, max_queries, max_keys = problem.scores.shape
+        rows = problem.query.shape[2], capacity(problem.ragged.tensors, problem.key)
+        lengths = "cache_seqlens" if problem.has("cache_seqlens") else "seqused_k"
+        query_spans = Spans.of(tensors, batch, rows[0], "cu_seqlens_q", "seqused_q")
+        key_spans = Spans.of(tensors, batch, rows[1], "cu_seqlens_k", lengths, "cache_leftpad")
+        self.queries = _Side(query_spans, max_queries, problem.has("cu_seqlens_q"), tighten)
+        self.keys = _Side(key_spans, max_keys, problem.has("cu_seqlens_k"), tighten)
+        self.dtype = statistic_dtype(problem.dtype)
+
+        def descaled(name: str, side: _Side, descale: str) -> Tensor:
+            padded = side.pad(tensors[name], self.dtype, tensors if side is self.keys else {})
+            if descale not in tensors:
+                return padded
+            return (
+                padded * tensors[descale].repeat_interleave(padded.shape[1] // problem.key.shape[1], 1)[..., None, None]
+            )
+
+        query = descaled("query", self.queries, "q_descale")
+        key, value = descaled("key", self.keys, "k_descale"), descaled("value", self.keys, "v_descale")
+        if problem.has("qv"):
+            query, key = torch.cat([query, descaled("qv", self.queries, "q_descale")], -1), torch.cat([key, value], -1)
+        counts = self.queries.spans.lengths, self.keys.spans.lengths
+        self.tensors = tensors | {"query": query, "key": key, "value": value}
+        self.tensors |= {f"tensor{_QUERY_SLOT}": counts[0], f"tensor{_KEY_SLOT}": counts[1]}
+        scores = problem.scores._replace(
+            variant=_within_sequences(problem.scores.variant, problem.ragged.aligns_ends),
+            shape=(batch, heads, self.queries.longest, self.keys.longest),
+        )
+        layouts = (Layout.packed(self.dtype, x.shape) for x in (query, key, value))
+        self.problem = Problem._make([scores, *layouts, *problem[4:-1], None])
+
+    def with_tile_map(self, device: torch.device) -> Tensors:
+        return self.tensors | make_tile_map(self.problem.scores, self.tensors, device)
+
+    def results(self, problem: Problem, out: Tensor, row_max: Tensor, log_sum: Tensor) -> Tensors:
+        return {
+            "out": self.queries.unpad(out, problem.out),
+            "row_max": self.queries.unpad(row_max[..., None], problem.row_statistic),
+            "log_sum": self.queries.unpad(log_sum[..., None], problem.row_statistic, -math.inf),
+        }
+
+
+def _within_sequences(variant: Variant, aligns_ends: bool) -> Variant:
+    queries, keys = (load(slot, Kind.INT, [BATCH]) for slot in (_QUERY_SLOT, _KEY_SLOT))
+    score = substitute(variant.score, {FIRST_QUERY: FIRST_QUERY + keys - queries} if aligns_ends else {})
+    return Variant.of(((queries > QUERY) & (keys > KEY)).where(score, HIDDEN))
+
+
+def forward(problem: Problem, tensors: Tensors, device: torch.device) -> Tensors:
+    padded = _Padded(problem, tensors, tighten=device.type == "cpu")
+    return padded.results(problem, **attention.forward(padded.problem, padded.with_tile_map(device), device))
+
+
+def whole_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, ...]:
+    """As `whole.forward`."""
+    padded = _Padded(problem, tensors, tighten=False)
+    return tuple(padded.results(problem, *whole.forward(padded.problem, padded.tensors)).values())
+
+
+def signed_weights(problem: Problem, tensors: Tensors) -> Tensor:
+    """The softmax of the padded scores, without a sink, and negated where dropout drops."""
+    padded = _Padded(problem, tensors, tighten=False)
+    scores = whole.all_scores(padded.problem, padded.tensors)
+    weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+    if problem.dropout_p:
+        everything = Block._make(slice(0, size) for size in scores.shape)
+        weights = torch.where(dropped(padded.problem, tensors["seed"], everything), -weights, weights)
+    return weights[0]
+
+
+def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> Tensors:
+    problem, padded = task.forward, _Padded(task.forward, tensors, tighten=device.type == "cpu")
+    given = padded.with_tile_map(device) | {"grad_out": padded.queries.pad(tensors["grad_out"], padded.dtype, {})}
+    for name in {"row_max", "log_sum", "grad_lse"} & tensors.keys():
+        given[name] = padded.queries.pad(tensors[name][..., None], padded.dtype, {})[..., 0]
+    results = attention.backward(task._replace(forward=padded.problem), given, device)
+    for name, side in (("query", padded.queries), ("key", padded.keys), ("value", padded.keys)):
+        layout = Layout.packed(problem.dtype, getattr(problem, name).shape, problem.heads_inner)
+        results[f"grad_{name}"] = side.unpad(results[f"grad_{name}"], layout)
+    return results | {"delta": padded.queries.unpad(results["delta"][..., None], problem.row_statistic)}

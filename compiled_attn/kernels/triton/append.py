@@ -1,0 +1,138 @@
+"""Writes new keys and values into a cache, and rotates them and the queries. A token with no valid slot is dropped."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels.arguments import Addressing, Matrix, Side, Sizes, Strided, Table
+from compiled_attn.kernels.triton.decode import cached_address
+from compiled_attn.kernels.triton.sequences import cache_row, clamp, entry, find_slot, is_outside, span
+from compiled_attn.kernels.triton.tiles import Head, padded_width, row_address
+
+
+class Rotary(NamedTuple):
+    cos: Any
+    sin: Any
+    offsets: Any  # the position of each sequence's first new token
+    positions: Any
+
+
+class Copy(NamedTuple):
+    source: Any
+    target: Any
+
+
+@triton.jit
+def triton_cache_append(
+    queries: Copy,
+    keys: Copy,
+    values: Copy,
+    lengths: tl.tensor,
+    new: Side,
+    rotary: Rotary,
+    addressing: Addressing,
+    sizes: Sizes,
+    spec: tl.constexpr,
+) -> None:
+    """Program `n` takes the `n`th length, new key and query, as far as there are so many. `sizes` counts those."""
+    index = tl.program_id(0)
+    if index < sizes.batch:
+        added = span(new, index, new.rows)[1]
+        tl.store(lengths + index, tl.minimum(tl.load(addressing.key.lengths + index), 2**31 - 1 - added) + added)
+    if index < sizes.keys:
+        _append(keys, values, index, new, rotary, addressing, sizes, spec)
+    if index < sizes.queries:
+        batch, place, row = _token(addressing.query, index, sizes.batch)
+        for first in range(0, sizes.heads, spec.heads):
+            head = Head(tl.zeros_like(batch), batch, tl.minimum(first + tl.arange(0, spec.heads), sizes.heads - 1))
+            tile = _rotated(queries.source, head, row, rotary, place * spec.per_query, spec.head_dim, spec.pairs, spec)
+            column = tl.arange(0, tile.shape[1])[None, :]
+            _store(row_address(queries.target, head, row)[:, None] + column, tile, column < spec.head_dim)
+
+
+@triton.jit
+def _token(side: Side, index: tl.tensor, sequences: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its sequence, its place there, and its row in the tensor."""
+    if side.starts is None:
+        token = index // side.rows, index % side.rows, index % side.rows
+    else:
+        batch, place = find_slot(side, index, sequences, 1, 0)
+        token = batch, place, index
+    return token
+
+
+@triton.jit
+def _append(
+    keys: Copy,
+    values: Copy,
+    index: tl.tensor,
+    new: Side,
+    rotary: Rotary,
+    addressing: Addressing,
+    sizes: Sizes,
+    spec: tl.constexpr,
+) -> None:
+    batch, place, row = _token(new, index, sizes.batch)
+    page, slot = cache_row(addressing, batch), tl.load(addressing.key.lengths + batch).to(tl.int64) + place
+    is_dropped = is_outside(place, span(new, batch, new.rows)[1])
+    is_dropped |= is_outside(page, addressing.cache_rows) | is_outside(slot, addressing.key.rows)
+    if addressing.pages.data is not None:  # noqa: SIM102 (Triton settles only the outer test while compiling)
+        if is_dropped == 0:
+            page, slot = entry(addressing.pages, page, slot // addressing.page_size), slot % addressing.page_size
+            is_dropped = is_outside(page, addressing.page_count)
+    key_heads = sizes.heads // sizes.group_size
+    for first in range(0, tl.where(is_dropped, 0, key_heads), spec.heads):
+        head = Head(tl.zeros_like(batch), batch, tl.minimum(first + tl.arange(0, spec.heads), key_heads - 1))
+        tile = _rotated(keys.source, head, row, rotary, place, spec.head_dim, spec.pairs, spec)
+        _write(keys, tile, head, page, slot, addressing.key_descale, spec.head_dim)
+        tile = _rotated(values.source, head, row, rotary, place, spec.value_dim, 0, spec)
+        _write(values, tile, head, page, slot, addressing.value_descale, spec.value_dim)
+
+
+@triton.jit
+def _rotated(
+    matrix: Matrix,
+    head: Head,
+    row: tl.tensor,
+    rotary: Rotary,
+    place: tl.tensor,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """One token's heads in float32, with their first `PAIRS` pairs of columns turned."""
+    start, column = row_address(matrix, head, row)[:, None], tl.arange(0, padded_width(WIDTH))[None, :]
+    tile = tl.load(start + column, column < WIDTH, 0.0).to(tl.float32)
+    if PAIRS > 0:
+        if spec.interleaved:
+            pair, is_second, other = column // 2, column % 2 == 1, column ^ 1
+        else:
+            pair, is_second, other = column % PAIRS, column >= PAIRS, (column + PAIRS) % (2 * PAIRS)
+        position = clamp(tl.load(rotary.offsets + head.batch).to(tl.int64) + place, 0, rotary.positions - 1)
+        cos = entry(rotary.cos, position, tl.minimum(pair, PAIRS - 1)).to(tl.float32)
+        sin = entry(rotary.sin, position, tl.minimum(pair, PAIRS - 1)).to(tl.float32)
+        others = tl.load(start + other, column < 2 * PAIRS, 0.0).to(tl.float32)
+        tile = tl.where(column < 2 * PAIRS, tile * cos + others * tl.where(is_second, sin, -sin), tile)
+    return tile
+
+
+@triton.jit
+def _write(
+    copy: Copy, tile: tl.tensor, head: Head, page: tl.tensor, slot: tl.tensor, descales: Table, WIDTH: tl.constexpr
+) -> None:
+    cache: Strided = copy.target
+    if descales.data is not None and copy.source.data.dtype != cache.data.dtype:
+        tile = tl.div_rn(tile, entry(descales, head.batch, head.head)[:, None])
+    column = tl.arange(0, tile.shape[1])[None, :]
+    _store(cached_address(cache, Head(head.outer, page, head.head), slot, column), tile, column < WIDTH)
+
+
+@triton.jit
+def _store(addresses: tl.tensor, tile: tl.tensor, exists: tl.tensor) -> None:
+    """Eight bits saturate."""
+    if addresses.dtype.element_ty.is_int8():
+        tile = tl.clamp(tile, -128.0, 127.0) + 1.5 * 2**23 - 1.5 * 2**23  # which rounds to the nearest
+    elif addresses.dtype.element_ty.is_fp8():
+        tile = tl.clamp(tile, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(addresses, tile.to(addresses.dtype.element_ty), exists)

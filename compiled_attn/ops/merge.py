@@ -1,0 +1,70 @@
+"""`merge`, which joins attention over parts of the keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_attn.kernels import dispatch
+from compiled_attn.kernels.problem import statistic_dtype
+from compiled_attn.kernels.reference.merge import part_weights, without_empty
+from compiled_attn.kernels.validation import FLOAT_DTYPES
+from compiled_attn.ops.forward_mode import refuse_forward_mode
+from compiled_attn.ops.registration import define, implement
+
+merge_op = define("merge", "(Tensor outs, Tensor lses, ScalarType? out_dtype=None) -> (Tensor out, Tensor lse)")
+
+
+def merge(outs: Tensor, lses: Tensor, *, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    """Attention over all keys, from its results on disjoint parts of them. Both results are differentiable.
+
+    Args:
+        outs: `(parts, ..., Dv)`.
+        lses: `(parts, ...)`, in float32, or float64 for float64 `outs`. A part with `-inf` is ignored, whatever its
+            `outs` hold. A log-sum-exp includes its sink, so give a sink to only one part.
+        out_dtype: That of `outs` by default.
+
+    Returns:
+        `(out, lse)`, without the first axis.
+    """
+    return torch.ops.compiled_attn.merge.default(outs, lses, out_dtype)
+
+
+def check_merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    """Returns the output's dtype."""
+    refuse_forward_mode()
+    for name, dtype in (("outs", outs.dtype), ("out_dtype", out_dtype or outs.dtype)):
+        if dtype not in FLOAT_DTYPES:
+            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
+    if lses.dtype != statistic_dtype(outs.dtype):
+        raise TypeError(f"lses must be {statistic_dtype(outs.dtype)} beside outs of {outs.dtype}, got {lses.dtype}")
+    if outs.ndim < 2 or outs.shape[0] == 0:
+        raise ValueError(f"outs must have shape (parts, ..., dim) with at least one part, got {tuple(outs.shape)}")
+    if lses.shape != outs.shape[:-1]:
+        raise ValueError(f"lses must have shape {tuple(outs.shape[:-1])}, got {tuple(lses.shape)}")
+    return out_dtype or outs.dtype
+
+
+def _run(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    return dispatch.merge(outs, lses, check_merge(outs, lses, out_dtype))
+
+
+def _fake(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    return outs.new_empty(outs.shape[1:], dtype=check_merge(outs, lses, out_dtype)), lses.new_empty(lses.shape[1:])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    outs, lses = ctx.saved_tensors
+    weights, grad_out = part_weights(lses)[0], grad_out.to(lses.dtype)
+    grad_weights = (without_empty(outs, lses) * grad_out).sum(-1)
+    grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse)
+    return ((weights[..., None] * grad_out).to(outs.dtype), grad_lses, None)[: len(ctx.needs_input_grad) - 1]
+
+
+implement(merge_op, _run, _fake, _differentiate, _save)

@@ -1,0 +1,121 @@
+"""`compiled_attn.flash_attn`: its layouts, defaults and results."""
+
+import functools
+
+import pytest
+import torch
+from ragged import FP8, eager_decode, eager_varlen, paged, rotated, starts
+from support import Backend, assert_matches, eager_attention, outputs_and_gradients
+
+from compiled_attn import flash_attn as fa
+
+THEIRS = {"causal": True, "window_size": (9, -1), "softcap": 4.0, "softmax_scale": 0.3}
+OURS = {"is_causal": True, "window_left": 9, "softcap": 4.0, "scale": 0.3, "align": "bottom_right"}
+
+
+@pytest.fixture(params=["-cpu-float32", pytest.param("-cuda-bfloat16", marks=pytest.mark.gpu)])
+def backend(request):
+    return Backend.named(request.param)
+
+
+def oracle(q, k, v, **options):
+    out, lse = eager_attention(*(x.transpose(1, 2) for x in (q, k, v)), **OURS | options)
+    return out.transpose(1, 2), lse
+
+
+def qkv(backend, queries=20, keys=33):
+    return backend.randn(2, queries, 4, 32), backend.randn(2, keys, 2, 32), backend.randn(2, keys, 2, 32)
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"deterministic": True}, {"num_splits": 3, "sm_margin": 2, "pack_gqa": True}], ids=str
+)
+def test_func(backend, more):
+    slopes = backend.put(torch.rand(2, 4) / 4, dtype=torch.float32)
+    function = functools.partial(fa.flash_attn_func, **THEIRS, **more, attention_chunk=16)
+    assert_matches(function, lambda *x, **y: oracle(*x, **y, chunk_size=16)[0], *qkv(backend), alibi_slopes=slopes)
+    assert function(*qkv(backend)).is_contiguous()
+
+
+def test_arguments_by_position_and_a_window_in_a_tensor(backend):
+    inputs = qkv(backend)
+    out = fa.flash_attn_func(*inputs, 0.0, 0.3, True, torch.tensor([9, 5]), 4.0, None, False, False)
+    assert torch.equal(out, fa.flash_attn_func(*inputs, **THEIRS))
+
+
+def test_packed_forms(backend):
+    x, cu_seqlens = backend.randn(2, 20, 3, 4, 32), starts([20, 20], backend.device)
+    flat, lengths = x.flatten(0, 1), (cu_seqlens, cu_seqlens, 20, torch.tensor(20))
+    expected = fa.flash_attn_func(*x.unbind(2), **THEIRS)
+    for out in (
+        fa.flash_attn_qkvpacked_func(x, **THEIRS),
+        fa.flash_attn_kvpacked_func(x[:, :, 0], x[:, :, 1:], **THEIRS),
+        fa.flash_attn_varlen_qkvpacked_func(flat, cu_seqlens, 20, **THEIRS),
+        fa.flash_attn_varlen_kvpacked_func(flat[:, 0], flat[:, 1:], *lengths, **THEIRS),
+    ):
+        torch.testing.assert_close(out.view_as(expected), expected)
+
+
+def test_varlen_with_and_without_pages(backend):
+    q, k, v = (x.flatten(0, 1) for x in qkv(backend, 20, 32))
+    cu_seqlens = starts([31, 9], backend.device), starts([32, 32], backend.device)
+    function = functools.partial(fa.flash_attn_varlen_func, max_seqlen_q=31, max_seqlen_k=32, **THEIRS)
+    assert_matches(function, lambda *x: eager_varlen(*x, **OURS)[0], q, k, v, *cu_seqlens)
+    *caches, table = paged([x.detach().unflatten(0, (2, 32)).transpose(1, 2) for x in (k, v)], 16)
+    out = function(q, *(x.transpose(1, 2) for x in caches), *cu_seqlens, block_table=table)
+    torch.testing.assert_close(out, function(q, k, v, *cu_seqlens))
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_probabilities_explain_the_output(backend, dropout_p):
+    q, k, v = qkv(backend, 40)
+    out, lse, signed = fa.flash_attn_func(q, k, v, dropout_p, **THEIRS, return_attn_probs=True)
+    wide, close = [x.float() for x in (q, k, v)], {"atol": 4 * torch.finfo(q.dtype).eps + 1e-5, "rtol": 0}
+    expected = oracle(*wide, dropout_scale=(signed > 0) / (1 - dropout_p))
+    torch.testing.assert_close((out.float(), lse), expected, **close)
+    torch.testing.assert_close(signed.float().abs().sum(-1), lse.isfinite().float(), **close)
+    assert abs((signed < 0).sum() / (signed != 0).sum() - dropout_p) < 0.05
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_kvcache_turns_queries_by_position_only_under_a_mask(causal):
+    (q, k, v), caches = torch.randn(3, 2, 3, 2, 32), torch.randn(2, 2, 16, 2, 32)
+    (cos, sin), lengths = torch.randn(2, 16, 8), torch.tensor([4, 13], dtype=torch.int32)
+    metadata = fa.get_scheduler_metadata(2, 3, 16, 2, 2, 32, lengths, max_seqlen_k_new=3)
+    assert metadata.tolist() == [0, 0, 2**16 // 24]
+    options = {"causal": causal, "return_softmax_lse": True, "scheduler_metadata": metadata}
+    out, lse = fa.flash_attn_with_kvcache(q, *caches, k, v, cos, sin, lengths, **options)
+    assert torch.equal(caches[1, 1, 13:], v[1])
+    turned = rotated(q.transpose(1, 2), cos, sin, lengths[:, None] + torch.arange(3) * causal, True).float()
+    expected = eager_decode(turned, *caches.transpose(2, 3), (7, 16), is_causal=causal)
+    torch.testing.assert_close((out.transpose(1, 2), lse), expected)
+
+
+def test_descales_count_only_beside_eight_bits():
+    (q, k, v), twos = torch.randn(3, 2, 9, 2, 16).to(FP8), torch.full((2, 2), 2.0)
+    wide = [x.float() for x in (q, k, v)]
+    assert torch.equal(fa.flash_attn_func(*wide, v_descale=twos), fa.flash_attn_func(*wide))
+    torch.testing.assert_close(fa.flash_attn_func(q, k, v, v_descale=twos), 2 * fa.flash_attn_func(*wide).bfloat16())
+
+
+def test_everything_compiles_whole():
+    def everything(x, cache, cu_seqlens):
+        (q, k, v), lengths = x.unbind(2), cu_seqlens.diff()
+        return (
+            fa.flash_attn_qkvpacked_func(x, **THEIRS),
+            *fa.flash_attn_varlen_qkvpacked_func(x.flatten(0, 1), cu_seqlens, 9, return_attn_probs=True),
+            fa.flash_attn_with_kvcache(q, *cache, k, v, cache_seqlens=lengths, out=torch.empty_like(q), **THEIRS),
+            fa.flash_attn_with_kvcache(q, *cache, cache_seqlens=7),
+        )
+
+    inputs = torch.randn(2, 6, 3, 2, 16), torch.randn(2, 2, 16, 2, 16), starts([9, 3], "cpu")
+    torch.testing.assert_close(
+        torch.compile(everything, fullgraph=True, backend="aot_eager")(*inputs), everything(*inputs)
+    )
+
+
+@pytest.mark.gpu
+def test_deterministic_gradients_are_bit_equal():
+    inputs = qkv(Backend.named("-cuda-bfloat16"), 2000, 3000)
+    first, *others = (outputs_and_gradients(fa.flash_attn_func, inputs, {"deterministic": True}) for _ in range(10))
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)

@@ -1,0 +1,181 @@
+"""`flash_varlen`, and nested tensors."""
+
+import functools
+
+import pytest
+import torch
+from ragged import eager_varlen, ints, starts, unchecked
+from support import NEG_INF, Backend, assert_matches, outputs_and_gradients
+
+import compiled_attn
+from compiled_attn import flash_varlen
+
+pytestmark = pytest.mark.interpreted_once
+
+attend = functools.partial(flash_varlen, return_lse=True)
+QUERIES, KEYS = (70, 1, 140), (33, 130, 140)
+
+
+def packed(backend, queries=QUERIES, keys=KEYS, heads=(2, 1), dims=(64, 64), spare=0):
+    shapes = (sum(queries), heads[0], dims[0]), (sum(keys), heads[1], dims[0]), (sum(keys), heads[1], dims[1])
+    tensors = (backend.randn(rows + spare, *rest) for rows, *rest in shapes)
+    return *tensors, starts(queries, backend.device), starts(keys, backend.device)
+
+
+OPTIONS = {
+    "plain": lambda b: {},
+    "causal": lambda b: {"is_causal": True},
+    "window at the end": lambda b: {"window_left": 20, "window_right": 3, "align": "bottom_right"},
+    "chunks": lambda b: {"chunk_size": 48, "align": "bottom_right"},
+    "softcap, slopes and sinks": lambda b: {
+        "softcap": 3.0,
+        "alibi_slopes": b.put(torch.rand(3, 2) / 8, True, torch.float32),
+        "sinks": b.randn(2),
+        "is_causal": True,
+        "align": "bottom_right",
+    },
+    "bias and mask": lambda b: {"bias": b.randn(2, 140, 140), "attn_mask": b.put(torch.rand(3, 1, 1, 140) > 0.3)},
+    "used lengths": lambda b: {"seqused_q": ints(b, [64, 0, 139]), "seqused_k": ints(b, [30, 9, 128])},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(backend, name):
+    assert_matches(attend, eager_varlen, *packed(backend), **OPTIONS[name](backend))
+
+
+def test_unused_rows_are_not_read_and_give_zeros(backend):
+    *tensors, cu_seqlens, _ = packed(backend, (3, 5), (3, 5), spare=2)
+    for tensor in tensors:
+        tensor.data[8:] = torch.nan
+    assert_matches(attend, eager_varlen, *tensors, cu_seqlens, cu_seqlens)
+    for name, result in outputs_and_gradients(flash_varlen, (*tensors, cu_seqlens, cu_seqlens), {}).items():
+        assert not result[8:].any(), name
+
+
+def test_rows_before_the_first_sequence(backend):
+    *tensors, cu_seqlens, _ = packed(backend, (3, 5), (3, 5), spare=200)
+    assert_matches(attend, eager_varlen, *tensors, cu_seqlens + 190, cu_seqlens + 1)
+
+
+def test_empty_sequences(backend):
+    inputs = packed(backend, (0, 3, 2), (4, 5, 0))
+    assert_matches(attend, eager_varlen, *inputs)
+    out, grad_query, grad_key, grad_value = outputs_and_gradients(flash_varlen, inputs, {}).values()
+    assert not any(x.any() for x in (grad_key[:4], grad_value[:4], out[3:], grad_query[3:]))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "spare"), [((), (), 0), ((), (), 3), ((0, 0), (2, 1), 0), ((2, 1), (0, 0), 0)]
+)
+def test_nothing_to_attend(backend, queries, keys, spare):
+    results = outputs_and_gradients(attend, packed(backend, queries, keys, spare=spare), {})
+    assert (results.pop("output 1") == NEG_INF).all()
+    assert not any(x.any() for x in results.values())
+
+
+def test_a_nan_stays_in_its_sequence(backend):
+    inputs = packed(backend, (20, 9, 30), (20, 9, 30))
+    clean = outputs_and_gradients(flash_varlen, inputs, {})
+    for tensor in inputs[:3]:
+        tensor.data[20:29] = torch.nan
+    for name, result in outputs_and_gradients(flash_varlen, inputs, {}).items():
+        assert torch.equal(result[:20], clean[name][:20]) and torch.equal(result[29:], clean[name][29:]), name
+
+
+def test_dropout_draws_what_a_batch_would(backend):
+    q, k, v, *cu_seqlens = packed(backend, (40, 40), (72, 72))
+
+    def as_batch(*args, **options):
+        batched = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in args[:3])
+        return compiled_attn.flash(*batched, **options).transpose(1, 2).flatten(0, 1)
+
+    results = []
+    for function in (flash_varlen, as_batch):
+        torch.manual_seed(0)
+        results.append(outputs_and_gradients(function, (q, k, v, *cu_seqlens), {"dropout_p": 0.5}))
+    for name, want in results[1].items():
+        assert (results[0][name].float() - want).norm() < 0.01 * want.float().norm(), name
+
+
+@pytest.mark.parametrize("splits", [0, 3])
+def test_few_queries_decode_and_still_have_a_backward(backend, splits):
+    hinted = functools.partial(attend, max_seqlen_q=3, num_splits=splits)
+    assert_matches(
+        hinted, eager_varlen, *packed(backend, (1, 3, 0), (90, 70, 5), spare=1), is_causal=True, align="bottom_right"
+    )
+
+
+@pytest.mark.parametrize("wrong", [[-5, 70, 2**30, 211], [100, 50, 0, -(2**31)], [2**31 - 1] * 4], ids=str)
+def test_wrong_starts_are_clamped(backend, wrong):
+    """Under compute-sanitizer, this also shows that nothing outside the tensors is touched."""
+    *tensors, _, _ = packed(backend, heads=(1, 1))
+    lengths = {"seqused_q": ints(backend, [2**30, -1, 99]), "seqused_k": ints(backend, [2**31 - 1, 7, -9])}
+    with unchecked():
+        results = outputs_and_gradients(flash_varlen, (*tensors, *[ints(backend, wrong)] * 2), lengths)
+    assert [x.shape for x in results.values()] == [x.shape for x in (tensors[0], *tensors)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("dims", [(32, 32), (64, 64), (80, 80), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_very_unequal_lengths_on_hopper(dims, deterministic):
+    lengths = (2500, 1, 0, 127, 128, 129, 7, 1500, 33)
+    with Backend.named("hopper-cuda-bfloat16").forced() as hopper:
+        inputs = packed(hopper, lengths, lengths[::-1], (12, 3), dims, spare=300)
+        function = functools.partial(attend, deterministic=deterministic, sm_margin=8)
+        assert_matches(function, eager_varlen, *inputs, is_causal=True, align="bottom_right")
+
+
+CPU = Backend.named("reference-cpu-float32")
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"cu_seqlens_k": torch.tensor([0, 303])}, ValueError, r"cu_seqlens_k must have shape \(4\), got \(2,\)"),
+        ({"cu_seqlens_q": torch.zeros(4)}, TypeError, "cu_seqlens_q must be torch.int32 or torch.int64"),
+        ({"cu_seqlens_q": torch.tensor([0, 80, 70, 211])}, ValueError, r"must never fall, got \[80, 70\] at 1"),
+        ({"cu_seqlens_k": torch.tensor([0, 1, 2, 304])}, ValueError, "cu_seqlens_k must be between 0 and 303"),
+        ({"seqused_q": torch.tensor([1, 2, 3])}, ValueError, r"seqused_q must be between 0 and 1 .* got 2 at \[1\]"),
+        ({"max_seqlen_k": 139}, ValueError, r"between 0 and 139 \(max_seqlen_k"),
+        ({"query": torch.zeros(1, 211, 2, 64)}, ValueError, r"query must have shape \(tokens, heads, dim\)"),
+        ({"key": torch.zeros(303, 1, 64).half()}, TypeError, "key must be torch.float32"),
+        ({"k_descale": torch.ones(3, 1)}, TypeError, "k_descale is for an 8-bit key"),
+        ({"num_splits": -1}, ValueError, "num_splits must be at least 0"),
+    ],
+    ids=lambda x: next(iter(x)) if isinstance(x, dict) else "",
+)
+def test_bad_input(change, error, message):
+    names = "query", "key", "value", "cu_seqlens_q", "cu_seqlens_k"
+    with pytest.raises(error, match=message):
+        flash_varlen(**dict(zip(names, packed(CPU), strict=True)) | change)
+
+
+def test_opcheck():
+    torch.library.opcheck(torch.ops.compiled_attn.flash_varlen.default, packed(CPU), {"is_causal": True})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_graph_serves_any_lengths(device):
+    backend = Backend("", device, torch.bfloat16)
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for lengths in ((10, 20, 30), (58, 1, 1), (0, 45, 5)):
+            inputs = packed(backend, lengths, lengths, spare=60 - sum(lengths))
+            assert_matches(compiled, eager_varlen, *inputs, is_causal=True)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_nested_tensors(compiles):
+    def through_nested(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
+        pairs = (q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k)
+        inputs = [torch.nested.nested_tensor_from_jagged(*pair).transpose(1, 2) for pair in pairs]
+        out, lse = function(*inputs, **options)
+        assert out.shape == inputs[0].shape
+        return out.transpose(1, 2).values(), lse.transpose(1, 2).values().mT
+
+    function = compiled_attn.flash_with_lse
+    function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiles else function
+    assert_matches(through_nested, eager_varlen, *packed(CPU), is_causal=True, softcap=5.0)
