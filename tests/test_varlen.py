@@ -179,3 +179,22 @@ def test_nested_tensors(compiles):
     function = compiled_attn.flash_with_lse
     function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiles else function
     assert_matches(through_nested, eager_varlen, *packed(CPU), is_causal=True, softcap=5.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [None, 64])
+def test_nothing_need_be_mapped_before_a_tensor(page_size):
+    """Rows that lie 4 MiB apart put the start of Hopper's tensor maps far outside any allocation."""
+    with Backend.named("hopper-cuda-bfloat16").forced() as hopper:
+        x = torch.empty(640, 2**21, dtype=hopper.dtype, device="cuda")[:, :256].unflatten(1, (2, 128)).normal_()
+        cu_seqlens = starts((1, 257, 0, 382), "cuda")
+        if page_size is None:
+            x = x.detach().requires_grad_()
+            for deterministic in (False, True):
+                function = functools.partial(attend, deterministic=deterministic, sm_margin=130)
+                assert_matches(function, eager_varlen, x, x, x, cu_seqlens, cu_seqlens, is_causal=True)
+        else:
+            pages, table = x.unflatten(0, (-1, page_size)).transpose(1, 2), ints(hopper, [range(10)])
+            out = compiled_attn.flash_kvcache(x.transpose(0, 1)[None], pages, pages, 130, page_table=table)
+            expected = compiled_attn.flash(*(y.transpose(0, 1)[None].contiguous() for y in (x, x[:130], x[:130])))
+            torch.testing.assert_close(out, expected)

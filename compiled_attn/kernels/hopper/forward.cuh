@@ -81,7 +81,7 @@ INLINE void load_keys(Tile& tile, const TensorMap& tensor, const Addressing& add
   } else {
     _Pragma("unroll 4") for (int row = 0; row < TILE_KEYS; row += PAGED_ROWS) {
       const Place place = place_in_pages(addressing, sequence, min(first_key + row, sequence.key.length - 1));
-      const Span used = {place.row, clamp(sequence.key.length - first_key - row, 0, PAGED_ROWS)};
+      const Span used = {place.row, clamp(sequence.key.length - first_key - row, 1, PAGED_ROWS)};
       tile.load(tensor, corner_in(used, addressing.page_size, {0, place.page, key_head.head}, 0), loaded, row);
     }
   }

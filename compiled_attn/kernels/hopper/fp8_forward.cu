@@ -112,32 +112,32 @@ class Consumer {
 
     apply_variant<MIXED>(scores, scoring, work_, turns_.consumer, first_key, channels_.staged);
     const RowValues correction = softmax_.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale, HEADROOM);
-    const TransposedValues* values;
-    if constexpr (!TURNS_AT_PRODUCTS) values = &await_turn(scores);
+    if constexpr (!TURNS_AT_PRODUCTS) await_turn(scores);
     softmax_.add(softmax_.weigh<SCALE_IS_PENDING>(scores, scoring.scale, scores));
     Weights weights = to_fp8(scores);
     if constexpr (TURNS_AT_PRODUCTS) {
-      values = &await_turn(weights);
+      await_turn(weights);
     } else {
       weights.pin();
       turns_.pass();
     }
-    accumulate(weights, *values, correction);
+    accumulate(weights, correction);
   }
 
   // Waiting for the values is a branch, which keeps ptxas from moving the work on `registers` into another turn.
   template <typename Registers>
-  INLINE const TransposedValues& await_turn(Registers& registers) {
+  INLINE void await_turn(Registers& registers) {
     registers.pin();
     if constexpr (!TURNS_AT_PRODUCTS) turns_.wait();
-    const TransposedValues& values = channels_.transposed.receive();
+    channels_.transposed.receive();
     if constexpr (TURNS_AT_PRODUCTS) turns_.wait();
     registers.pin();
-    return values;
   }
 
   // One piece joins the output while the tensor cores work on the next.
-  INLINE void accumulate(const Weights& weights, const TransposedValues& values, RowValues correction) {
+  INLINE void accumulate(const Weights& weights, RowValues correction) {
+    // This branch spares registers too. No warp can have released the slot yet, so waiting again is safe.
+    const TransposedValues& values = channels_.transposed.receive();
     Piece pieces[2];
     start_product(pieces[0], weights, values.pieces[0]);
     UNROLL for (int index = 0; index < PIECES; ++index) {

@@ -108,9 +108,12 @@ struct Corner {
 
 // TMA fills with zeros only past a tensor's end, and what follows a sequence may be NaN. So a ragged call's tensor map
 // starts `rows` early, and its outer axis steps by one row: the span is shifted to end where the tensor does.
+//
+// A box that lies wholly past the end makes TMA read the map's start, which may not be mapped. Such a box repeats the
+// span's last row instead.
 INLINE Corner corner_in(Span span, int rows, Head head, int row) {
   if constexpr (!IS_RAGGED) return {head, row};
-  return {{span.start + span.length, head.batch, head.head}, rows - span.length + row};
+  return {{span.start + span.length, head.batch, head.head}, rows - max(span.length - row, 1)};
 }
 
 INLINE Corner query_corner(const Addressing& addressing, const Sequence& sequence, Head head, int i) {
