@@ -24,6 +24,7 @@ import export_llama  # noqa: E402
 
 ARCHITECTURES, LAYERS = ("llama", "gemma2"), 4
 BATCH, LENGTHS = 4, (1024, 2049, 4096)
+OUR_KERNELS = ("hopper_attention_forward", "triton_attention_forward")
 PACKAGERS = {"our package": compiled_attn, "torch's package": torch._inductor}
 
 
@@ -66,7 +67,7 @@ def attention_kernels(package: str) -> str:
     model, inputs = torch._inductor.aoti_load_package(package), export_llama.padded_batch(BATCH, LENGTHS[0], "cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         model(*inputs).sum().item()
-    return ", ".join(f"{event.count} {event.key}" for event in profile.key_averages() if "_attention_f" in event.key)
+    return ", ".join(f"{event.count} {event.key}" for event in profile.key_averages() if event.key in OUR_KERNELS)
 
 
 def measure(architecture: str, packages: dict[str, str], runner: Path) -> list[dict[str, Any]]:

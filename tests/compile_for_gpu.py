@@ -42,6 +42,8 @@ def problem_for(case, arch, dtype, dims):
     device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
     variant = variant_for(Options(*described, *switches))
     scores = Scores(variant, (2, 8, LENGTH, LENGTH), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
+    if "bare" in features:  # as the pass makes them: without the ints and floats of `flash`
+        scores = scores._replace(ints=(), floats=())
     key, value = (Layout.packed(dtype, (2, 8, LENGTH, int(width))) for width in (dims[0], dims[-1]))
     problem = Problem(scores, key, key, value, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False)
     return as_ragged(problem, features) if {"packed", "paged"} & set(features) else problem

@@ -31,7 +31,7 @@ def build(*args):
         (64, "causal", 0, 32),
         (128, "causal", 0, 0),
         (256, "causal+alibi+sinks", 0, 0),
-        (64, "causal+dropout", 32, 0),
+        (64, "causal+dropout", 32, 48),
         (128, "causal+softcap", 0, 16),
         (64, "bias", 0, 0),
         (128, "mask", 0, 32),
@@ -76,7 +76,7 @@ def test_triton_spills_only_in_the_key_gradient():
     ("arch", "dtype", "dim", "case"),
     [
         ("sm90", "float16", 64, EVERYTHING),
-        ("sm86", "bfloat16", 128, "mask+bias"),
+        ("sm86", "bfloat16", 128, "bare+mask+bias"),
         ("sm86", "float32", 256, "causal"),
         ("sm86", "bfloat16", "64/512", "paged+decode+int8"),
         ("gfx942", "float16", 256, "causal+softcap+dropout"),

@@ -279,6 +279,7 @@ def add_launch(
         value_dim=problem.value_dim,
         precision=nvidia_precision if is_nvidia else "ieee",
         only_hides=variant.shown_score is SCORE,
+        aligns_ends=problem.ragged is not None and problem.ragged.aligns_ends,
         has_band=bool(variant.limits),
         has_tile_map=variant.masking is not None,
         **switches,

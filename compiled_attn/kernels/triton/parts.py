@@ -9,7 +9,7 @@ from compiled_attn.kernels.triton.scores import INF
 from compiled_attn.kernels.triton.sequences import clamp, span
 from compiled_attn.kernels.triton.tiles import Head, row_address
 
-SCHEDULE_BITS = tl.constexpr(arguments.SCHEDULE_BITS)
+SCHEDULE_BITS, ALL_CLAIMS = tl.constexpr(arguments.SCHEDULE_BITS), tl.constexpr(2**arguments.SCHEDULE_BITS)
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def _keys(side: Side, sequence: tl.tensor, sequences: tl.tensor, most: tl.tensor
 def first_part(parts: Parts, sequence: tl.tensor) -> tl.tensor:
     first = sequence * parts.each
     if parts.schedule is not None:
-        first += clamp(tl.load(parts.schedule + sequence), 0, 1 << SCHEDULE_BITS) * parts.spare >> SCHEDULE_BITS
+        first += clamp(tl.load(parts.schedule + sequence), 0, ALL_CLAIMS) * parts.spare >> SCHEDULE_BITS
     return first
 
 

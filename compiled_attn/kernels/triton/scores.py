@@ -33,9 +33,11 @@ def folds_scale(mixed: bool, spec: Any) -> bool:
 
 
 @triton.jit
-def _evaluate(function: tl.constexpr, scores: tl.tensor, grad: tl.tensor, at: Position, scoring: Scoring) -> tl.tensor:
+def _evaluate(
+    function: tl.constexpr, scores: tl.tensor, grad: tl.tensor, at: Position, scoring: Scoring, spec: tl.constexpr
+) -> tl.tensor:
     given = scoring.operands
-    if scoring.addressing.aligns_ends:
+    if spec.aligns_ends:  # `scoring` says so too, but Triton turns its numbers into run-time values
         first_query = given.ints[0] + scoring.sizes.keys - scoring.sizes.queries
         ints = (first_query,) + given.ints[1:]  # noqa: RUF005 (Triton cannot unpack)
         result = function(scores, grad, at, Operands(given.tensors, ints, given.floats))
@@ -52,10 +54,12 @@ def apply_variant(
     scores = products if folds_scale(MIXED, spec) else products * scoring.scale
     if MIXED:
         scores = tl.where(
-            is_inside(at, scoring.sizes, spec.has_band), _evaluate(spec.mixed_score, scores, None, at, scoring), -INF
+            is_inside(at, scoring.sizes, spec.has_band),
+            _evaluate(spec.mixed_score, scores, None, at, scoring, spec),
+            -INF,
         )
     else:
-        scores = _evaluate(spec.clear_score, scores, None, at, scoring)
+        scores = _evaluate(spec.clear_score, scores, None, at, scoring, spec)
     return tl.broadcast_to(scores, products.shape)
 
 
@@ -90,8 +94,8 @@ def backward_tile(
         grad_weights = tl.where(keep, grad_weights, 0.0) * scoring.dropout.keep_scale
     grad = weights * (grad_weights - delta)
     if not MIXED:
-        grad = _evaluate(spec.clear_gradient, products * scoring.scale, grad, at, scoring)
+        grad = _evaluate(spec.clear_gradient, products * scoring.scale, grad, at, scoring, spec)
     elif not spec.gradient_is_identity:
-        grad = _evaluate(spec.mixed_gradient, products * scoring.scale, grad, at, scoring)
+        grad = _evaluate(spec.mixed_gradient, products * scoring.scale, grad, at, scoring, spec)
         grad = tl.where(is_inside(at, scoring.sizes, spec.has_band), grad, 0.0)
     return kept, tl.broadcast_to(grad, products.shape)
