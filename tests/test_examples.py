@@ -2,6 +2,7 @@ import runpy
 
 import pytest
 import torch
+import transformers
 from graphs import Fused, assert_as_eager
 from support import ROOT
 
@@ -17,3 +18,11 @@ def test_fuses_and_matches_eager(name):
     fused = Fused(example["attention"])
     assert_as_eager(fused, example["attention"], inputs, tolerance=1e-4)
     assert fused.is_fused
+
+
+def test_paged_generation_gives_the_models_own_tokens():
+    generate = runpy.run_path(str(ROOT / "examples" / "paged_generation.py"))["generate"]
+    config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=32, vocab_size=99, initializer_range=0.5)
+    model, prompts = transformers.GPT2LMHeadModel(config).eval(), [[5, 6, 7], list(range(20)), [1]]
+    for prompt, text in zip(prompts, generate(model, prompts), strict=True):
+        assert text[len(prompt) :] == model(torch.tensor([text[:-1]])).logits[0, len(prompt) - 1 :].argmax(-1).tolist()
