@@ -62,7 +62,8 @@ def run(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Milliseconds of each forward and each backward. A peer that refuses the call is left out."""
     forwards, backwards, results = {}, {}, {}
-    grad = torch.randn(*inputs[0].shape[:-1], inputs[2].shape[-1], device="cuda", dtype=inputs[0].dtype)
+    batch, heads, length, _ = inputs[0].shape
+    grad = random_inputs(batch, length, (heads, inputs[2].shape[-1]), dtype=inputs[0].dtype)[0].detach()
     torch.cuda.synchronize()
     with torch.cuda.stream(timing.capture_stream()):
         for name, attend in contenders.items():

@@ -6,7 +6,7 @@ from ragged import FP8, ints, paged, rotated, starts, unchecked, unpaged
 from support import Backend, assert_as_accurate, eager_attention, widened
 from torch._inductor.utils import run_and_get_code
 
-from compiled_attn import flash_kvcache
+from compiled_attn import flash_kvcache, use_kernel
 
 pytestmark = pytest.mark.interpreted_once
 
@@ -113,6 +113,8 @@ def test_a_token_without_a_slot_of_its_own_is_dropped(backend):
         ({"rotary_cos": torch.ones(9, 4)}, ValueError, "needs both"),
         ({"rotary_cos": torch.ones(4, 4), "rotary_sin": torch.ones(4, 4)}, ValueError, "the rows of rotary_cos"),
         ({"sinks": torch.ones(3)}, ValueError, "sinks must have shape"),
+        ({"bias": torch.ones(4)}, ValueError, "the keys' lengths must be between 0 and 4"),
+        ({"scheduler_metadata": torch.tensor([2, 1, 0])}, ValueError, "scheduler_metadata must come from"),
         ({"out": torch.ones(2, 2, 1, 8)}, ValueError, "out must have the shape"),
     ],
     ids=lambda x: next(iter(x)) if isinstance(x, dict) else "",
@@ -122,6 +124,13 @@ def test_bad_input_writes_nothing(change, error, message):
     good = {"cache_seqlens": 3, "key": new, "value": new, "page_table": torch.tensor([[0, 1], [2, 3]])}
     with pytest.raises(error, match=message):
         flash_kvcache(torch.ones(2, 2, 1, 16), cache, cache, **good | change)
+    assert not cache.any()
+
+
+def test_a_kernels_refusal_writes_nothing():
+    cache, new = torch.zeros(2, 1, 8, 16), torch.ones(2, 1, 2, 16)
+    with use_kernel("hopper"), pytest.raises(RuntimeError, match="needs a Hopper GPU"):
+        flash_kvcache(new, cache, cache, 3, key=new, value=new)
     assert not cache.any()
 
 

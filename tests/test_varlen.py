@@ -127,6 +127,13 @@ def test_very_unequal_lengths_on_hopper(dims, deterministic):
         assert_matches(function, eager_varlen, *inputs, is_causal=True, align="bottom_right")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[384] * 40, [700, 90, 0, 300] * 8, [1000]], ids=len)
+def test_hopper_takes_every_tile_in_any_order(lengths):
+    with Backend.named("hopper-cuda-bfloat16").forced() as hopper:
+        assert_matches(attend, eager_varlen, *packed(hopper, lengths, lengths, (6, 3), (64, 64)), is_causal=True)
+
+
 CPU = Backend.named("reference-cpu-float32")
 
 

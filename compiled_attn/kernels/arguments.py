@@ -149,12 +149,12 @@ def scoring(problem: Problem, spare_slots: int = 1) -> Scoring:
         reach = known.queries + known.keys
         low, high = evaluate_band(scores.variant.limits, scores.ints, reach, reach)
         known = known._replace(band_low=low, band_high=high)
-    tables, aligns_ends, _ = problem.ragged or ({}, False, 0)
+    aligns_ends = problem.ragged is not None and problem.ragged.aligns_ends
     return Scoring(
         known,
         to_float32(problem.scale),
         Dropout(seed, keep_threshold(problem.dropout_p), keep_scale(problem.dropout_p)),
-        addressing(tables, problem.query, problem.key, aligns_ends, spare_slots),
+        addressing(problem.tables, problem.query, problem.key, aligns_ends, spare_slots),
         operands(scores),
     )
 

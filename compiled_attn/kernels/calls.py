@@ -49,6 +49,7 @@ class Options(NamedTuple):
     heads_inner: bool
     variant: str
     allow_tf32: bool
+    deterministic: bool = False  # only torch's setting makes a dense call so
 
 
 class RaggedOptions(NamedTuple):
@@ -92,7 +93,9 @@ def separate(inputs: Inputs) -> tuple[Tensors, Options]:
 
 
 def options_of(inputs: Inputs) -> Options:
-    return Options._make([tuple(inputs.ints), tuple(inputs.floats), *inputs[-4:], allows_tf32(inputs.query.dtype)])
+    return Options._make(
+        [tuple(inputs.ints), tuple(inputs.floats), *inputs[-4:], allows_tf32(inputs.query.dtype), False]
+    )
 
 
 def separate_ragged(given: Tensors, numbers: Sequence[Any]) -> tuple[Tensors, RaggedOptions]:

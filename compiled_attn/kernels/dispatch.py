@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -45,6 +44,13 @@ def forward(tensors: Tensors, options: Options | RaggedOptions) -> tuple[torch.T
     return results["out"], results["row_max"], results["log_sum"]
 
 
+def check_forward_after_append(tensors: Tensors, options: RaggedOptions, appended: Tensors) -> None:
+    """Raises now what `forward` would raise once the cache has been written. `appended` are `append`'s tensors."""
+    _forward_runner(tensors, options, choice.forced_kernel())
+    if table_values.are_checked(tensors["query"].device):
+        table_values.check_attention(tensors, options.max_queries, options.max_keys, table_values.new_keys(appended))
+
+
 def backward(
     tensors: Tensors,
     options: Options | RaggedOptions,
@@ -60,7 +66,7 @@ def backward(
     tensors.update(out=out, grad_out=grad_out, row_max=row_max.contiguous(), log_sum=log_sum.contiguous())
     if grad_lse is not None:
         tensors["grad_lse"] = grad_lse.contiguous()
-    deterministic = torch.are_deterministic_algorithms_enabled() or getattr(options, "deterministic", False)
+    deterministic = torch.are_deterministic_algorithms_enabled() or options.deterministic
     slots = tuple(slot for slot in range(grad_slots.bit_length()) if grad_slots >> slot & 1)
     run = _backward_runner(tensors, options, slots, deterministic, choice.recall_choice(log_sum))
     return run(tensors, out.device)
@@ -116,7 +122,8 @@ def _problem(tensors: Tensors, options: Options | RaggedOptions) -> Problem:
 
 def choose_plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
     problem = task if isinstance(task, Problem) else task.forward
-    if math.prod(problem.scores.shape) * problem.value_dim == 0:  # no kernel has anything to launch
+    sizes = *problem.scores.shape, problem.query.shape[-2], *problem.value.shape[-2:]
+    if any(size == 0 for size in sizes):  # no kernel has anything to launch
         return Plan("reference")
     found = plan(task, kernel) if isinstance(task, Problem) else plan_backward(task, kernel)
     if isinstance(found, Refusal):

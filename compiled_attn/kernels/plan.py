@@ -94,8 +94,10 @@ def plan(problem: Problem, kernel: str | None = None) -> Plan | Refusal:
     """The plan for `kernel`, or with None for the first kernel that takes the problem."""
     if kernel is None:
         return best_plan(problem)
-    if refused := refusal(problem, kernel):
-        return refused
+    return refusal(problem, kernel) or _plan_on(kernel, problem)
+
+
+def _plan_on(kernel: str, problem: Problem) -> Plan:
     if kernel == "reference":
         return Plan(kernel)
     found = Plan(kernel, triton=tuning.triton_config(problem))
@@ -152,7 +154,7 @@ def best_plan(problem: Problem) -> Plan:
     if found.decode is None:
         return _unless_slower(found, "forward", problem)
     if found.kernel == "hopper" and tuning.decode_rows(problem) > _MAX_HOPPER_DECODE_ROWS:
-        return Plan("triton", triton=found.triton, decode=tuning.triton_decode(problem))
+        return _plan_on("triton", problem)
     return found
 
 

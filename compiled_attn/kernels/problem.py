@@ -127,9 +127,13 @@ class Problem(NamedTuple):
     allow_tf32: bool
     ragged: Ragged | None = None
 
+    @property
+    def tables(self) -> Mapping[str, Layout]:
+        """A ragged call's tensors, by name."""
+        return self.ragged.tensors if self.ragged else {}
+
     def has(self, name: str) -> bool:
-        """Whether the call is ragged and was given this tensor."""
-        return self.ragged is not None and name in self.ragged.tensors
+        return name in self.tables
 
     @property
     def dtype(self) -> torch.dtype:
@@ -181,7 +185,7 @@ class BackwardProblem(NamedTuple):
     deterministic: bool = False
 
 
-def capacity(tables: Mapping[str, Layout], cache: Layout) -> int:
+def capacity(tables: Mapping[str, Layout | torch.Tensor], cache: Layout | torch.Tensor) -> int:
     """How many keys a sequence has room for."""
     return cache.shape[-2] * (tables["page_table"].shape[-1] if "page_table" in tables else 1)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from compiled_attn import settings
 from compiled_attn.kernels.launch import Tensors
+from compiled_attn.kernels.problem import capacity
 
 
 def are_checked(device: torch.device) -> bool:
@@ -15,13 +16,14 @@ def are_checked(device: torch.device) -> bool:
     return settings.is_checking() and not torch.cuda.is_current_stream_capturing()
 
 
-def check_attention(tensors: Tensors, max_queries: int, max_keys: int) -> None:
+def check_attention(tensors: Tensors, max_queries: int, max_keys: int, added: Tensor | int = 0) -> None:
+    """`added` counts the keys that are yet to be appended."""
     queries = _lengths(tensors, tensors["query"].shape[-2], "cu_seqlens_q", "seqused_q")
     _within("the queries' lengths", queries, max_queries, "max_seqlen_q, or the size of a mask or bias")
     if "cu_seqlens_k" in tensors:
         keys = _lengths(tensors, tensors["key"].shape[-2], "cu_seqlens_k", "seqused_k")
     else:
-        keys = _check_cache(tensors, tensors["key"], 0)
+        keys = _check_cache(tensors, tensors["key"], added)
     _within("the keys' lengths", keys, max_keys, "max_seqlen_k, or the size of a mask or bias")
     for name in ("q_descale", "k_descale", "v_descale"):
         if name in tensors:
@@ -30,8 +32,12 @@ def check_attention(tensors: Tensors, max_queries: int, max_keys: int) -> None:
         raise ValueError("scheduler_metadata must come from get_scheduler_metadata, got one that falls")
 
 
+def new_keys(tensors: Tensors) -> Tensor:
+    return _lengths(tensors, tensors["key"].shape[-2], "cu_seqlens_k_new")
+
+
 def check_append(tensors: Tensors, rotary_per_query: bool) -> None:
-    added = _lengths(tensors, tensors["key"].shape[-2], "cu_seqlens_k_new")
+    added = new_keys(tensors)
     queries = _lengths(tensors, tensors["query"].shape[-2], "cu_seqlens_q")
     _check_cache(tensors, tensors["key_cache"], added)
     if "rotary_cos" in tensors:
@@ -55,7 +61,7 @@ def _lengths(tensors: Tensors, rows: int, starts: str, used: str = "") -> Tensor
 def _check_cache(tensors: Tensors, cache: Tensor, added: Tensor | int) -> Tensor:
     """Returns the keys that each sequence has afterwards."""
     pages, page_size = tensors.get("page_table"), cache.shape[-2]
-    room = page_size * (1 if pages is None else pages.shape[-1])
+    room = capacity(tensors, cache)
     lengths = tensors.get("cache_seqlens", torch.full((), room, device=cache.device))
     _within("cache_seqlens", lengths, room - added, "the cache's length, less the new keys")
     skips, ends = tensors.get("cache_leftpad", torch.zeros_like(lengths)), lengths + added

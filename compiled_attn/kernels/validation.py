@@ -26,8 +26,7 @@ def check_problem(problem: Problem) -> None:
 
 def _check_bounds(problem: Problem) -> None:
     """What a ragged call must meet beside the checks of ragged_validation.py."""
-    assert problem.ragged is not None
-    scores, rows = problem.scores, (problem.query.shape[-2], capacity(problem.ragged.tensors, problem.key))
+    scores, rows = problem.scores, (problem.query.shape[-2], capacity(problem.tables, problem.key))
     if any(count >= bounds.MAX_SIZE for count in rows):
         raise ValueError(f"there must be fewer than {bounds.MAX_SIZE} rows of queries and of keys, got {rows}")
     if any(size < 0 for size in scores.shape) or not (problem.has("cu_seqlens_q") or scores.shape[-2] == rows[0]):

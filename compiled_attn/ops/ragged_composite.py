@@ -91,14 +91,16 @@ def kvcache(
     _unpack(tensors, ("query", "qv"), "cu_seqlens_q" in tensors)
     _unpack(tensors, ("key", "value"), "cu_seqlens_k_new" in tensors)
     options, is_direct = _work_out(tensors, given | {"align": "bottom_right"})
+    caches = {"key": tensors["key_cache"], "value": tensors["value_cache"]}
     if "key" in tensors:
+        if are_concrete(tensors, ()):
+            dispatch.check_forward_after_append(*ragged.separate(_flatten(tensors | caches, options)), tensors)
         switches = given.get("rotary_interleaved", True), given.get("rotary_per_query", True)
         append = ragged.run_append if is_direct else append
         rotated, tensors["cache_seqlens"] = append(*map(tensors.get, ragged.APPENDED), *switches)
         if "rotary_cos" in tensors:
             tensors["query"] = rotated
-    tensors.update(key=tensors["key_cache"], value=tensors["value_cache"])
-    return attend(_flatten(tensors, options), is_direct, out)
+    return attend(_flatten(tensors | caches, options), is_direct, out)
 
 
 def _tensors_in(given: Mapping[str, Any]) -> Tensors:
@@ -162,12 +164,9 @@ def _check_layouts(layouts: Mapping[str, Layout], dropout_p: float) -> Layout:
         raise ValueError("key and value are appended together, got no value")
     if "key" in layouts:
         check_append(layouts)
-        if "cu_seqlens_k_new" not in layouts and (added := layouts["key"].shape[2]) > capacity(
-            layouts, layouts["key_cache"]
-        ):
-            raise ValueError(
-                f"key must fit into a cache of {capacity(layouts, layouts['key_cache'])}, got {added} rows"
-            )
+        added, room = layouts["key"].shape[2], capacity(layouts, layouts["key_cache"])
+        if "cu_seqlens_k_new" not in layouts and added > room:
+            raise ValueError(f"key must fit into a cache of {room}, got {added} rows")
     elif given := [name for name in _ONLY_WITH_KEY if name in layouts]:
         raise ValueError(f"{given[0]} is for appending, got no key")
     else:

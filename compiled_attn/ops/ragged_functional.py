@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels.problem import output_dtype
+from compiled_attn.kernels.problem import capacity, output_dtype
 from compiled_attn.ops import ragged_composite
 
 _ops = torch.ops.compiled_attn
@@ -179,8 +179,8 @@ def flash_kvcache(
 
 
 def _for_every_sequence(length: int, query: Tensor, cache: Tensor, options: dict[str, Any]) -> Tensor:
-    key, pages, starts = options["key"], options["page_table"], options["cu_seqlens_q"]
-    room = cache.shape[-2] * (1 if pages is None else pages.shape[-1])
+    key, starts = options["key"], options["cu_seqlens_q"]
+    room = capacity({name: x for name, x in options.items() if x is not None}, cache)
     most = room - (key.shape[2] if key is not None and key.ndim == 4 else 0)
     if not 0 <= length <= most:
         raise ValueError(f"cache_seqlens must be between 0 and {most}, which leaves room to append, got {length}")

@@ -12,7 +12,7 @@ from compiled_attn.kernels import arguments, driver
 from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, Parts, Results, Scoring
 from compiled_attn.kernels.hopper import kernels
 from compiled_attn.kernels.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
-from compiled_attn.kernels.hopper.kernels import FINAL_ITEMS_PER_BLOCK, SLAB_COLUMNS, WARPGROUP_ROWS
+from compiled_attn.kernels.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS
 from compiled_attn.kernels.hopper.staging import Staging, add_tensor_maps
 from compiled_attn.kernels.launch import HostCall, Launch, Pointer, Program, TensorMap
 from compiled_attn.kernels.problem import FP8, BackwardProblem, Layout, Problem, ceil_div, round_up
@@ -32,6 +32,8 @@ from compiled_attn.variant.expression import BATCH
 
 # With fewer, blocks stand idle while the longest items finish.
 _ENOUGH_ITEMS_PER_BLOCK = 1.5
+# Enough short items to even out the blocks, from few enough heads to fit the L2 cache.
+_FINAL_ITEMS_PER_BLOCK = 2
 
 _NO_SUMS = Pointer(None, torch.float32)
 
@@ -163,21 +165,36 @@ def _add_schedule(
 ) -> tuple[int, tuple[Any, ...]]:
     """The number of blocks, and the `Schedule` by which they share the tiles of `own` rows."""
     scores = problem.scores
-    heads, tiles = math.prod(scores.shape[:-2]) // members, ceil_div(scores.shape[-1 if by_key else -2], own)
     items = scores.shape[-3] // members * arguments.tile_count(problem, own, by_key)
     blocks: Any = torch.sym_min(items, scores.device.multiprocessors)
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
     counter = NO_COUNTER
-    final_heads: Any = 1
     if (scores.variant.limits or scores.variant.masking or problem.ragged) and items > blocks:
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
         if not scores.variant.masking:
             program.launches.append(Launch(HostCall(driver.clear), 1, (counter,)))
-        final_heads = torch.sym_min(torch.sym_max((FINAL_ITEMS_PER_BLOCK * blocks + tiles // 2) // tiles, 1), heads)
+    finale = _finale(problem, own, by_key, members, _FINAL_ITEMS_PER_BLOCK * blocks if counter.tensor else 0)
+    if problem.has("cu_seqlens_q"):
+        items += math.prod(finale)
     biases = [node for node, load in staging.loads.items() if load.when_clear and load.rows > 1]
     batches_first = not problem.ragged and any(BATCH not in node.args for node in biases)
     lists = add_tile_lists(program, scores, own, step, by_key, counter)
-    return blocks, (lists, counter, items, final_heads, members, batches_first)
+    return blocks, (lists, counter, items, finale, members, batches_first)
+
+
+def _finale(problem: Problem, own: int, by_key: bool, members: int, wanted: int) -> tuple[Any, Any, Any]:
+    """schedule.cuh's `Finale`, of about `wanted` items."""
+    shape = problem.scores.shape
+    sequences: Any = 1
+    heads, tiles = math.prod(shape[:-2]) // members, ceil_div(shape[-1 if by_key else -2], own)
+    if problem.has("cu_seqlens_q"):
+        heads, tiles = (
+            shape[1] // members,
+            ceil_div((problem.key if by_key else problem.query).shape[-2], shape[0] * own),
+        )
+        sequences = torch.sym_min(ceil_div(wanted, tiles), shape[0])
+    each = torch.sym_max(sequences * tiles, 1)
+    return sequences, torch.sym_min(torch.sym_max((wanted + each // 2) // each, 1), heads), tiles
 
 
 def _tensor_map(problem: Problem, name: str, layout: Layout, rows: int) -> TensorMap:

@@ -23,8 +23,6 @@ WARPGROUP_ROWS = 64
 _WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
 _BARRIER_BYTES = SWIZZLE_BYTES
 _WIDEST_PIECE = 96
-# Enough short items to even out the blocks, from few enough heads to fit the L2 cache.
-FINAL_ITEMS_PER_BLOCK = 2
 
 
 class _Rings(NamedTuple):
@@ -102,7 +100,9 @@ def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
         generate.operands_struct(arguments.operands(scores)),
         generate.variant_function("variant_score(float score", mixed, mixed, scores, nothing),
     )
-    return CudaKernel("decode.cu", "hopper_attention_decode", generated, 32 * tiles.warps, shared_bytes)
+    return CudaKernel(
+        "decode.cu", "hopper_attention_decode", generated, 32 * tiles.warps, shared_bytes, starts_early=True
+    )
 
 
 def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
@@ -159,7 +159,6 @@ def _attention_kernel(
     common = {
         "OWNS_KEYS": rings.owns_keys,
         "IS_FP8": problem.dtype == FP8,
-        "FINAL_ITEMS_PER_BLOCK": FINAL_ITEMS_PER_BLOCK,
         "TILE_QUERIES": queries,
         "TILE_KEYS": keys,
         "OWN_STAGES": own_stages,

@@ -2,11 +2,18 @@
 #pragma once
 #include "warpgroups.cuh"
 
+// Heads go one by one, which keeps their tiles in the L2 cache. A head's tiles go by rank, which under a causal mask is
+// longest first. So that all blocks end at once, the last tiles of the last heads go together, rank by rank.
+struct Finale {
+  int sequences;  // if they are packed; otherwise all heads count as one sequence's
+  int heads, tiles;
+};
+
 struct Schedule {
   Matrix<const int> tile_lists;
   u32* claimed;  // counts the items taken after each block's first; if null, blocks take turns
   u32 items;
-  int final_heads;
+  Finale finale;
   int members;        // the query heads that share an owned tile, and that one block takes in a row
   int batches_first;  // whether a head's batches follow each other, because they read the same bias
 };
@@ -76,39 +83,53 @@ INLINE Head head_in_turn(u32 turn, u32 members, bool batches_first, const Sizes&
   return {int(flat / sizes.heads), int(turn % sizes.batch), int(flat % sizes.heads)};
 }
 
-// Heads that have equally many tiles: all of them, or those of one packed sequence.
-struct Group {
-  u32 first_item, first_turn, heads, tiles, final_heads;
+// One tile of one head. If its rank is not below the head's count of tiles, there is nothing to do.
+struct Item {
+  u32 turn;  // of the head
+  u32 rank, tiles;
 };
 
-INLINE Group packed_group(u32 item, u32 heads, const Scoring& call) {
-  const Side& side = OWNS_KEYS ? call.addressing.key : call.addressing.query;
-  const Slots<OWN_ROWS> first_slot = {side};
-  const int batch = bisect(item / heads, call.sizes.batch, first_slot);
-  const u32 tiles = ceil_div(span(side, batch, OWNS_KEYS ? call.sizes.keys : call.sizes.queries).length, OWN_ROWS);
-  const u32 final_heads = clamp(FINAL_ITEMS_PER_BLOCK * gridDim.x / max(tiles, 1), 1, heads);
-  return {first_slot(batch) * heads, batch * heads, heads, tiles, final_heads};
+INLINE Item dense_item(u32 index, u32 heads, const Finale& finale) {
+  const u32 tiles = finale.tiles, early_heads = heads - finale.heads, late = index - early_heads * tiles;
+  if (index < early_heads * tiles) return {index / tiles, index % tiles, tiles};
+  return {early_heads + late % finale.heads, late / finale.heads, tiles};
 }
 
-// Sends a block its work: for each owned tile, one item per member. Heads go one by one, which keeps their tiles in
-// the L2 cache. Only a group's final ones go together, the tiles that a causal mask makes the longest first, so that
-// all blocks end at once.
+// `heads` are those of one sequence. The finale's tiles are numbered twice, and left out the first time.
+INLINE Item packed_item(u32 index, u32 heads, const Schedule& schedule, const Scoring& call) {
+  const Side& side = OWNS_KEYS ? call.addressing.key : call.addressing.query;
+  const auto tiles_of = [&](int batch) -> u32 {
+    return ceil_div(span(side, batch, OWNS_KEYS ? call.sizes.keys : call.sizes.queries).length, OWN_ROWS);
+  };
+  const Finale& finale = schedule.finale;
+  const u32 early_heads = heads - finale.heads, early_sequences = call.sizes.batch - finale.sequences;
+  const u32 per_rank = finale.sequences * finale.heads, early_items = schedule.items - per_rank * finale.tiles;
+  if (index >= early_items) {
+    const u32 late = index - early_items, batch = early_sequences + late % per_rank / finale.heads;
+    const u32 tiles = tiles_of(batch);
+    return {batch * heads + early_heads + late % finale.heads, tiles - finale.tiles + late / per_rank, tiles};
+  }
+  const Slots<OWN_ROWS> first_slot = {side};
+  const u32 batch = bisect(index / heads, call.sizes.batch, first_slot), tiles = tiles_of(batch);
+  const u32 place = index - first_slot(batch) * heads;
+  if (place >= heads * tiles) return {};  // a spare slot
+  const u32 head = place / tiles, rank = place % tiles;
+  if (batch >= early_sequences && head >= early_heads && rank + finale.tiles >= tiles) return {};
+  return {batch * heads + head, rank, tiles};
+}
+
+// Sends a block its work: for each owned tile, one item per member.
 template <typename Prefetch>
 INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel channel, Prefetch prefetch) {
   const Sizes& sizes = call.sizes;
-  const u32 members = OWNS_KEYS ? schedule.members : 1;
-  Group group = {0, 0, sizes.outer * sizes.batch * sizes.heads / members,
-                 u32(ceil_div(OWNS_KEYS ? sizes.keys : sizes.queries, OWN_ROWS)), u32(schedule.final_heads)};
-  for (u32 item = blockIdx.x; item < schedule.items;
-       item = gridDim.x + (schedule.claimed ? atomicAdd(schedule.claimed, 1) : item)) {
-    if (IS_RAGGED && call.addressing.query.starts) group = packed_group(item, sizes.heads / members, call);
-    const auto [first_item, first_turn, heads, tiles, final_heads] = group;
-    const u32 index = item - first_item, early_heads = heads - final_heads, late = index - early_heads * tiles;
-    if (index >= heads * tiles) continue;  // a spare slot
-    const bool is_early = index < early_heads * tiles;
-    const u32 turn = is_early ? index / tiles : early_heads + late % final_heads;
-    const u32 rank = is_early ? index % tiles : late / final_heads;
-    Head head = head_in_turn(first_turn + turn, members, schedule.batches_first, sizes);
+  const u32 members = OWNS_KEYS ? schedule.members : 1, heads = sizes.heads / members;
+  for (u32 index = blockIdx.x; index < schedule.items;
+       index = gridDim.x + (schedule.claimed ? atomicAdd(schedule.claimed, 1) : index)) {
+    const auto [turn, rank, tiles] = IS_RAGGED && call.addressing.query.starts
+                                         ? packed_item(index, heads, schedule, call)
+                                         : dense_item(index, sizes.outer * sizes.batch * heads, schedule.finale);
+    if (rank >= tiles) continue;
+    Head head = head_in_turn(turn, members, schedule.batches_first, sizes);
     for (u32 member = 0; member < members; ++member, ++head.head) {
       const Work work = work_for(head, OWNS_KEYS ? rank : tiles - 1 - rank, call, schedule.tile_lists);
       channel.reserve() = work;

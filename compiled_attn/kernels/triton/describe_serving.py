@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import NO_MATRIX, Parts, Results, Side, Sizes, Strided, matrix
+from compiled_attn.kernels.arguments import NO_MATRIX, Parts, Results, Scoring, Side, Sizes, Strided, matrix
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
 from compiled_attn.kernels.problem import ALIGNMENT, AppendProblem, Layout, Problem, ceil_div
@@ -32,7 +32,7 @@ AddKernel = Callable[[Program, int, Results, Results, Parts], None]
 
 
 def decode(problem: Problem, tiles: DecodeTiles) -> Program:
-    tables, _, splits = problem.ragged or ({}, False, 0)
+    tables, splits = problem.tables, problem.ragged.splits if problem.ragged else 0
     # Tiles for the longest sequence would be mostly empty in the others.
     by_slots = "cu_seqlens_q" in tables and splits < 2 and problem.scores.shape[-2] >= tiles.rows
 
@@ -59,7 +59,7 @@ def in_parts(problem: Problem, tiles: DecodeTiles, add_kernel: AddKernel) -> Pro
     program, sequences = Program(problem.scores.device), math.prod(leading)
     results, scoring = arguments.add_results(program, problem), arguments.scoring(problem)
     blocks_per_part = problem.key.shape[-3] * ceil_div(queries * problem.group_size, tiles.rows)
-    parts = _add_parts(program, problem, program.device.multiprocessors * tiles.residents // blocks_per_part)
+    parts = _add_parts(program, problem, scoring, program.device.multiprocessors * tiles.residents // blocks_per_part)
     count = sequences * parts.each + parts.spare
     if parts.schedule.tensor or parts.each >= 2:
         shapes = (count, heads, queries, problem.value_dim), (count, heads, queries), (count, heads, queries)
@@ -74,12 +74,11 @@ def in_parts(problem: Problem, tiles: DecodeTiles, add_kernel: AddKernel) -> Pro
     return program
 
 
-def _add_parts(program: Program, problem: Problem, wanted: int) -> Parts:
+def _add_parts(program: Program, problem: Problem, scoring: Scoring, wanted: int) -> Parts:
     """`wanted` parts would fill the GPU."""
     if problem.ragged and problem.ragged.splits > 0:
         return Parts(_NO_SCHEDULE, problem.ragged.splits, 0)
-    scoring, sequences = arguments.scoring(problem), math.prod(problem.scores.shape[:-3])
-    sizes, side = scoring.sizes, scoring.addressing.key
+    sizes, side, sequences = scoring.sizes, scoring.addressing.key, math.prod(problem.scores.shape[:-3])
     visible = torch.sym_min(sizes.keys, sizes.queries + sizes.band_high - sizes.band_low)
     most = visible // _FEWEST_KEYS_IN_PART
     each = torch.sym_max(torch.sym_min(wanted // sequences, most), 1)
@@ -88,8 +87,7 @@ def _add_parts(program: Program, problem: Problem, wanted: int) -> Parts:
     schedule = Pointer("scheduler_metadata", torch.int32)
     if not problem.has("scheduler_metadata"):
         schedule = program.allocate("schedule", Layout.packed(torch.int32, (sequences + 1,)))
-        args = schedule, side, sequences, visible, Constant(Spec(chunk=256))
-        program.launches.append(Launch(TritonKernel(triton_schedule), 1, args))
+        _add_short_launch(program, triton_schedule, 1, (schedule, side, sequences, visible), chunk=256)
     return Parts(schedule, each, wanted)
 
 
@@ -121,9 +119,15 @@ def _add_merge(
     """With many parts for each sequence there are few rows, and a program reads all of one's parts at once."""
     at_once, rows, columns = (64, 1, 32) if are_many else (4, 4, 64 if width <= 64 else 128)
     blocks = sizes.outer * sizes.batch * ceil_div(sizes.heads * sizes.queries, rows) * ceil_div(width, columns)
-    spec = Spec(width=width, parts=at_once, rows=rows, columns=columns)
-    args = partial, results, parts, queries, sizes, Constant(spec)
-    program.launches.append(Launch(TritonKernel(triton_merge), blocks, args))
+    args = partial, results, parts, queries, sizes
+    _add_short_launch(program, triton_merge, blocks, args, width=width, parts=at_once, rows=rows, columns=columns)
+
+
+def _add_short_launch(program: Program, function: Any, blocks: int, args: tuple[Any, ...], **sizes: int) -> None:
+    """Most of such a kernel's time is its launch, which Hopper can overlap with the kernel before it."""
+    starts_early = program.device.arch == "sm90"
+    spec = Constant(Spec(starts_early=starts_early, **sizes))
+    program.launches.append(Launch(TritonKernel(function, starts_early=starts_early), blocks, (*args, spec)))
 
 
 def append(task: AppendProblem) -> Program:
