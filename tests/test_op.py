@@ -1,4 +1,4 @@
-"""The op as a citizen of torch: registration, errors, autocast, other derivatives, export, and the choice of kernel."""
+"""The op as a citizen of torch: registration, errors, autocast, export, and the choice of kernel."""
 
 import io
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 from support import Backend, count_fused, run_python
 from torch._inductor.utils import run_and_get_code
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compiled_attn
@@ -123,30 +122,6 @@ def test_changing_a_mask_before_the_backward_raises():
     mask.fill_(True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
-
-
-def test_double_backward_raises():
-    query, key, value = CPU.qkv(8)
-    (grad,) = torch.autograd.grad(flash(query, key, value).square().sum(), query, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no double backward"):
-        grad.sum().backward()
-
-
-def with_jvp(query, key, value):
-    return torch.func.jvp(lambda x: flash(x, key, value), (query,), (key,))[1]
-
-
-def with_duals(query, key, value):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(flash(forward_ad.make_dual(query, key), key, value)).tangent
-
-
-@pytest.mark.parametrize("function", [with_jvp, with_duals])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_forward_mode_raises(function, compiled):
-    torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
-        (torch.compile(function, backend="aot_eager") if compiled else function)(*torch.randn(3, 2, 8, 16))
 
 
 def test_a_lazily_negated_input_is_not_read_as_stored():

@@ -5,7 +5,7 @@ import torch
 from support import NEG_INF, assert_matches
 
 from compiled_attn.kernels.calls import Inputs
-from compiled_attn.ops import core
+from compiled_attn.ops import core, slots
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, SCORE, constant, load, scalar, walk
 from compiled_attn.variant.primitives import PRIMITIVES, Kind
@@ -18,10 +18,10 @@ DISTANCE = QUERY - KEY
 def attend(score, query, key, value, *tensors, ints=(7,)):
     variant, shape = Variant.of(score), (*query.shape[:-1], key.shape[-2])
     tile_map = variant.masking and core.tile_map(
-        *core.in_slots([x.detach() for x in tensors]), ints, [], shape, query.device, variant.text
+        *slots.in_slots([x.detach() for x in tensors]), ints, [], shape, query.device, variant.text
     )
     inputs = Inputs(query, key, value, None, None, tile_map, tensors, ints, [], 0.125, 0.0, False, variant.text)
-    return core.attention_forward(*core.flatten(inputs))[0]
+    return core.attention_forward(*slots.flatten(inputs))[0]
 
 
 # A variant, and the same function of (scores, bias, head, i, j) written in PyTorch.

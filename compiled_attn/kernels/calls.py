@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.device import Device, describe_device
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import (
     MAX_ROW_STRIDE,
@@ -78,6 +78,10 @@ def name_slots(tensors: Sequence[torch.Tensor | None]) -> Tensors:
     return {f"tensor{slot}": tensor for slot, tensor in enumerate(tensors) if tensor is not None}
 
 
+def slots_in(grad_slots: int) -> tuple[int, ...]:
+    return tuple(slot for slot in range(grad_slots.bit_length()) if grad_slots >> slot & 1)
+
+
 def separate(inputs: Inputs) -> tuple[Tensors, Options]:
     """The tensors, by name and in a form that kernels read, and the rest."""
     query, key, value, sinks, seed, states, slots, *_ = inputs
@@ -124,6 +128,15 @@ def with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, copied if its columns are not adjacent or its rows are very far apart."""
     strides = tensor.stride()
     return tensor if strides[-1] == 1 and strides[-2] < MAX_ROW_STRIDE else tensor.contiguous()
+
+
+def traced_layouts(tensors: Tensors) -> dict[str, Layout]:
+    """For tensors that may have no address."""
+    return {name: Layout(x.dtype, x.shape, x.stride()) for name, x in tensors.items()}
+
+
+def traced_problem(tensors: Tensors, options: Options | RaggedOptions) -> Problem:
+    return pose_problem(traced_layouts(tensors), options, describe_device(tensors["query"].device))
 
 
 def make_scores(

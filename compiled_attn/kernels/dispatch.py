@@ -15,6 +15,7 @@ from compiled_attn.kernels.calls import (
     make_problem,
     make_scores,
     name_slots,
+    slots_in,
     with_plain_rows,
 )
 from compiled_attn.kernels.device import Device, describe_device
@@ -67,8 +68,7 @@ def backward(
     if grad_lse is not None:
         tensors["grad_lse"] = grad_lse.contiguous()
     deterministic = torch.are_deterministic_algorithms_enabled() or options.deterministic
-    slots = tuple(slot for slot in range(grad_slots.bit_length()) if grad_slots >> slot & 1)
-    run = _backward_runner(tensors, options, slots, deterministic, choice.recall_choice(log_sum))
+    run = _backward_runner(tensors, options, slots_in(grad_slots), deterministic, choice.recall_choice(log_sum))
     return run(tensors, out.device)
 
 

@@ -53,7 +53,9 @@ def _attend(problem: Problem, tensors: Tensors) -> Tensor:
         return attend(query, None)
 
     def shifted(score: float) -> Tensor:
-        return whole.apply_variant(problem, tensors, query.new_full([1] * RANK, score, dtype=torch.float32))
+        return whole.apply_variant(
+            problem, tensors, whole.everything(problem), query.new_full([1] * RANK, score, dtype=torch.float32)
+        )
 
     # Relative to each row's peak, a bias keeps its precision in 16 bits. Finite, it gives no runtime a NaN.
     addend = shifted(0)

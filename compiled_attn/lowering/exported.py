@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch.fx import Graph
 
-from compiled_attn.kernels.calls import Options, RaggedOptions, name_slots, options_of, pose_problem
+from compiled_attn.kernels.calls import Options, RaggedOptions, name_slots, options_of, traced_layouts, traced_problem
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import AppendProblem, Problem
@@ -20,7 +20,9 @@ from compiled_attn.kernels.reference.ragged import whole_forward
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.lowering.sizes import as_shape
-from compiled_attn.ops import composite, core, ragged, ragged_composite
+from compiled_attn.ops import core, ragged
+from compiled_attn.ops.registration import COMPOSITES
+from compiled_attn.ops.slots import unflatten
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -70,13 +72,12 @@ def decompositions(
     """A tile map stays only if a forward that reads it does."""
 
     def lower_dense(*args: Any) -> Any:
-        inputs = core.unflatten(args)
+        inputs = unflatten(args)
         tensors = {name: x for name, x in inputs._asdict().items() if isinstance(x, torch.Tensor)}
         return offer(tensors | name_slots(inputs.tensors), options_of(inputs))
 
     def offer(tensors: Tensors, options: Options | RaggedOptions) -> Any:
-        device = describe_device(tensors["query"].device)
-        return lower_forward(pose_problem(ragged.traced_layouts(tensors), options, device), tensors)
+        return lower_forward(traced_problem(tensors, options), tensors)
 
     def lower_merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
         dtype = out_dtype or outs.dtype
@@ -87,9 +88,7 @@ def decompositions(
         )
 
     return {
-        ours.flash.default: composite.flash,
-        ours.flash_with_lse.default: composite.flash_with_lse,
-        **{op: function for op, function in ragged_composite.COMPOSITES.items() if not op._schema.is_mutable},
+        **{op: function for op, function in COMPOSITES.items() if not op._schema.is_mutable},
         ours.snapshot.default: lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
         ours.merge.default: lower_merge,
         core.attention_forward: lower_dense,
@@ -110,7 +109,7 @@ def _open_appends(graph: Graph, keeps_helpers: KeepsHelpers) -> None:
         tensors = ragged.by_name(ragged.APPENDED, args)
         if keeps_helpers(device := args[0].device, [x.dtype for x in tensors.values()]):
             return ragged.cache_append(*args)
-        task = AppendProblem(ragged.traced_layouts(tensors), args[-2], args[-1], describe_device(device))
+        task = AppendProblem(traced_layouts(tensors), args[-2], args[-1], describe_device(device))
         return tuple(reference_append(task, tensors, device).values())
 
     def opened(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -119,8 +118,8 @@ def _open_appends(graph: Graph, keeps_helpers: KeepsHelpers) -> None:
     for node in graph.nodes:
         if node.target is ragged.cache_append:
             node.target = append
-        elif node.target in ragged_composite.COMPOSITES and node.target._schema.is_mutable:
-            node.target = opened(ragged_composite.COMPOSITES[node.target])
+        elif node.target in COMPOSITES and node.target._schema.is_mutable:
+            node.target = opened(COMPOSITES[node.target])
 
 
 def _copy(program: ExportedProgram) -> ExportedProgram:

@@ -21,6 +21,7 @@ from compiled_attn.lowering.site import Site
 from compiled_attn.lowering.sizes import Number, as_shape, estimate
 from compiled_attn.ops import core, snapshot  # noqa: F401 (registers the op)
 from compiled_attn.ops.arguments import SEED_RANGE
+from compiled_attn.ops.slots import flatten, in_slots
 from compiled_attn.variant.expression import HEAD, KEY, QUERY
 
 aten, ours = torch.ops.aten, torch.ops.compiled_attn
@@ -72,7 +73,7 @@ class Rewriter:
         tile_map = self._tile_map(site, tensors, ints, floats)
         options = emit.number(site.scale), dropout_p, _has_heads_inner(site), site.variant.text
         inputs = Inputs._make((query, key, value, self._sinks(site), seed, tile_map, tensors, ints, floats, *options))
-        out = emit.call(operator.getitem, emit.call(ours.attention_forward.default, *core.flatten(inputs)), 0)
+        out = emit.call(operator.getitem, emit.call(ours.attention_forward.default, *flatten(inputs)), 0)
         return self._as_eager(emit.cast(out, site.dtype, site.result.value.dtype), site)
 
     def _once(self, key: Hashable, make: Callable[[], Node]) -> Node:
@@ -130,9 +131,7 @@ class Rewriter:
             for slot, node in masks.items():
                 slots[slot] = self.emit.call(aten.detach.default, node)
             shape = self.emit.numbers(site.axes.values())
-            return self.emit.call(
-                ours.tile_map.default, *core.in_slots(slots), ints, floats, shape, device, variant.text
-            )
+            return self.emit.call(ours.tile_map.default, *in_slots(slots), ints, floats, shape, device, variant.text)
 
         contents = tuple((operands.tensors[slot], node) for slot, node in masks.items())
         return self._once(

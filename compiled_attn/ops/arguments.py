@@ -75,6 +75,11 @@ def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     return [x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in tensors]
 
 
+def draw_seed(device: torch.device, shard: int = 0) -> Tensor:
+    seed = torch.randint(SEED_RANGE, (), device=device)
+    return seed ^ shard if shard else seed
+
+
 def has_heads_inner(query: Tensor) -> bool:
     """Results follow the layout of a query that was transposed from (..., L, H, D), as SDPA's do."""
     head_stride, row_stride = query.stride()[-3:-1]

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compiled_attn.kernels.calls import Inputs
 from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.problem import RANK
-from compiled_attn.ops import checks, core, nested
-from compiled_attn.ops.arguments import SEED_RANGE, are_concrete, autocast, has_heads_inner, in_slots_for, read_options
-from compiled_attn.ops.registration import define, library, would_reach_kernel
+from compiled_attn.ops import checks, core, nested, sharded
+from compiled_attn.ops.arguments import are_concrete, autocast, draw_seed, has_heads_inner, in_slots_for, read_options
+from compiled_attn.ops.registration import define_composite, would_reach_kernel
+from compiled_attn.ops.slots import flatten
 from compiled_attn.variant.variant import Variant
 
-_ARGUMENTS = (
+ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, "
     "float? scale=None, bool enable_gqa=False, Tensor? bias=None, float? softcap=None, Tensor? alibi_slopes=None, "
     "Tensor? sinks=None, SymInt? window_left=None, SymInt? window_right=None, SymInt? chunk_size=None, "
@@ -25,7 +27,7 @@ _ARGUMENTS = (
 )
 
 
-def _attend(
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -43,8 +45,9 @@ def _attend(
     window_right: int | None = None,
     chunk_size: int | None = None,
     align: str = "top_left",
+    shard: int = 0,
 ) -> Sequence[Tensor]:
-    """(out, row_max, log_sum)."""
+    """(out, row_max, log_sum). Each `shard` has a dropout mask of its own, even if the ranks share a seed."""
     query, key, value = autocast(query, key, value)
     tensors = {"query": query, "key": key, "value": value}
     for name, tensor in (("attn_mask", attn_mask), ("bias", bias), ("alibi_slopes", alibi_slopes), ("sinks", sinks)):
@@ -54,12 +57,13 @@ def _attend(
     is_concrete = are_concrete(tensors, numbers)
     call = (_remembered_call if is_concrete else _work_out_call)(tensors, *numbers)
     forward = core.run_forward if is_concrete and would_reach_kernel(tensors.values()) else core.attention_forward
+    is_sharded = not is_concrete and sharded.has_any(tensors.values())
 
     def run(query: Tensor, key: Tensor, value: Tensor, *operands: Tensor | None) -> Sequence[Tensor]:
-        seed = torch.randint(SEED_RANGE, (), device=query.device) if dropout_p else None
-        tile_map = None if call.variant.masking is None else _tile_map(call, operands, query, key)
+        seed = draw_seed(query.device, shard) if dropout_p else None
         options = call.ints, call.floats, call.scale, dropout_p, call.heads_inner, call.variant.text
-        return forward(query, key, value, sinks, seed, tile_map, *core.in_slots(operands), *options)
+        inputs = Inputs(query, key, value, sinks, seed, None, operands, *options)
+        return sharded.attend(inputs) if is_sharded else forward(*flatten(core.with_tile_map(inputs)))
 
     operands = in_slots_for(tensors)
     if call.is_ready:
@@ -151,27 +155,18 @@ def _over_extra_dims(call: Any, *tensors: Any) -> Sequence[Tensor]:
     return [torch.stack(results)[:count] for results in zip(*parts, strict=True)]
 
 
-def _tile_map(call: _Call, operands: Sequence[Tensor | None], query: Tensor, key: Tensor) -> Tensor:
-    slots = call.variant.mask_slots
-    masks = [x.detach() if x is not None and slot in slots else None for slot, x in enumerate(operands)]
-    shape = (*query.shape[:-1], key.shape[-2])
-    return core.tile_map(*core.in_slots(masks), call.ints, call.floats, shape, query.device, call.variant.text)
-
-
 def flash(*args: Any, **options: Any) -> Tensor:
     if nested.has_any(args):
         return nested.attend(*args, **options)[0]
-    return _attend(*args, **options)[0]
+    return attend(*args, **options)[0]
 
 
 def flash_with_lse(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
     if nested.has_any(args):
         return nested.attend(*args, **options)
-    out, row_max, log_sum = _attend(*args, **options)
+    out, row_max, log_sum = attend(*args, **options)
     return out, row_max + log_sum
 
 
-library.impl(define("flash", f"({_ARGUMENTS}) -> Tensor"), flash, "CompositeImplicitAutograd")
-library.impl(
-    define("flash_with_lse", f"({_ARGUMENTS}) -> (Tensor, Tensor)"), flash_with_lse, "CompositeImplicitAutograd"
-)
+define_composite("flash", f"({ARGUMENTS}) -> Tensor", flash)
+define_composite("flash_with_lse", f"({ARGUMENTS}) -> (Tensor, Tensor)", flash_with_lse)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from compiled_attn.kernels import dispatch
 from compiled_attn.kernels.problem import statistic_dtype
-from compiled_attn.kernels.reference.merge import part_weights, without_empty
+from compiled_attn.kernels.reference import merge as reference
 from compiled_attn.kernels.validation import FLOAT_DTYPES
-from compiled_attn.ops.forward_mode import refuse_forward_mode
+from compiled_attn.ops.batching import first_dims, samples_at
 from compiled_attn.ops.registration import define, implement
+from compiled_attn.ops.transforms import Derivatives
 
 merge_op = define("merge", "(Tensor outs, Tensor lses, ScalarType? out_dtype=None) -> (Tensor out, Tensor lse)")
 
@@ -34,7 +36,6 @@ def merge(outs: Tensor, lses: Tensor, *, out_dtype: torch.dtype | None = None) -
 
 def check_merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
     """Returns the output's dtype."""
-    refuse_forward_mode()
     for name, dtype in (("outs", outs.dtype), ("out_dtype", out_dtype or outs.dtype)):
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
@@ -61,10 +62,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
     outs, lses = ctx.saved_tensors
-    weights, grad_out = part_weights(lses)[0], grad_out.to(lses.dtype)
-    grad_weights = (without_empty(outs, lses) * grad_out).sum(-1)
+    weights, grad_out = reference.part_weights(lses)[0], grad_out.to(lses.dtype)
+    grad_weights = (reference.without_empty(outs, lses) * grad_out).sum(-1)
     grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse)
-    return ((weights[..., None] * grad_out).to(outs.dtype), grad_lses, None)[: len(ctx.needs_input_grad) - 1]
+    return ((weights[..., None] * grad_out).to(outs.dtype), grad_lses, None)
 
 
-implement(merge_op, _run, _fake, _differentiate, _save)
+def _plain(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> list[Tensor]:
+    return list(reference.merge(outs, lses, out_dtype or outs.dtype).values())
+
+
+def _batch(op: Any, count: int, dims: Sequence[Any], args: Sequence[Any]) -> tuple[Any, Any]:
+    return first_dims(op(*(samples_at(1, x, dim, count) for x, dim in zip(args[:2], dims, strict=False)), *args[2:]))
+
+
+implement(merge_op, _run, _fake, Derivatives(_plain, _save, _differentiate), _batch)

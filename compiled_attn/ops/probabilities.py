@@ -6,16 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_attn.kernels.calls import pose_problem
-from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.calls import traced_problem
 from compiled_attn.kernels.problem import output_dtype
 from compiled_attn.kernels.reference.ragged import signed_weights
 from compiled_attn.ops import ragged, ragged_composite
-from compiled_attn.ops.registration import define, library
-
-varlen_with_probabilities = define(
-    "_varlen_with_probabilities", f"({ragged_composite.VARLEN}) -> (Tensor, Tensor, Tensor)"
-)
+from compiled_attn.ops.registration import define_composite
 
 
 def attend(*args: Any, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,10 +18,11 @@ def attend(*args: Any, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
     arguments, is_direct = ragged_composite.varlen_arguments(*args, **given)
     out, row_max, log_sum = ragged_composite.attend(arguments, is_direct)
     tensors, options = ragged.separate(arguments)
-    problem = pose_problem(ragged.traced_layouts(tensors), options, describe_device(out.device))
+    problem = traced_problem(tensors, options)
     weights = signed_weights(problem, {name: x.detach() for name, x in tensors.items()})
     return out, row_max + log_sum, weights.to(output_dtype(problem.dtype))
 
 
-library.impl(varlen_with_probabilities, attend, "CompositeImplicitAutograd")
-ragged_composite.COMPOSITES[varlen_with_probabilities] = attend
+varlen_with_probabilities = define_composite(
+    "_varlen_with_probabilities", f"({ragged_composite.VARLEN}) -> (Tensor, Tensor, Tensor)", attend
+)

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels import dispatch
-from compiled_attn.kernels.calls import RaggedOptions, separate_ragged
+from compiled_attn.kernels.calls import RaggedOptions, separate_ragged, traced_layouts, traced_problem
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import AppendProblem, Layout
+from compiled_attn.kernels.problem import AppendProblem
 from compiled_attn.kernels.ragged_validation import is_trainable
-from compiled_attn.ops import core
-from compiled_attn.ops.forward_mode import refuse_forward_mode
+from compiled_attn.kernels.reference.ragged import differentiable_forward
+from compiled_attn.ops import core, gradients
 from compiled_attn.ops.registration import define, implement
+from compiled_attn.ops.slots import SAVED
 
 SLOTS = 4
 # fmt: off
@@ -62,32 +63,25 @@ def separate(args: Sequence[Any]) -> tuple[Tensors, RaggedOptions]:
     return separate_ragged(by_name(TENSORS, args), args[len(TENSORS) :])
 
 
-def traced_layouts(tensors: Tensors) -> dict[str, Layout]:
-    return {name: Layout(x.dtype, x.shape, x.stride()) for name, x in tensors.items()}
-
-
 def run_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """As the dense forward. Rows outside every sequence count as having no key and no sink."""
-    refuse_forward_mode()
     return dispatch.forward(*separate(args))
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    refuse_forward_mode()
     return core.empty_results(args[0], args[2], RaggedOptions(*args[len(TENSORS) :]).heads_inner)
 
 
 def _backward(*given: Any) -> tuple[Tensor | None, ...]:
-    refuse_forward_mode()
-    (grad_out, grad_lse, out, row_max, log_sum, grad_slots), (tensors, options) = given[:6], separate(given[6:])
-    if not is_trainable(tensors):
-        raise NotImplementedError("compiled_attn has no backward for a cache, for 8 bits or for qv")
+    (grad_out, grad_lse, out, row_max, log_sum, grad_slots), (tensors, options) = given[:SAVED], separate(given[SAVED:])
+    _require_derivatives(tensors)
     results = dispatch.backward(tensors, options, out, row_max, log_sum, grad_out, grad_lse, grad_slots)
     return tuple(map(results.get, core.GRADIENTS[: 4 + SLOTS]))
 
 
 def _fake_backward(*given: Any) -> tuple[Tensor | None, ...]:
-    (*_, log_sum, grad_slots), tensors, numbers = given[:6], given[6 : 6 + len(TENSORS)], given[6 + len(TENSORS) :]
+    (*_, log_sum, grad_slots), args = given[:SAVED], given[SAVED:]
+    tensors, numbers = args[: len(TENSORS)], args[len(TENSORS) :]
     return core.empty_gradients(tensors[:3], tensors[-SLOTS:], grad_slots, log_sum, RaggedOptions(*numbers).heads_inner)
 
 
@@ -103,7 +97,18 @@ def _fake_append(*args: Any) -> tuple[Tensor, ...]:
     return tuple(layout.empty(args[0].device) for layout in task.results.values())
 
 
-_formula = core.autograd_formula(ragged_backward, len(TENSORS) - SLOTS, SLOTS)
-implement(ragged_forward, run_forward, _fake_forward, *_formula)
-implement(ragged_backward, _backward, _fake_backward, core.refuse_double_backward)
+def _plain(*args: Any) -> tuple[Tensor, Tensor]:
+    tensors, options = separate(args)
+    _require_derivatives(tensors)
+    return differentiable_forward(traced_problem(tensors, options), tensors)
+
+
+def _require_derivatives(tensors: Tensors) -> None:
+    if not is_trainable(tensors):
+        raise NotImplementedError("compiled_attn has no backward or forward mode for a cache, for 8 bits or for qv")
+
+
+_of_forward, _of_backward = gradients.derivatives(_plain, ragged_backward, len(TENSORS) - SLOTS, SLOTS)
+implement(ragged_forward, run_forward, _fake_forward, _of_forward)
+implement(ragged_backward, _backward, _fake_backward, _of_backward)
 implement(cache_append, run_append, _fake_append)

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels import dispatch
-from compiled_attn.kernels.calls import RaggedOptions
+from compiled_attn.kernels.calls import RaggedOptions, traced_layouts
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.problem import ALIGNMENT, Layout, capacity, sequence_count
 from compiled_attn.kernels.ragged_validation import check_append, check_ragged
 from compiled_attn.kernels.validation import check_devices
 from compiled_attn.ops import checks, ragged
-from compiled_attn.ops.arguments import SEED_RANGE, are_concrete, autocast, has_heads_inner, in_slots_for, read_options
-from compiled_attn.ops.registration import define, library, would_reach_kernel
+from compiled_attn.ops.arguments import are_concrete, autocast, draw_seed, has_heads_inner, in_slots_for, read_options
+from compiled_attn.ops.registration import define_composite, would_reach_kernel
+from compiled_attn.ops.transforms import refuse_forward_mode
 
 _SHARED = (
     "SymInt? max_seqlen_q=None, Tensor? attn_mask=None, bool is_causal=False, float? scale=None, "
@@ -84,6 +85,7 @@ def kvcache(
     **given: Any,
 ) -> Results:
     """Likewise. The result is `out` if a kernel can write there, and otherwise a new tensor."""
+    refuse_forward_mode("flash_kvcache")
     given.update(query=query, key_cache=key_cache, value_cache=value_cache, cache_seqlens=cache_seqlens)
     tensors = {name: x.detach() if x.requires_grad else x for name, x in _tensors_in(given).items()}
     if "key" in tensors and tensors["key"].ndim == 3 and "cu_seqlens_q" in tensors:
@@ -131,7 +133,7 @@ def _checked_options(tensors: Tensors, *numbers: Any) -> RaggedOptions:
     checks.check_counts(
         max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, num_splits=scheduling[0], sm_margin=scheduling[1]
     )
-    layouts, query = ragged.traced_layouts(tensors), tensors["query"]
+    layouts, query = traced_layouts(tensors), tensors["query"]
     check_devices(tensors, query.device)
     key = _check_layouts(layouts, dropout_p)
 
@@ -184,7 +186,7 @@ def _longest(tensors: Tensors, axis: int, given: int | None, rows: int) -> Any:
 
 def _flatten(tensors: Tensors, options: RaggedOptions) -> tuple[Any, ...]:
     if options.dropout_p:
-        tensors["seed"] = torch.randint(SEED_RANGE, (), device=tensors["query"].device)
+        tensors["seed"] = draw_seed(tensors["query"].device)
     return *map(tensors.get, ragged.TENSORS[: -ragged.SLOTS]), *in_slots_for(tensors), None, *options[:-1]
 
 
@@ -210,18 +212,14 @@ def _attend_into(out: Tensor, args: Sequence[Any]) -> Results:
     return dispatch.forward(tensors, options)
 
 
-def _register(name: str, arguments: str, run: Callable[..., Results]) -> dict[Any, Callable[..., Any]]:
+def _define(name: str, arguments: str, run: Callable[..., Results]) -> None:
     def with_lse(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
         out, row_max, log_sum = run(*args, **options)
         return out, row_max + log_sum
 
-    functions = {
-        define(name, f"({arguments}) -> Tensor"): lambda *args, **options: run(*args, **options)[0],
-        define(f"{name}_with_lse", f"({arguments}) -> (Tensor, Tensor)"): with_lse,
-    }
-    for op, function in functions.items():
-        library.impl(op, function, "CompositeImplicitAutograd")
-    return functions
+    define_composite(name, f"({arguments}) -> Tensor", lambda *args, **options: run(*args, **options)[0])
+    define_composite(f"{name}_with_lse", f"({arguments}) -> (Tensor, Tensor)", with_lse)
 
 
-COMPOSITES = _register("flash_varlen", VARLEN, varlen) | _register("flash_kvcache", _KVCACHE, kvcache)
+_define("flash_varlen", VARLEN, varlen)
+_define("flash_kvcache", _KVCACHE, kvcache)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -18,7 +18,13 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.virtualized import V
 
+from compiled_attn.ops import batching, transforms
+
 library = torch.library.Library("compiled_attn", "FRAGMENT")
+COMPOSITES: dict[Any, Callable[..., Any]] = {}
+
+# A kernel at this key runs as a user's code does, before any of `torch.func`'s transforms has its turn.
+_BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 # Any other dispatch key belongs to a mode, a subclass, a transform or a device that must get its turn.
 _ORDINARY_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
@@ -32,22 +38,31 @@ def define(name: str, schema: str) -> Any:
     return getattr(torch.ops.compiled_attn, name).default
 
 
+def define_composite(name: str, schema: str, function: Callable[..., Any]) -> Any:
+    """An op that is made of others."""
+    op = define(name, schema)
+    for key in ("CompositeImplicitAutograd", _BEFORE_TRANSFORMS):
+        library.impl(op, function, key)
+    COMPOSITES[op] = function
+    return op
+
+
 def implement(
     op: Any,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
-    backward: Callable[..., tuple[Any, ...]] | None = None,
-    save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
+    derivatives: transforms.Derivatives | None = None,
+    batch: batching.Rule = batching.one_by_one,
 ) -> None:
-    """`backward` and `save` are as for `torch.library.register_autograd`; an op without gradients has neither.
-
-    `ctx.needs_input_grad` has one more entry, at the end, than the op has arguments.
-    """
     library.impl(op, _hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=library)
     _let_inductor_call(op, kernel)
-    if backward is None:
+    if derivatives is None:
         library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+        if not op._schema.is_mutable:
+            torch.library.register_vmap(
+                op, lambda info, dims, *args: batch(op, info.batch_size, dims, args), lib=library
+            )
         return
 
     def below_autograd(keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
@@ -56,21 +71,18 @@ def implement(
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        results = below_autograd(args[-1], args[:-1])
-        if save is not None:
-            save(ctx, args[:-1], results)
-        return results
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(lambda *args: (*backward(*args), None))}
-    function: Any = type(op._opname, (torch.autograd.Function,), methods)
+    function = transforms.for_autograd(op._opname, below_autograd, derivatives)
+    transformable = transforms.for_torch_func(op, derivatives, batch)
 
     def autograd(keys: DispatchKeySet, *args: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return function.apply(*args, keys)
-        return below_autograd(keys, args)
+        return function.apply(*args, keys) if _is_differentiated(args) else below_autograd(keys, args)
 
     library.impl(op, _hidden_from_dynamo(autograd), "Autograd", with_keyset=True)
+    library.impl(op, _hidden_from_dynamo(lambda *args: transformable.apply(*args)), _BEFORE_TRANSFORMS)
+
+
+def _is_differentiated(args: Iterable[Any]) -> bool:
+    return transforms.may_have_tangents() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
 
 
 def _let_inductor_call(op: Any, kernel: Callable[..., Any]) -> None:
@@ -94,7 +106,7 @@ def would_reach_kernel(tensors: Collection[torch.Tensor]) -> bool:
     bits = torch._C._dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
         bits |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not bits & _UNUSUAL and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+    return not bits & _UNUSUAL and not _is_differentiated(tensors)
 
 
 def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -47,7 +47,8 @@ class Primitive:
 
 
 def _add_half(score: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
-    return torch.where((addend <= FILL) & (score > FILL), addend, score + addend)
+    """Autograd must see an add even where the score is replaced."""
+    return torch.where((addend <= FILL) & (score > FILL), score - score.detach(), score) + addend
 
 
 def _to_winner(grad: Any, first_wins: Any, second_wins: Any) -> tuple[Any, Any]:

@@ -51,12 +51,16 @@ def padded(tensor: torch.Tensor, rank: int = RANK) -> torch.Tensor:
     return tensor[(None,) * (rank - tensor.ndim)]
 
 
+def scores_per_block(device: torch.device) -> int:
+    return _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK
+
+
 def split_scores(shape: tuple[int, ...], group_size: int, device: torch.device) -> Iterator[Block]:
     """Blocks of whole rows and whole groups of heads."""
     *sizes, keys = padded_shape(shape)
     if 0 in sizes:
         return
-    rows = (_CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK) // max(keys, 1)
+    rows = scores_per_block(device) // max(keys, 1)
     queries = min(max(rows // group_size // tile_map.BLOCK, 1) * tile_map.BLOCK, _QUERIES)
     steps = [queries]
     for size, unit in zip(reversed(sizes[:3]), (group_size, 1, 1), strict=True):

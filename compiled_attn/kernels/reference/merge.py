@@ -19,7 +19,8 @@ def part_weights(lses: Tensor) -> tuple[Tensor, Tensor]:
     highest = lses.detach().amax(0)
     highest = highest.masked_fill(highest == -math.inf, 0)
     total = (weights := (lses - highest).exp()).sum(0)
-    return weights / total.masked_fill(total == 0, 1), highest + total.log()
+    divisor = total.masked_fill(total == 0, 1)
+    return weights / divisor, (highest + divisor.log()).masked_fill(total == 0, -math.inf)
 
 
 def without_empty(outs: Tensor, lses: Tensor) -> Tensor:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, capacity, statistic_dtype
-from compiled_attn.kernels.reference import attention, whole
-from compiled_attn.kernels.reference.blocks import Block
+from compiled_attn.kernels.reference import attention, differentiable, whole
 from compiled_attn.kernels.reference.dropout import dropped
 from compiled_attn.kernels.reference.spans import Spans, cache_places
 from compiled_attn.kernels.reference.tile_map import make_tile_map
@@ -28,7 +28,7 @@ class _Side:
 
     def __init__(self, spans: Spans, longest: int, is_packed: bool, tighten: bool) -> None:
         self.spans, self.is_packed = spans._replace(lengths=spans.lengths.clamp(max=longest)), is_packed
-        self.longest = max(self.spans.lengths.tolist(), default=0) if tighten else longest
+        self.longest = int(self.spans.lengths.max()) if tighten and len(spans.lengths) else longest
         place = torch.arange(self.longest, device=spans.starts.device)
         self.sequences = torch.arange(spans.starts.shape[0], device=place.device)[:, None]
         self.rows, self.exists = spans.starts[:, None] + place, place < self.spans.lengths[:, None]
@@ -41,20 +41,24 @@ class _Side:
     def unpad(self, padded: Tensor, layout: Layout, fill: float = 0) -> Tensor:
         """Without a write in place, which a decomposition may not make."""
         result = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=padded.device)
+        return torch.ops.aten.copy(result, self.gather(padded, layout.shape, fill))
+
+    def gather(self, padded: Tensor, shape: Sequence[int], fill: float = 0) -> Tensor:
+        """`unpad`, with any strides."""
         if 0 in padded.shape:
-            return torch.ops.aten.fill(result, fill)
+            return padded.new_full(shape, fill)
         if self.is_packed:
-            sequence, place, is_used = self.spans.owners(layout.shape[2])
+            sequence, place, is_used = self.spans.owners(shape[2])
             rows = padded[sequence, :, place.clamp(0, self.longest - 1)]
             padded = rows.masked_fill(~is_used[:, None, None], fill).transpose(0, 1)[None]
-        return torch.ops.aten.copy(result, padded.reshape(layout.shape))
+        return padded.reshape(shape)
 
 
 class _Padded:
     def __init__(self, problem: Problem, tensors: Tensors, tighten: bool) -> None:
         assert problem.ragged is not None
         batch, heads, max_queries, max_keys = problem.scores.shape
-        rows = problem.query.shape[2], capacity(problem.ragged.tensors, problem.key)
+        rows = problem.query.shape[2], capacity(problem.tables, problem.key)
         lengths = "cache_seqlens" if problem.has("cache_seqlens") else "seqused_k"
         query_spans = Spans.of(tensors, batch, rows[0], "cu_seqlens_q", "seqused_q")
         key_spans = Spans.of(tensors, batch, rows[1], "cu_seqlens_k", lengths, "cache_leftpad")
@@ -112,20 +116,29 @@ def whole_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, ...]:
     return tuple(padded.results(problem, *whole.forward(padded.problem, padded.tensors)).values())
 
 
+def differentiable_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    """As `differentiable.forward`. Unless traced, it reads the longest length, which stalls a GPU's host."""
+    padded = _Padded(problem, tensors, tighten=torch._guards.detect_fake_mode() is None)
+    out, log_sum = differentiable.forward(padded.problem, padded.tensors)
+    gather = padded.queries.gather
+    return gather(out, problem.out.shape).to(problem.out.dtype), gather(log_sum[..., None], problem.row_statistic.shape)
+
+
 def signed_weights(problem: Problem, tensors: Tensors) -> Tensor:
     """The softmax of the padded scores, without a sink, and negated where dropout drops."""
     padded = _Padded(problem, tensors, tighten=False)
-    scores = whole.all_scores(padded.problem, padded.tensors)
+    everything = whole.everything(padded.problem)
+    scores = whole.scores_of(padded.problem, padded.tensors, everything)
     weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
     if problem.dropout_p:
-        everything = Block._make(slice(0, size) for size in scores.shape)
         weights = torch.where(dropped(padded.problem, tensors["seed"], everything), -weights, weights)
     return weights[0]
 
 
 def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> Tensors:
     problem, padded = task.forward, _Padded(task.forward, tensors, tighten=device.type == "cpu")
-    given = padded.with_tile_map(device) | {"grad_out": padded.queries.pad(tensors["grad_out"], padded.dtype, {})}
+    given = padded.with_tile_map(device)
+    given |= {name: padded.queries.pad(tensors[name], padded.dtype, {}) for name in ("out", "grad_out")}
     for name in {"row_max", "log_sum", "grad_lse"} & tensors.keys():
         given[name] = padded.queries.pad(tensors[name][..., None], padded.dtype, {})[..., 0]
     results = attention.backward(task._replace(forward=padded.problem), given, device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels.launch import Tensors
+from compiled_attn.kernels.problem import capacity
 
 
 class Spans(NamedTuple):
@@ -46,7 +47,7 @@ def cache_places(tensors: Tensors, cache: Tensor, sequence: Tensor, slot: Tensor
     pages = tensors.get("page_table")
     row = tensors["cache_batch_idx"][sequence].long() if "cache_batch_idx" in tensors else sequence
     rows, page_size = (cache if pages is None else pages).shape[0], cache.shape[-2]
-    room = page_size * (1 if pages is None else pages.shape[-1])
+    room = capacity(tensors, cache)
     is_valid = (row >= 0) & (row < rows) & (slot >= 0) & (slot < room)
     row, slot = row.clamp(0, rows - 1), slot.clamp(0, room - 1)
     if pages is None:

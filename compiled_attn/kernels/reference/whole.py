@@ -1,8 +1,9 @@
-"""The forward on all scores at once. It takes quadratic memory, but has no loop, and so traces with dynamic sizes."""
+"""The forward with no loop and no write in place, so that it traces with dynamic sizes and can be differentiated."""
 
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from compiled_attn.kernels.dropout import keep_scale
 from compiled_attn.kernels.launch import Tensors
@@ -13,44 +14,57 @@ from compiled_attn.variant.expression import SCORE
 _NEG_INF = float("-inf")
 
 
-def forward(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """(out, row_max, log_sum)."""
-    scores, dtype = all_scores(problem, tensors), statistic_dtype(problem.dtype)
-    row_max = scores.amax(-1, keepdim=True)
+def forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
+    """(out, row_max, log_sum), in quadratic memory."""
+    block, rows = everything(problem), problem.query.shape[:-1]
+    is_dropped = None
+    if problem.dropout_p:
+        is_dropped = torch.rand(block.shape, device=tensors["query"].device) < problem.dropout_p
+    out, row_max, total = attend(problem, tensors, block, is_dropped)
+    return as_output(problem, out), row_max.reshape(rows), total.log().reshape(rows)
+
+
+def everything(problem: Problem) -> Block:
+    return Block._make(slice(0, size) for size in padded_shape(problem.scores.shape))
+
+
+def attend(
+    problem: Problem, tensors: Tensors, block: Block, is_dropped: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the maximum and the sum of weights for a block of all heads, in five dimensions."""
+    scores, dtype = scores_of(problem, tensors, block), statistic_dtype(problem.dtype)
+    has_no_keys = isinstance(keys := scores.shape[-1], int) and keys == 0
+    row_max = scores.sum(-1, keepdim=True) + _NEG_INF if has_no_keys else scores.amax(-1, keepdim=True)
     if problem.has_sinks:
         row_max = torch.maximum(row_max, sinks := tensors["sinks"].to(dtype)[:, None, None])
-    row_max = row_max.masked_fill(row_max == _NEG_INF, 0)
+    row_max = row_max.detach().masked_fill(row_max == _NEG_INF, 0)
     weights = (scores - row_max).exp()
     total = weights.sum(-1, keepdim=True)
     if problem.has_sinks:
         total = total + (sinks - row_max).exp()
-    if problem.dropout_p:
-        weights = weights.masked_fill(torch.rand_like(weights) < problem.dropout_p, 0) * keep_scale(problem.dropout_p)
-    out = _grouped_product(weights, padded(tensors["value"]).to(dtype), problem.group_size) / total.masked_fill(
-        total == 0, 1
-    )
-    rows = problem.query.shape[:-1]
-    return as_output(problem, out), row_max.reshape(rows), total.log().reshape(rows)
+    if is_dropped is not None:
+        weights = weights.masked_fill(is_dropped, 0) * keep_scale(problem.dropout_p)
+    out = _grouped_product(weights, padded(tensors["value"])[..., block.keys, :].to(dtype), problem.group_size)
+    return out / total.masked_fill(total == 0, 1), row_max, total
 
 
-def all_scores(problem: Problem, tensors: Tensors) -> torch.Tensor:
-    query, key = (padded(tensors[name]).to(statistic_dtype(problem.dtype)) for name in ("query", "key"))
-    return apply_variant(problem, tensors, _grouped_product(query * problem.scale, key.mT, problem.group_size))
+def scores_of(problem: Problem, tensors: Tensors, block: Block) -> Tensor:
+    rows = ("query", block.queries), ("key", block.keys)
+    query, key = (padded(tensors[name])[..., span, :].to(statistic_dtype(problem.dtype)) for name, span in rows)
+    return apply_variant(problem, tensors, block, _grouped_product(query * problem.scale, key.mT, problem.group_size))
 
 
-def apply_variant(problem: Problem, tensors: Tensors, raw: torch.Tensor) -> torch.Tensor:
-    """`raw` and the result broadcast to the scores' padded shape."""
-    everything = Block._make(slice(0, size) for size in padded_shape(problem.scores.shape))
+def apply_variant(problem: Problem, tensors: Tensors, block: Block, raw: Tensor) -> Tensor:
+    """`raw` and the result broadcast to the block's shape."""
     evaluate = Evaluator(problem.scores, tensors, raw.dtype, raw.device)
-    scores = evaluate(problem.scores.variant.score, everything, {SCORE: raw})
-    return torch.broadcast_tensors(scores, raw)[0]
+    return torch.broadcast_tensors(evaluate(problem.scores.variant.score, block, {SCORE: raw}), raw)[0]
 
 
-def as_output(problem: Problem, out: torch.Tensor) -> torch.Tensor:
+def as_output(problem: Problem, out: Tensor) -> Tensor:
     """With the dtype, shape and strides that the op's result has."""
     out = out.to(problem.dtype).reshape(problem.out.shape)
     return out.transpose(-3, -2).contiguous().transpose(-3, -2) if problem.heads_inner else out.contiguous()
 
 
-def _grouped_product(rows: torch.Tensor, matrices: torch.Tensor, group: int) -> torch.Tensor:
+def _grouped_product(rows: Tensor, matrices: Tensor, group: int) -> Tensor:
     return rows @ matrices.unsqueeze(3).expand(-1, -1, -1, group, -1, -1).flatten(2, 3)

@@ -27,6 +27,7 @@ from compiled_attn.lowering.aoti.launches import LaunchPrinter
 from compiled_attn.lowering.aoti.unknown import Lines, block, quoted, to_cpp
 from compiled_attn.ops import core, ragged
 from compiled_attn.ops.merge import merge_op
+from compiled_attn.ops.slots import unflatten
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
 SHIMMED_OPS = (core.attention_forward, core.tile_map, ragged.ragged_forward, ragged.cache_append, merge_op)
@@ -102,7 +103,7 @@ class Shim:
             tensors, options = ragged.separate(list(named.values()))
             options = options._replace(**{x: assumed.size(named[x], x) for x in ("max_queries", "max_keys")})
         else:
-            tensors, options = separate(core.unflatten(list(named.values())))
+            tensors, options = separate(unflatten(list(named.values())))
         for name in options._fields:
             if name in named and name not in ("ints", "max_queries", "max_keys"):
                 assumed.equal(name, named[name])
