@@ -1,7 +1,7 @@
 """Write attention as plain PyTorch, import this, and `torch.compile` turns it into a fused kernel.
 
-The names in `__all__` are the public interface. So are the submodules `flash_attn` and `tensorrt`; all others are
-private.
+The names in `__all__` are the public interface. So are the submodules `distributed`, `flash_attn`, `tensorrt` and
+`transformers`; all others are private.
 """
 
 from compiled_attn.kernels.choice import use_kernel

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.read import Call, example_of, is_plain_tensor, name_of, read_node, written_by
+from compiled_attn.lowering.read import Call, example_of, is_plain_tensor, name_of, read_node, stored, written_by
 from compiled_attn.lowering.sizes import Shape, as_shape
 
 # Ops that take only the shape, dtype or device from one of their arguments.
@@ -101,7 +101,7 @@ class Dataflow:
         example = example_of(node)
         if not is_plain_tensor(example):
             raise Decline("it runs inside a function transform, or on a tensor subclass")
-        writes = self._writes[StorageWeakRef(example.untyped_storage())]
+        writes = self._writes[_storage(example)]
         if any(name_of(self.nodes[write]) in _RESHAPES_IN_PLACE for write in writes):
             raise Decline("a tensor's shape is changed in place")
         time = max([self.positions[node], *writes[: bisect.bisect_left(writes, before)]])
@@ -114,7 +114,7 @@ class Dataflow:
 
     def next_write(self, value: Value) -> int | None:
         """The position of the node that overwrites `value`."""
-        writes = self._writes[StorageWeakRef(value.example.untyped_storage())]
+        writes = self._writes[_storage(value.example)]
         return next((write for write in writes if write > value.time), None)
 
     def grad_mode(self, time: int) -> tuple[bool, int]:
@@ -131,7 +131,7 @@ class Dataflow:
             return [value.next_step]
         holders = [value.node]
         if written_by(value.node):  # later nodes may still name the tensor by the node that made it
-            aliases = self._aliases[StorageWeakRef(value.example.untyped_storage())]
+            aliases = self._aliases[_storage(value.example)]
             holders = [x for x in aliases if example_of(x) is value.example and self.positions[x] <= value.time]
         nodes = dict.fromkeys(reader for holder in holders for reader in self._readers(holder))
         return [self._step_reading(value, node) for node in nodes if self.positions[node] > value.time]
@@ -179,4 +179,8 @@ class Dataflow:
 def _storages(node: Node) -> list[StorageWeakRef]:
     example = example_of(node)
     leaves = tree_leaves(example) if isinstance(example, list | tuple) else [example]
-    return [StorageWeakRef(leaf.untyped_storage()) for leaf in leaves if is_plain_tensor(leaf)]
+    return [_storage(leaf) for leaf in leaves if is_plain_tensor(leaf)]
+
+
+def _storage(example: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(stored(example).untyped_storage())

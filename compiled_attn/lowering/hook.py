@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from compiled_attn import settings
 from compiled_attn.lowering.fuse import fuse_attention
 from compiled_attn.lowering.sdpa import allows_every_backend
+from compiled_attn.ops import accounting
 
 # The only hook that runs before autograd, so that training gets the op's own backward.
 _HOOK = "pre_grad_custom_pass"
@@ -101,6 +102,7 @@ class FusionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
+        accounting.tell_partitioner()
         if V.aot_compilation is True:
             _refuse_python_ops(graph)
         elif is_on():

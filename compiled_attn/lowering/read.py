@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.sizes import SYMBOLIC, as_number
+from compiled_attn.ops.sharded import is_sharded
 
 _IN_PLACE_OPERATORS = {"setitem", "delitem"} | {
     f"i{name}"
@@ -42,8 +43,13 @@ def example_of(node: Node) -> Any:
 
 
 def is_plain_tensor(example: Any) -> bool:
-    """Subclasses, and tensors inside `vmap` or `grad`, have rules of their own."""
+    """A DTensor counts, as it means its whole. Other subclasses, and tensors inside `vmap`, have rules of their own."""
+    example = stored(example)
     return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
+
+
+def stored(example: Any) -> Any:
+    return example._local_tensor if is_sharded(example) else example
 
 
 def name_of(node: Node) -> str:
@@ -129,7 +135,7 @@ class _Recorder(TorchDispatchMode):
         self.origins: dict[torch.Tensor, Node | Call] = {}
 
     def replay(self) -> Call:
-        fake_mode = self.result.fake_mode
+        fake_mode = stored(self.result).fake_mode
         no_guards = fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else contextlib.nullcontext()
         # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
         with fake_mode, no_guards, torch.inference_mode(), torch._C._DisableAutocast():

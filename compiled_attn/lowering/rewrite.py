@@ -16,10 +16,11 @@ from compiled_attn.lowering.dataflow import Dataflow, Value
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.emit import Emitter
 from compiled_attn.lowering.operands import Operand
+from compiled_attn.lowering.placements import check_placements
 from compiled_attn.lowering.read import written_by
 from compiled_attn.lowering.site import Site
 from compiled_attn.lowering.sizes import Number, as_shape, estimate
-from compiled_attn.ops import core, snapshot  # noqa: F401 (registers the op)
+from compiled_attn.ops import core, sharded, snapshot  # noqa: F401 (registers the op)
 from compiled_attn.ops.arguments import SEED_RANGE
 from compiled_attn.ops.slots import flatten, in_slots
 from compiled_attn.variant.expression import HEAD, KEY, QUERY
@@ -39,7 +40,10 @@ class Rewriter:
         node_count, shared = len(self.emit.added), dict(self._shared)
         try:
             self.emit.position = site.output.time
-            self.prepared.append((site, self._attention(site)))
+            result = self._attention(site)
+            if sharded.is_sharded(site.output.example):
+                check_placements(result, site.result.value.example, self.emit.added)
+            self.prepared.append((site, result))
         except Decline:
             self.emit.undo(node_count)
             self._shared = shared
@@ -70,10 +74,12 @@ class Rewriter:
         ints, floats = emit.numbers(site.operands.ints), emit.numbers(site.operands.floats)
         dropout_p = emit.number(site.dropout_p)
         seed = emit.call(aten.randint.default, SEED_RANGE, [], device=device) if dropout_p else None
-        tile_map = self._tile_map(site, tensors, ints, floats)
+        is_sharded = sharded.is_sharded(site.output.example)
+        forward = sharded.sharded_forward if is_sharded else core.attention_forward
+        tile_map = None if is_sharded else self._tile_map(site, tensors, ints, floats)
         options = emit.number(site.scale), dropout_p, _has_heads_inner(site), site.variant.text
         inputs = Inputs._make((query, key, value, self._sinks(site), seed, tile_map, tensors, ints, floats, *options))
-        out = emit.call(operator.getitem, emit.call(ours.attention_forward.default, *flatten(inputs)), 0)
+        out = emit.call(operator.getitem, emit.call(forward, *flatten(inputs)), 0)
         return self._as_eager(emit.cast(out, site.dtype, site.result.value.dtype), site)
 
     def _once(self, key: Hashable, make: Callable[[], Node]) -> Node:

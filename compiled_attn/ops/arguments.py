@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -78,6 +79,13 @@ def autocast(*tensors: Tensor) -> Sequence[Tensor]:
 def draw_seed(device: torch.device, shard: int = 0) -> Tensor:
     seed = torch.randint(SEED_RANGE, (), device=device)
     return seed ^ shard if shard else seed
+
+
+def with_key_heads_for(shares: int, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+    """Repeats their heads until each of so many equal shares of the query's heads has its own."""
+    if (copies := shares // math.gcd(int(key.shape[-3]), shares)) == 1:
+        return key, value
+    return [x.unsqueeze(-3).expand(*x.shape[:-2], copies, -1, -1).flatten(-4, -3) for x in (key, value)]
 
 
 def has_heads_inner(query: Tensor) -> bool:

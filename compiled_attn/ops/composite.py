@@ -68,7 +68,7 @@ def attend(
     operands = in_slots_for(tensors)
     if call.is_ready:
         return run(query, key, value, *operands)
-    results = _over_extra_dims(run, *_broadcast(query, key, value), *operands)
+    results = _over_extra_dims(run, *broadcast(query, key, value), *operands)
     return results if max(query.ndim, key.ndim, value.ndim) > 2 else [result.squeeze(0) for result in results]
 
 
@@ -96,7 +96,7 @@ def _work_out_call(
 ) -> _Call:
     checks.check_numbers(dropout_p, scale, softcap, window_left, window_right, chunk_size, align)
     given = tensors["query"], tensors["key"], tensors["value"]
-    query, key, _ = broadcast = _broadcast(*given)
+    query, key, _ = expanded = broadcast(*given)
     *rows, head_dim = query.shape
     shape = (*rows, key.shape[-2])
     offset = shape[-1] - shape[-2] if align == "bottom_right" else 0
@@ -104,7 +104,7 @@ def _work_out_call(
         tensors, shape, offset, is_causal, softcap, window_left, window_right, chunk_size
     )
     return _Call(
-        is_ready=query.ndim <= RANK and all(map(operator.is_, given, broadcast)),
+        is_ready=query.ndim <= RANK and all(map(operator.is_, given, expanded)),
         variant=variant,
         ints=ints,
         floats=floats,
@@ -116,7 +116,7 @@ def _work_out_call(
 _remembered_call = by_layouts(_work_out_call)
 
 
-def _broadcast(*tensors: Tensor) -> Sequence[Tensor]:
+def broadcast(*tensors: Tensor) -> Sequence[Tensor]:
     """Query, key and value with a head dimension and the same leading ones, checked."""
     for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
         if tensor.ndim < 2:

@@ -42,7 +42,7 @@ def define_composite(name: str, schema: str, function: Callable[..., Any]) -> An
     """An op that is made of others."""
     op = define(name, schema)
     for key in ("CompositeImplicitAutograd", _BEFORE_TRANSFORMS):
-        library.impl(op, function, key)
+        library.impl(op, _hidden_from_dynamo(function), key)
     COMPOSITES[op] = function
     return op
 

@@ -6,7 +6,6 @@ a rank which share it has, which its dropout, its tile map and a variant that co
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,17 +13,17 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels.calls import Inputs
-from compiled_attn.kernels.problem import Layout
+from compiled_attn.kernels.problem import Layout, ceil_div
 from compiled_attn.ops import core
+from compiled_attn.ops.arguments import with_key_heads_for
 from compiled_attn.ops.registration import define_composite
 from compiled_attn.ops.slots import flatten, unflatten
-from compiled_attn.variant.expression import AXES, HEAD, Expr, is_direct, scalar, transform, with_args
+from compiled_attn.variant.expression import AXES, HEAD, Expr, is_direct, scalar, shift_axes
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
 
 if torch.distributed.is_available():
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 
 def is_sharded(value: Any) -> bool:
@@ -39,18 +38,12 @@ def attend(inputs: Inputs) -> tuple[Tensor, ...]:
     """The forward op's results, as DTensors. Any plain tensor among `inputs` counts as replicated."""
     query, key, value, sinks, seed, _, tensors, *_ = inputs
     split = _Split(inputs)
-    if key.shape[-3] % split.head_shares:  # each rank gets a copy of the key head that its query heads read
-        copies = split.head_shares // math.gcd(key.shape[-3], split.head_shares)
-        key, value = (x.unsqueeze(-3).expand(*x.shape[:-2], copies, -1, -1).flatten(-4, -3) for x in (key, value))
+    if split.head_shares > 1:
+        key, value = with_key_heads_for(split.head_shares, key, value)
 
     variant, sizes = Variant.parse(inputs.variant), dict(zip(split.axes, query.shape, strict=False))
     loads = {slot: _only_load(variant, slot, x, sizes) for slot, x in enumerate(tensors) if x is not None}
     firsts = {axis: scalar(len(inputs.ints) + index, Kind.INT) for index, axis in enumerate(split.starts)}
-
-    def with_global_indices(node: Expr, args: list[Expr]) -> Expr:
-        if node in firsts:
-            return node + firsts[node]
-        return node if node.op == "load" and loads[node.value] is node else with_args(node, args)
 
     local = inputs._replace(
         query=split.local(query, split.axes),
@@ -63,7 +56,7 @@ def attend(inputs: Inputs) -> tuple[Tensor, ...]:
             for slot, x in enumerate(tensors)
         ],
         ints=[*inputs.ints, *split.starts.values()],
-        variant=Variant.of(transform(variant.score, with_global_indices)).text,
+        variant=Variant.of(shift_axes(variant.score, firsts, list(loads.values()))).text,
     )
     out, *statistics = core.attention_forward(*flatten(core.with_tile_map(local)))
     whole_out = Layout.packed(out.dtype, (*query.shape[:-1], out.shape[-1]), inputs.heads_inner)
@@ -99,8 +92,18 @@ class _Split:
                 axis = None
             self.head_shares *= count if axis is HEAD else 1
             self.shared.append(axis)
-        _, offsets = compute_local_shape_and_global_offset(query.shape, self.mesh, self._placements(self.axes))
-        self.starts = {axis: offset for axis, offset in zip(self.axes, offsets, strict=False) if axis in self.shared}
+        self.starts = {
+            axis: self._start(axis, query.shape[dim]) for dim, axis in enumerate(self.axes) if axis in self.shared
+        }
+
+    def _start(self, axis: Expr, size: Any) -> int:
+        """Of this rank's share. Each dimension of the mesh cuts what is left as `torch.chunk` does."""
+        start = 0
+        for dim in (dim for dim, shared in enumerate(self.shared) if shared is axis):
+            each = ceil_div(size, self.mesh.size(dim))
+            before = torch.sym_min(each * self.mesh.get_local_rank(dim), size)
+            start, size = start + before, torch.sym_min(size - before, each)
+        return start
 
     def _axis_for(self, placement: Any) -> Expr | None:
         """A share of the batch or the heads stays. Any other, such as of the sequence, becomes one of the heads."""
@@ -113,6 +116,8 @@ class _Split:
 
     def local(self, tensor: Any, indices: Sequence[Expr]) -> Tensor:
         """This rank's share of a tensor whose leading dims have these indices."""
+        if not torch.is_grad_enabled():  # in inference mode, DTensor's functions fail on what requires a gradient
+            tensor = tensor.detach()
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
         placements = self._placements(indices)

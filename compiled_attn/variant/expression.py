@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 from compiled_attn.variant import bounds
@@ -253,6 +253,17 @@ def with_args(node: Expr, args: list[Expr]) -> Expr:
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     return transform(root, lambda node, args: replacements[node] if node in replacements else with_args(node, args))
+
+
+def shift_axes(root: Expr, offsets: Mapping[Expr, Expr], sliced: Container[Expr | None]) -> Expr:
+    """`root` for a part of the scores that starts at `offsets`. The `sliced` loads read that part of their tensors."""
+
+    def rule(node: Expr, args: list[Expr]) -> Expr:
+        if node in offsets:
+            return node + offsets[node]
+        return node if node in sliced else with_args(node, args)
+
+    return transform(root, rule)
 
 
 def is_direct(node: Expr) -> bool:

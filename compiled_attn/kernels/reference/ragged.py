@@ -54,14 +54,20 @@ class _Side:
         return padded.reshape(shape)
 
 
+def spans_of(problem: Problem, tensors: Tensors) -> tuple[Spans, Spans]:
+    """Of the queries and of the keys."""
+    batch, lengths = problem.scores.shape[0], "cache_seqlens" if problem.has("cache_seqlens") else "seqused_k"
+    return (
+        Spans.of(tensors, batch, problem.query.shape[2], "cu_seqlens_q", "seqused_q"),
+        Spans.of(tensors, batch, capacity(problem.tables, problem.key), "cu_seqlens_k", lengths, "cache_leftpad"),
+    )
+
+
 class _Padded:
     def __init__(self, problem: Problem, tensors: Tensors, tighten: bool) -> None:
         assert problem.ragged is not None
         batch, heads, max_queries, max_keys = problem.scores.shape
-        rows = problem.query.shape[2], capacity(problem.tables, problem.key)
-        lengths = "cache_seqlens" if problem.has("cache_seqlens") else "seqused_k"
-        query_spans = Spans.of(tensors, batch, rows[0], "cu_seqlens_q", "seqused_q")
-        key_spans = Spans.of(tensors, batch, rows[1], "cu_seqlens_k", lengths, "cache_leftpad")
+        query_spans, key_spans = spans_of(problem, tensors)
         self.queries = _Side(query_spans, max_queries, problem.has("cu_seqlens_q"), tighten)
         self.keys = _Side(key_spans, max_keys, problem.has("cu_seqlens_k"), tighten)
         self.dtype = statistic_dtype(problem.dtype)

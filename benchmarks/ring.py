@@ -1,0 +1,51 @@
+"""The steps of ring attention for simulated ranks, one after another on one GPU, beside a single call. In ms."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import contest
+import report
+import timing
+import torch
+
+import compiled_attn
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from simulated_ring import SimulatedRing
+
+HEADS, DIM = 16, 128
+
+
+def measure(ranks: int, length: int, key_heads: int, is_causal: bool) -> dict[str, Any]:
+    heads = (HEADS, DIM), (key_heads, DIM), (key_heads, DIM), (HEADS, DIM)
+    *inputs, grad = contest.random_inputs(1, length, *heads, dtype=torch.bfloat16)
+    ring, out = SimulatedRing(ranks, *inputs, is_causal=is_causal), compiled_attn.flash(*inputs, is_causal=is_causal)
+    grads = ring.shard(grad)
+    calls = {
+        "single forward": lambda: compiled_attn.flash(*inputs, is_causal=is_causal),
+        "ring forward": ring.forward,
+        "single backward": lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True),
+        "ring backward": lambda: ring.backward(grads),
+    }
+    results = zip((ring.forward(), *ring.backward(grads)[:3]), (out, *calls["single backward"]()), strict=True)
+    error = max(((ring.gather(got).float() - want).norm() / want.float().norm()).item() for got, want in results)
+    assert error < 0.01, error
+    times = timing.milliseconds(calls, rounds=3)
+    totals = {name: times[f"{name} forward"] + times[f"{name} backward"] for name in ("single", "ring")}
+    return (
+        {"key heads": key_heads, "causal": is_causal}
+        | times
+        | {"ratio": totals["ring"] / totals["single"], "error": error}
+    )
+
+
+if __name__ == "__main__":
+    parser = report.parser_for("ring", __doc__)
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--length", type=int, default=131072)
+    options = parser.parse_args()
+    cases = (HEADS, True), (4, True), (HEADS, False)
+    report.write([measure(options.ranks, options.length, *case) for case in cases], options.out)

@@ -1,0 +1,176 @@
+"""Ring attention: keys and values go round the ranks, and each step is sent while the one before is computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_attn.distributed.blocks import Blocks
+from compiled_attn.distributed.place import Arrival, Place, define_parallel
+from compiled_attn.kernels.calls import Inputs, slots_in
+from compiled_attn.kernels.problem import statistic_dtype
+from compiled_attn.ops import checks, composite, core
+from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
+from compiled_attn.ops.gradients import as_bits, sink_gradient
+from compiled_attn.ops.merge import merge
+from compiled_attn.ops.slots import FIRST_SLOT, flatten, unflatten
+
+Results = Sequence[Tensor]  # (out, row_max, log_sum)
+
+# Merging costs a pass over float32 sums, so parts wait until there are this many.
+_PARTS_AT_ONCE = 8
+
+
+def forward(place: Place, inputs: Inputs) -> Results:
+    blocks = Blocks(place, inputs)
+    parts = [_Parts() for _ in blocks.query_chunks]
+    for source, key, value in _circulate(place, inputs.key, inputs.value):
+        for block in blocks.against(source, key, value):
+            out, row_max, log_sum = core.attention_forward(*flatten(block.inputs))
+            for chunk, found in zip(blocks.query_chunks, parts, strict=True):
+                if 0 <= (start := chunk.start - block.queries.start) < block.queries.length:
+                    rows = chunk._replace(start=start)
+                    found.add((rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1)))
+
+    results = out, row_max, log_sum = core.empty_results(inputs.query, inputs.value, inputs.heads_inner)
+    for chunk, found in zip(blocks.query_chunks, parts, strict=True):
+        targets = chunk.of(out), chunk.of(row_max, -1), chunk.of(log_sum, -1)
+        if inputs.sinks is not None or found.is_empty():  # a sink is a part that has no value
+            zeros = torch.zeros_like(targets[1])
+            sinks = -math.inf if inputs.sinks is None else inputs.sinks[:, None].to(zeros.dtype)
+            found.add((torch.zeros_like(targets[0]), zeros + sinks, zeros))
+        for target, result in zip(targets, found.merged(out.dtype), strict=True):
+            target.copy_(result)
+    return results
+
+
+def backward(place: Place, inputs: Inputs, results: Results, grad_out: Tensor, grad_slots: int) -> list[Any]:
+    """For query, key, value, sinks and then each slot. The sums for the keys and values follow those round the ring."""
+    (out, row_max, log_sum), blocks = results, Blocks(place, inputs)
+
+    def zeros_like(tensor: Any) -> Tensor:
+        return torch.zeros_like(tensor, dtype=statistic_dtype(out.dtype))
+
+    grad_query, delta = zeros_like(inputs.query), zeros_like(log_sum)
+    operands = {slot: zeros_like(inputs.tensors[slot]) for slot in slots_in(grad_slots)}
+    arrival: Arrival = lambda: [zeros_like(x.contiguous()) for x in (inputs.key, inputs.value)]  # noqa: E731
+    for source, key, value in _circulate(place, inputs.key, inputs.value):
+        terms = []
+        for block in blocks.against(source, key, value):
+            rows = block.queries
+            saved = rows.of(grad_out), None, rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1), grad_slots
+            grads = core.attention_backward(*saved, *flatten(block.inputs))
+            rows.of(grad_query).add_(grads[0])
+            rows.of(delta, -1).copy_(grads[3])
+            for slot, total in operands.items():
+                block.of(total).add_(grads[4 + slot])
+            terms.append((block.keys, grads[1:3]))
+        sums = arrival()
+        for keys, grads in terms:
+            for total, grad in zip(sums, grads, strict=True):
+                keys.of(total).add_(grad)
+        arrival = place.pass_on(sums)
+
+    grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
+    grads = grad_query, *arrival(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
+    return [None if grad is None else grad.to(x) for grad, x in zip(grads, (*inputs[:4], *inputs.tensors), strict=True)]
+
+
+def _circulate(place: Place, *tensors: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each rank's number and tensors in turn. The next are on their way meanwhile."""
+    held: Sequence[Tensor] = tensors
+    for step in range(place.ranks - 1):
+        arrival = place.pass_on(held)
+        yield (place.rank - step) % place.ranks, held[0], held[1]
+        held = arrival()
+    yield (place.rank + 1) % place.ranks, held[0], held[1]
+
+
+class _Parts:
+    """Results of the same queries for different keys."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Results] = []
+        self._sums: list[Results] = []  # at most one, in float32
+
+    def is_empty(self) -> bool:
+        return not (self._waiting or self._sums)
+
+    def add(self, part: Results) -> None:
+        if len(self._waiting) > _PARTS_AT_ONCE:
+            self._sums, self._waiting = [self.merged(part[1].dtype)], []
+        self._waiting.append(part)
+
+    def merged(self, dtype: torch.dtype) -> Results:
+        if not self._sums:
+            return _merge(self._waiting, dtype)
+        return _merge([*self._sums, _merge(self._waiting, self._sums[0][0].dtype)], dtype)
+
+
+def _merge(parts: Sequence[Results], dtype: torch.dtype) -> Results:
+    """The maxima stay apart from the sums, which float32 would lose beside a fill."""
+    outs, maxima, log_sums = map(torch.stack, zip(*parts, strict=True))
+    row_max = maxima.masked_fill(log_sums == -math.inf, -math.inf).amax(0)
+    row_max = row_max.masked_fill(row_max == -math.inf, 0)
+    out, log_sum = merge(outs, maxima - row_max + log_sums, out_dtype=dtype)
+    return out, row_max, log_sum
+
+
+class _Ring(torch.autograd.Function):
+    """Takes the place, and then the forward op's arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, place: Place, *args: Any) -> Tensor:
+        inputs = unflatten(args)
+        results, count = forward(place, inputs), FIRST_SLOT + len(inputs.tensors)
+        ctx.save_for_backward(*results, *args[:count])
+        ctx.place, ctx.options = place, args[count:]
+        return results[0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        inputs, grad_slots = unflatten([*saved[3:], *ctx.options]), as_bits(ctx.needs_input_grad[1 + FIRST_SLOT :])
+        grads = backward(ctx.place, inputs, saved[:3], grad_out, grad_slots)
+        return None, *grads[:4], *[None] * (FIRST_SLOT - 4), *grads[4:], *[None] * len(ctx.options)
+
+
+def inputs_for(
+    ranks: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    align: str = "top_left",
+    **options: Any,
+) -> Inputs:
+    """From `flash`'s arguments, checked against the whole sequence's shape."""
+    sizes = [options.get(name) for name in ("window_left", "window_right", "chunk_size")]
+    checks.check_numbers(dropout_p, scale, softcap, sizes[0], sizes[1], sizes[2], align)
+    query, key, value = composite.broadcast(*autocast(query, key, value))
+    tensors = {
+        name: x for name, x in (options | {"query": query, "attn_mask": attn_mask}).items() if torch.is_tensor(x)
+    }
+    shape = *query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks
+    offset = shape[-1] - shape[-2] if align == "bottom_right" else 0
+    variant, ints, floats = read_options(tensors, shape, offset, is_causal, softcap, *sizes)
+    seed, scale = draw_seed(query.device) if dropout_p else None, query.shape[-1] ** -0.5 if scale is None else scale
+    numbers = ints, floats, scale, dropout_p, has_heads_inner(query), variant.text
+    return Inputs(query, key, value, options.get("sinks"), seed, None, in_slots_for(tensors), *numbers)
+
+
+def attend(place: Place, *args: Any, **options: Any) -> Tensor:
+    return _Ring.apply(place, *flatten(inputs_for(place.ranks, *args, **options)))
+
+
+define_parallel("_ring_attention", attend)

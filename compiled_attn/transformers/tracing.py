@@ -1,0 +1,109 @@
+"""Turns one of transformers' mask functions into an expression, by calling it on stand-ins for the indices."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_attn.kernels.validation import KINDS
+from compiled_attn.variant.bounds import SCALAR
+from compiled_attn.variant.expression import TRUE, Expr, constant, load, scalar
+from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.variant import TENSOR_SLOTS
+
+
+class Operands:
+    """What the expression reads. Its slots come after `flash`'s own."""
+
+    FIRST_TENSOR, FIRST_INT = 3, 4
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: list[Tensor] = []
+        self.ints: list[int] = []
+
+    def read(self, value: Any) -> Expr:
+        """A number is passed at run time, so that another length compiles nothing."""
+        if isinstance(value, Traced):
+            return value.expression
+        if isinstance(value, Tensor):
+            return self.load(value, [])
+        if isinstance(value, bool) or (isinstance(value, int) and abs(value) <= 1):
+            return constant(value, Kind.BOOL if isinstance(value, bool) else Kind.INT)
+        if not (isinstance(value, int) and SCALAR.low <= value <= SCALAR.high):
+            raise TypeError(f"a mask cannot read {value!r}")
+        self.ints.append(value)
+        return scalar(self.FIRST_INT + len(self.ints) - 1, Kind.INT)
+
+    def load(self, tensor: Tensor, indices: list[Expr]) -> Expr:
+        is_readable = KINDS.get(tensor.dtype) in (Kind.BOOL, Kind.INT) and tensor.device == self.device
+        if not is_readable or tensor.ndim != len(indices) or any(index.kind is not Kind.INT for index in indices):
+            raise TypeError("a mask reads single integers or booleans, from the model's device")
+        if not any(tensor is known for known in self.tensors):
+            self.tensors.append(tensor)
+        slot = self.FIRST_TENSOR + next(place for place, known in enumerate(self.tensors) if known is tensor)
+        if slot >= TENSOR_SLOTS - 1:  # the last is for documents
+            raise TypeError("the mask reads too many tensors")
+        from_start = [
+            index if index.bounds.low >= 0 else (index < 0).where(index + self.read(size), index)
+            for index, size in zip(indices, tensor.shape, strict=True)
+        ]
+        return load(slot, KINDS[tensor.dtype], from_start)
+
+
+def _binary(function: Callable[[Expr, Expr], Expr], is_reflected: bool = False) -> Any:
+    def method(self: Traced, other: Any) -> Traced:
+        pair = self.expression, self.operands.read(other)
+        return Traced(function(*reversed(pair)) if is_reflected else function(*pair), self.operands)
+
+    return method
+
+
+class Traced:
+    """Stands for a tensor of indices, or for what is computed from them. What it cannot follow raises."""
+
+    def __init__(self, expression: Expr, operands: Operands) -> None:
+        self.expression, self.operands, self.device = expression, operands, operands.device
+
+    __add__ = __radd__ = _binary(operator.add)
+    __mul__ = __rmul__ = _binary(operator.mul)
+    __and__ = __rand__ = _binary(operator.and_)
+    __or__ = __ror__ = _binary(operator.or_)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, is_reflected=True)
+    __floordiv__, __mod__ = _binary(operator.floordiv), _binary(operator.mod)
+    __lt__, __le__, __gt__, __ge__ = map(_binary, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = _binary(lambda a, b: a.apply("eq", b)), _binary(lambda a, b: ~a.apply("eq", b))
+
+    def __abs__(self) -> Traced:
+        return Traced(self.expression.apply("abs"), self.operands)
+
+    def __invert__(self) -> Traced:
+        return Traced(~self.expression, self.operands)
+
+    def __bool__(self) -> bool:
+        return bool(self.expression)
+
+    def to(self, device: torch.device) -> Traced:
+        if device != self.device:
+            raise TypeError(f"a mask cannot be moved to {device}")
+        return self
+
+    def new_ones(self, shape: tuple[()], dtype: torch.dtype) -> Traced:
+        if shape != () or dtype != torch.bool:
+            raise TypeError("only a single boolean can be made")
+        return Traced(TRUE, self.operands)
+
+    def new_zeros(self, shape: tuple[()], dtype: torch.dtype) -> Traced:
+        return ~self.new_ones(shape, dtype)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Traced:
+        if function is not Tensor.__getitem__:
+            raise TypeError(f"a mask cannot call {function}")
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        operands = next(index.operands for index in indices if isinstance(index, Traced))
+        return Traced(operands.load(args[0], list(map(operands.read, indices))), operands)
