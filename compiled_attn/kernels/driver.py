@@ -16,7 +16,6 @@ from compiled_attn.kernels.packing import TENSOR_MAP_BYTES, format_of, number_in
 
 # The caching allocator hands out the same addresses step after step, though other ones to each layer.
 _REMEMBERED_ADDRESSES = 128
-_REMEMBERED_STREAMS = 8
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -53,22 +52,9 @@ def bind(cubin: Cubin, blocks: int, ordinal: int) -> Callable[[Tensors], None]:
     def launch(tensors: Tensors) -> None:
         _ensure_context(ordinal)
         parameters, _owner = parameters_for(*[tensors[name].data_ptr() for name in names])
-        if cubin.starts_early:
-            checked(driver.cuLaunchKernelEx(early_start(_current_stream(ordinal)), function, parameters, 0))
-        else:
-            checked(driver.cuLaunchKernel(function, *shape, _current_stream(ordinal), parameters, 0))
+        checked(driver.cuLaunchKernel(function, *shape, _current_stream(ordinal), parameters, 0))
 
-    early_start = functools.lru_cache(maxsize=_REMEMBERED_STREAMS)(functools.partial(_early_start, shape))
     return launch
-
-
-def _early_start(shape: tuple[int, ...], stream: int) -> Any:
-    overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ = shape[:6]
-    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shape[6], stream, [overlap], 1
-    return config
 
 
 @functools.cache

@@ -73,7 +73,6 @@ class Cubin(NamedTuple):
     threads: int
     shared_memory: int
     parameters: Sequence[Any]
-    starts_early: bool = False  # may start before the stream's last kernel ends, and waits for that one itself
 
 
 class Kernel(Protocol):

@@ -92,7 +92,8 @@ def decode_rows(problem: Problem) -> int:
 
 
 def hopper_decode(problem: Problem) -> DecodeTiles:
-    """Eight warps to a multiprocessor, each with 8 KiB of loads in flight. More measured slower.
+    """Eight warps to a multiprocessor, each with 8 KiB of loads in flight. More measured slower, except that two
+    more cover the wait for a page number.
 
     They are one block if the call has so few, which saves splits. Otherwise one block starts while another reads.
     """
@@ -101,7 +102,9 @@ def hopper_decode(problem: Problem) -> DecodeTiles:
     keys = 32 if width * problem.key.dtype.itemsize <= 128 else 16
     blocks = math.prod(problem.scores.shape[:-2]) // problem.group_size
     residents = 1 if blocks <= problem.scores.device.multiprocessors else 2
-    return DecodeTiles(rows, keys, 8 // residents, residents)
+    has_spare_registers = rows == 8 and width <= 128
+    warps = 10 if problem.has("page_table") and residents == 1 and has_spare_registers else 8 // residents
+    return DecodeTiles(rows, keys, warps, residents)
 
 
 def triton_decode(problem: Problem) -> DecodeTiles:

@@ -251,8 +251,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENTS)
   static_assert(sizeof(Shared) == SHARED_BYTES);
   extern __shared__ __align__(16) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  // The kernel starts early. Once the one before it has ended, the next may do likewise.
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
   const Work work(args);
   if (work.split < 0 || work.split >= work.splits || work.rows(args.scoring.sizes) <= 0) return;
   const auto& scoring = localised(args.scoring, work.sequence);

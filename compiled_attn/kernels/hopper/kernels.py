@@ -100,9 +100,7 @@ def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
         generate.operands_struct(arguments.operands(scores)),
         generate.variant_function("variant_score(float score", mixed, mixed, scores, nothing),
     )
-    return CudaKernel(
-        "decode.cu", "hopper_attention_decode", generated, 32 * tiles.warps, shared_bytes, starts_early=True
-    )
+    return CudaKernel("decode.cu", "hopper_attention_decode", generated, 32 * tiles.warps, shared_bytes)
 
 
 def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:

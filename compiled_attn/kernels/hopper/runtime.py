@@ -19,14 +19,12 @@ class CudaKernel:
     generated: str
     threads: int
     shared_memory: int
-    starts_early: bool = False
 
     def compile(self, args: tuple[Any, ...], device: Device) -> Binary:
         return compile_cuda(self.source, self.generated)
 
     def cubin(self, args: tuple[Any, ...], device: Device) -> Cubin:
-        image = self.compile(args, device).cubin
-        return Cubin(image, self.name, self.threads, self.shared_memory, [args], self.starts_early)
+        return Cubin(self.compile(args, device).cubin, self.name, self.threads, self.shared_memory, [args])
 
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         return driver.bind(self.cubin(args, device), blocks, device.ordinal)

@@ -34,9 +34,11 @@ class CachedTile {
       const int column = first_column(index * STEPS_PER_LOAD, lane_quarter());
       u32(&words)[4] = words_[half][index];
       words[0] = words[1] = words[2] = words[3] = 0;
+      // A cache is read once, so it should not push anything else out of the L2 cache.
       asm volatile(
-          "{ .reg .pred go; setp.ne.u32 go, %5, 0;"
-          " @go ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+          "{ .reg .pred go; .reg .b64 once; setp.ne.u32 go, %5, 0;"
+          " createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+          " @go ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], once; }"
           : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
           : "l"(start + index * 4 * LOAD_COLUMNS), "r"(u32(exists & (DIM % (4 * LOAD_COLUMNS) == 0 || column < DIM))));
     }

@@ -87,7 +87,8 @@ def _add_parts(program: Program, problem: Problem, scoring: Scoring, wanted: int
     schedule = Pointer("scheduler_metadata", torch.int32)
     if not problem.has("scheduler_metadata"):
         schedule = program.allocate("schedule", Layout.packed(torch.int32, (sequences + 1,)))
-        _add_short_launch(program, triton_schedule, 1, (schedule, side, sequences, visible), chunk=256)
+        args = schedule, side, sequences, visible, Constant(Spec(chunk=256))
+        program.launches.append(Launch(TritonKernel(triton_schedule), 1, args))
     return Parts(schedule, each, wanted)
 
 
@@ -119,15 +120,9 @@ def _add_merge(
     """With many parts for each sequence there are few rows, and a program reads all of one's parts at once."""
     at_once, rows, columns = (64, 1, 32) if are_many else (4, 4, 64 if width <= 64 else 128)
     blocks = sizes.outer * sizes.batch * ceil_div(sizes.heads * sizes.queries, rows) * ceil_div(width, columns)
-    args = partial, results, parts, queries, sizes
-    _add_short_launch(program, triton_merge, blocks, args, width=width, parts=at_once, rows=rows, columns=columns)
-
-
-def _add_short_launch(program: Program, function: Any, blocks: int, args: tuple[Any, ...], **sizes: int) -> None:
-    """Most of such a kernel's time is its launch, which Hopper can overlap with the kernel before it."""
-    starts_early = program.device.arch == "sm90"
-    spec = Constant(Spec(starts_early=starts_early, **sizes))
-    program.launches.append(Launch(TritonKernel(function, starts_early=starts_early), blocks, (*args, spec)))
+    spec = Spec(width=width, parts=at_once, rows=rows, columns=columns)
+    args = partial, results, parts, queries, sizes, Constant(spec)
+    program.launches.append(Launch(TritonKernel(triton_merge), blocks, args))
 
 
 def append(task: AppendProblem) -> Program:

@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import Parts, Results, Side, Sizes
@@ -14,17 +13,8 @@ SCHEDULE_BITS, ALL_CLAIMS = tl.constexpr(arguments.SCHEDULE_BITS), tl.constexpr(
 
 
 @triton.jit
-def _await_turn(spec: tl.constexpr) -> None:
-    """A kernel that starts early waits for the one before it to end, and then lets the next start likewise."""
-    if spec.starts_early:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
 def triton_schedule(schedule: tl.tensor, side: Side, sequences: tl.tensor, most: tl.tensor, spec: tl.constexpr) -> None:
     """One program writes it all. A sequence sees at `most` so many keys."""
-    _await_turn(spec)
     index = tl.arange(0, spec.chunk)
     total, claimed = tl.full([], 1, tl.int64), tl.zeros([], tl.int64)
     for first in range(0, sequences, spec.chunk):
@@ -69,7 +59,6 @@ def triton_merge(
     partial: Results, results: Results, parts: Parts, queries: Side, sizes: Sizes, spec: tl.constexpr
 ) -> None:
     """`partial` is contiguous, by part, head and query. Where a `row_max` is absent, `log_sum` includes it."""
-    _await_turn(spec)
     rows, chunks = sizes.heads * sizes.queries, tl.cdiv(spec.width, spec.columns)
     tile, tiles = tl.program_id(0) // chunks, tl.cdiv(rows, spec.rows)
     sequence, row = tile // tiles, tile % tiles * spec.rows + tl.arange(0, spec.rows)

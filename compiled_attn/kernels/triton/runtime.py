@@ -41,7 +41,6 @@ class TritonKernel:
     function: Any
     warps: int = 4
     stages: int = 1
-    starts_early: bool = False
 
     def compile(self, args: tuple[Any, ...], device: Device) -> Any:
         constants = tuple((path, _value(leaf, {})) for path, leaf in leaves(args) if _type_name(leaf) == "constexpr")
@@ -56,7 +55,7 @@ class TritonKernel:
         parameters = [leaf for _, leaf in leaves(args) if _type_name(leaf) != "constexpr"]
         parameters += [Pointer(None, torch.uint8)] * 2
         threads = 32 * binary.metadata.num_warps
-        return Cubin(binary.asm["cubin"], binary.name, threads, binary.metadata.shared, parameters, self.starts_early)
+        return Cubin(binary.asm["cubin"], binary.name, threads, binary.metadata.shared, parameters)
 
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         if not isinstance(self.function, triton.JITFunction):  # TRITON_INTERPRET=1
