@@ -79,6 +79,17 @@ def test_the_single_pass_adds_up_the_gradient_of_a_shared_bias(hopper, dim, shap
         assert_flash_matches(*inputs, **options)
 
 
+def test_the_single_pass_adds_up_the_gradient_of_a_shared_mask(hopper):
+    """It has clear tiles, which do not read it, and hidden ones."""
+    mask = (
+        torch.randn(3, 384, 384)
+        .index_fill(1, torch.arange(256), 0)
+        .masked_fill(torch.ones(384, 384).triu(1) > 0, NEG_INF)
+    )
+    with mock.patch.object(describe, "add_tensor_gradient", side_effect=AssertionError):
+        assert_flash_matches(*hopper.qkv(384, lead=(16, 3)), attn_mask=hopper.put(mask, grad=True))
+
+
 @pytest.mark.parametrize("dim", [32, 96, 128, 192, 256])
 @pytest.mark.parametrize("name", ["mask", "bias and key mask", "float32 bias"])
 def test_staged_loads_beside_wider_tiles(hopper, either_mode, dim, name):

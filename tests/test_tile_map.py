@@ -50,6 +50,12 @@ def test_a_bias_can_make_a_fill_the_best_of_its_row(backend):
     assert picture(backend, SCORE + BIAS + MASK.apply("mask"), additive(CAUSAL, -1e9), bias) == "x.. oxx oox"
 
 
+def test_a_scattered_fill_beside_a_bias_hides_nothing(backend):
+    keep = (torch.arange(40) % 5 > 0) | (torch.arange(40) < 16)
+    mask = additive(keep.expand(40, 40), -1e9)
+    assert picture(backend, SCORE + BIAS + MASK.apply("mask"), mask, torch.randn(40, 40)) == "oxx oxx oxx"
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(70, 1072), (64, 64)])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_boolean_mask_read_in_words(backend, queries, keys, is_causal):

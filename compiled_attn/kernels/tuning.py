@@ -102,7 +102,7 @@ def hopper_decode(problem: Problem) -> DecodeTiles:
     keys = 32 if width * problem.key.dtype.itemsize <= 128 else 16
     blocks = math.prod(problem.scores.shape[:-2]) // problem.group_size
     residents = 1 if blocks <= problem.scores.device.multiprocessors else 2
-    has_spare_registers = rows == 8 and width <= 128
+    has_spare_registers = rows == 8 and width <= 128 and problem.key.dtype.itemsize == 2
     warps = 10 if problem.has("page_table") and residents == 1 and has_spare_registers else 8 // residents
     return DecodeTiles(rows, keys, warps, residents)
 

@@ -28,7 +28,7 @@ def shared_bias(task: BackwardProblem, padded_queries: int, padded_keys: int) ->
     if problem.head_dim > _WIDEST_HEAD or padded_queries * padded_keys > _MOST_PADDING * math.prod(scores.shape[-2:]):
         return None
     for node in map(variant.differentiable_load, task.grad_slots):
-        is_added = all(gradient(x, node) is gradient(x, SCORE) for x in (variant.shown_score, variant.clear_score))
+        is_added = gradient(variant.shown_score, node) is gradient(variant.shown_score, SCORE)
         is_shared = math.prod(_shape(scores, node)) * _FEWEST_SHARERS <= math.prod(scores.shape)
         if is_added and is_shared and QUERY in node.args and KEY in node.args:
             return node

@@ -1,10 +1,10 @@
-"""Copies between the layouts that users have and those that the Hopper kernels need."""
+"""Copies and sums between the layouts and dtypes that users have and those that the kernels need."""
 
 import triton
 import triton.language as tl
 
 from compiled_attn.kernels.arguments import Matrix, Sizes, Strided
-from compiled_attn.kernels.triton.tiles import head_at, row_address
+from compiled_attn.kernels.triton.tiles import head_at, padded_width, row_address
 
 
 @triton.jit
@@ -19,6 +19,16 @@ def triton_aligned_copy(source: Strided, target: Matrix, sizes: Sizes, spec: tl.
     values = tl.load(start + i * strides[3] + j * strides[4], (i < sizes.queries) & (j < sizes.keys), 0)
     padded_keys = tl.cdiv(sizes.keys, spec.alignment) * spec.alignment
     tl.store(row_address(target, head, i) + j, values, (i < sizes.queries) & (j < padded_keys))
+
+
+@triton.jit
+def triton_accumulate(total: Matrix, term: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
+    tiles = tl.cdiv(sizes.queries, spec.rows)
+    head = head_at(tl.program_id(0) // tiles, sizes.batch, sizes.heads)
+    row = tl.program_id(0) % tiles * spec.rows + tl.arange(0, spec.rows)[:, None]
+    column = tl.arange(0, padded_width(spec.width))[None, :]
+    target, exists = row_address(total, head, row) + column, (row < sizes.queries) & (column < spec.width)
+    tl.store(target, tl.load(target, exists) + tl.load(row_address(term, head, row) + column, exists), exists)
 
 
 @triton.jit

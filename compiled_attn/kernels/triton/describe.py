@@ -10,6 +10,7 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, PADDED_ROWS, ROW_VECTORS, Matrix, Scoring, Sizes, Strided, matrix
+from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
 from compiled_attn.kernels.problem import (
     ALIGNMENT,
@@ -30,7 +31,7 @@ from compiled_attn.kernels.triton.backward import (
     triton_attention_query_gradient,
     triton_attention_tensor_gradient,
 )
-from compiled_attn.kernels.triton.copy import triton_aligned_copy
+from compiled_attn.kernels.triton.copy import triton_accumulate, triton_aligned_copy
 from compiled_attn.kernels.triton.forward import triton_attention_forward
 from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_prepare_rows
 from compiled_attn.kernels.triton.runtime import TritonKernel
@@ -99,12 +100,10 @@ def tile_map(scores: Scores) -> Program:
             name: None if root is None else jit_expression(root, scores.device.is_nvidia)
             for name, root in roots.items()
         }
-        args = (
-            states,
-            sizes,
-            arguments.operands(scores),
-            Constant(Spec(keys=256, has_band=bool(scores.variant.limits), **conditions)),
-        )
+        beyond_masks = scores.variant.mask_sources - scores.variant.masking.clear.sources
+        reads_biases = any(node.op == "load" for node in beyond_masks)
+        spec = Spec(keys=256, has_band=bool(scores.variant.limits), reads_biases=reads_biases, **conditions)
+        args = states, sizes, arguments.operands(scores), Constant(spec)
         launch = Launch(TritonKernel(triton_tile_map), rows, args)
     program.launches.append(launch)
     return program
@@ -161,6 +160,13 @@ def add_aligned_copy(program: Program, source: str, view: Layout, name: str) -> 
         args = strided, matrix(name, layout), sizes, Constant(spec)
         program.launches.append(Launch(TritonKernel(triton_aligned_copy), blocks, args))
     return layout._replace(shape=view.shape)
+
+
+def accumulate(total: Layout, term: Layout, device: Device) -> Program:
+    sizes, spec = Sizes._make([*padded_shape(total.shape), 0, 0, 1, 1]), Spec(rows=16, width=total.shape[-1])
+    blocks = math.prod(total.shape[:-2]) * ceil_div(total.shape[-2], spec.rows.value)
+    args = matrix("total", total), matrix("term", term), sizes, Constant(spec)
+    return Program(device, launches=[Launch(TritonKernel(triton_accumulate), blocks, args)])
 
 
 def add_saved(program: Program, task: BackwardProblem, query_tiles: Sequence[int]) -> Saved:

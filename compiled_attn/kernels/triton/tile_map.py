@@ -18,29 +18,45 @@ def triton_tile_map(states: Matrix, sizes: Sizes, operands: Operands, spec: tl.c
     head, row = head_at(tl.program_id(0) // row_blocks, sizes.batch, sizes.heads), tl.program_id(0) % row_blocks
     i = row * BLOCK + tl.arange(0, BLOCK)[:, None]
 
-    keeps_a_key = i >= sizes.queries
-    if spec.kept is not None:
-        searched = tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
-        while (searched * spec.keys < sizes.keys) & (tl.min(keeps_a_key.to(tl.int32)) == 0):
-            at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + searched * spec.keys)
-            kept = is_inside(at, sizes, spec.has_band) & spec.kept(None, None, at, operands)
-            keeps_a_key |= tl.max(kept.to(tl.int32), 1, keep_dims=True) > 0
-            searched += 1
-
+    keeps_a_key, searched = i >= sizes.queries, tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
     for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
         at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + chunk * spec.keys)
         inside = is_inside(at, sizes, spec.has_band)
-        clear = (inside & spec.clear(None, None, at, operands)) | (at.i >= sizes.queries) | (at.j >= sizes.keys)
+        untouched = inside & spec.clear(None, None, at, operands)
+        clear = untouched | (at.i >= sizes.queries) | (at.j >= sizes.keys)
         column = tl.arange(0, spec.keys // BLOCK) + chunk * (spec.keys // BLOCK)
         state = tl.full(column.shape, CLEAR, tl.int32)
-        if tl.min(clear.to(tl.int32)) == 0:  # the other conditions may read a dense bias
+        may_hide = tl.min(clear.to(tl.int32)) == 0
+        if spec.reads_biases:  # which costs most, and is in vain if the masks leave a key of each block alone
+            state = _block_states(untouched, clear)
+            may_hide = tl.max(((state == HIDDEN) & (column * BLOCK < sizes.keys)).to(tl.int32)) > 0
+        if may_hide:
             hidden = ~inside | spec.hidden(None, None, at, operands)
             if spec.filled is not None:
+                keeps_a_key, searched = _find_kept_keys(keeps_a_key, searched, at, sizes, operands, spec)
                 hidden |= keeps_a_key & spec.filled(None, None, at, operands)
-            votes = tl.where(hidden, 0, CLEAR) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
-            state = _union(_union(votes, 0).reshape(spec.keys // BLOCK, BLOCK), 1)  # rows first: a thread has them all
-            state = tl.where(state & CLEAR == 0, HIDDEN, state)
+            state = _block_states(~hidden, clear)
         tl.store(row_address(states, head, row) + column, state, (column * BLOCK < sizes.keys) | (column < MIN_BLOCKS))
+
+
+@triton.jit
+def _find_kept_keys(
+    keeps_a_key: tl.tensor, chunk: tl.tensor, rows: Position, sizes: Sizes, operands: Operands, spec: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Goes on from `chunk` until every row has one, or none is left."""
+    while (chunk * spec.keys < sizes.keys) & (tl.min(keeps_a_key.to(tl.int32)) == 0):
+        at = Position(rows.outer, rows.batch, rows.head, rows.i, tl.arange(0, spec.keys)[None, :] + chunk * spec.keys)
+        kept = is_inside(at, sizes, spec.has_band) & spec.kept(None, None, at, operands)
+        keeps_a_key |= tl.max(kept.to(tl.int32), 1, keep_dims=True) > 0
+        chunk += 1
+    return keeps_a_key, chunk
+
+
+@triton.jit
+def _block_states(shown: tl.tensor, clear: tl.tensor) -> tl.tensor:
+    votes = tl.where(shown, CLEAR, 0) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
+    state = _union(_union(votes, 0).reshape(votes.shape[1] // BLOCK, BLOCK), 1)  # rows first: a thread has them all
+    return tl.where(state & CLEAR == 0, HIDDEN, state)
 
 
 @triton.jit
