@@ -1,5 +1,7 @@
 """The ring's arithmetic on every kernel, with simulated ranks. test_distributed.py has real ones."""
 
+import itertools
+
 import pytest
 import torch
 from simulated_ring import SimulatedRing
@@ -89,9 +91,17 @@ def test_dropout_draws_anew_in_each_block_and_alike_in_the_backward():
 def test_a_causal_mask_leaves_every_rank_and_step_the_same_work():
     ring = SimulatedRing(4, *CPU.qkv(64), is_causal=True)
     for place, inputs in zip(ring.places, ring.inputs, strict=True):
-        for source in set(range(4)) - {place.rank}:
+        for source in range(4):
             (block,) = Blocks(place, inputs).against(source, inputs.key, inputs.value)
-            assert block.queries.length * block.keys.length == 16 * 16 // 2
+            assert block.queries.length * block.keys.length == 16 * 16 // (1 if source == place.rank else 2)
+
+
+def test_every_band_survives_the_joining_of_blocks():
+    inputs = [x.detach() for x in CPU.qkv(12, 18, lead=(1, 1), dim=4)]
+    for left, right, align in itertools.product(range(0, 18, 2), (0, 1, 4, 7, None), ("top_left", "bottom_right")):
+        options = {"window_left": left, "window_right": right, "align": align}
+        ring = SimulatedRing(3, *inputs, **options)
+        torch.testing.assert_close(ring.gather(ring.forward()), oracle(*inputs, **options))
 
 
 def test_one_rank_is_flash():

@@ -12,9 +12,11 @@ from compiled_attn.distributed.place import Chunk, Place, chunks_of
 from compiled_attn.kernels.calls import Inputs
 from compiled_attn.ops import core
 from compiled_attn.variant.band import Band, evaluate_band
-from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, Expr, scalar, shift_axes
+from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, scalar, shift_axes
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
+
+Pair = tuple[Chunk, Chunk]  # of queries and of keys
 
 
 class Block(NamedTuple):
@@ -36,24 +38,17 @@ class Blocks:
         variant = Variant.parse(inputs.variant)
         first_query, first_key, keys = (scalar(len(inputs.ints) + slot, Kind.INT) for slot in range(3))
 
-        def with_open_limit(score: Expr) -> Variant:
-            """With a limit, Hopper's blocks claim tiles as they go, so one that NCCL holds up delays no other's."""
-            return Variant.of((keys >= KEY - QUERY).where(score, HIDDEN))
-
-        self._placed = with_open_limit(shift_axes(variant.score, {QUERY: first_query, KEY: first_key}, variant.loads))
-        has_positions = not variant.mixed_score.sources.isdisjoint([QUERY, KEY])
-        self._inside_band = None if has_positions else with_open_limit(variant.mixed_score)
+        placed = shift_axes(variant.score, {QUERY: first_query, KEY: first_key}, variant.loads)
+        # With a limit, Hopper's blocks claim tiles as they go, so one that NCCL holds up delays no other's.
+        self._variant = Variant.of((keys >= KEY - QUERY).where(placed, HIDDEN))
+        self._has_positions = not variant.mixed_score.sources.isdisjoint([QUERY, KEY])
 
     def against(self, source: int, key: Tensor, value: Tensor) -> Iterator[Block]:
-        """For the keys and values of rank `source`. Hidden blocks are left out, and wholly visible ones joined."""
-        chunks = itertools.product(
-            self.query_chunks, chunks_of(source, self.place.ranks, key.shape[-2], self.place.balanced)
-        )
-        pairs, variant = [pair for pair in chunks if self._is_touched(*pair)], self._placed
-        if self._inside_band and pairs and all(self._is_inside(*pair) for pair in pairs):
-            joined = _joined([queries for queries, _ in pairs]), _joined([keys for _, keys in pairs])
-            if joined[0].length * joined[1].length == len(pairs) * pairs[0][0].length * pairs[0][1].length:
-                pairs, variant = [joined], self._inside_band
+        """For the keys and values of rank `source`. Hidden blocks are left out, and the rest joined if they can be."""
+        key_chunks = chunks_of(source, self.place.ranks, key.shape[-2], self.place.balanced)
+        pairs = [pair for pair in itertools.product(self.query_chunks, key_chunks) if self._visible(*pair)]
+        if len(pairs) > 1 and not self._has_positions:
+            pairs = self._as_one(pairs) or pairs
         for index, (queries, keys) in enumerate(pairs):
             number = (self.place.rank * self.place.ranks + source) * 4 + index  # of the block among all ranks'
             inputs = self.inputs._replace(
@@ -64,29 +59,32 @@ class Blocks:
                 seed=None if self.inputs.seed is None else self.inputs.seed ^ number,
                 tensors=[None if x is None else _part(x, queries, keys) for x in self.inputs.tensors],
                 ints=self._ints(queries, keys),
-                variant=variant.text,
+                variant=self._variant.text,
             )
             yield Block(queries, keys, core.with_tile_map(inputs))
 
     def _ints(self, queries: Chunk, keys: Chunk) -> list[int]:
         return [*self.inputs.ints, queries.position, keys.position, keys.length]
 
-    def _band(self, queries: Chunk, keys: Chunk) -> Band:
-        return evaluate_band(self._placed.limits, self._ints(queries, keys), queries.length, keys.length)
+    def _visible(self, queries: Chunk, keys: Chunk) -> Band | None:
+        """What the band shows of a block, if anything."""
+        low, high = evaluate_band(self._variant.limits, self._ints(queries, keys), queries.length, keys.length)
+        low, high = max(low, 1 - queries.length), min(high, keys.length - 1)
+        return Band(low, high) if low <= high else None
 
-    def _is_touched(self, queries: Chunk, keys: Chunk) -> bool:
-        low, high = self._band(queries, keys)
-        return high > -queries.length and low < keys.length
+    def _as_one(self, pairs: Sequence[Pair]) -> list[Pair] | None:
+        """One block for them all, if the band would show the same of each were a rank's chunks neighbours."""
+        sides = [(min(side), max(side)) for side in zip(*pairs, strict=True)]
+        queries, keys = (first._replace(length=last.start + last.length - first.start) for first, last in sides)
 
-    def _is_inside(self, queries: Chunk, keys: Chunk) -> bool:
-        low, high = self._band(queries, keys)
-        return low <= 1 - queries.length and high >= keys.length - 1
+        def within(joined: Chunk, chunk: Chunk) -> Chunk:
+            return chunk._replace(position=joined.position + chunk.start - joined.start)
 
-
-def _joined(chunks: Sequence[Chunk]) -> Chunk:
-    """The rank's rows that cover these, whose positions then mean nothing."""
-    start = min(chunk.start for chunk in chunks)
-    return Chunk(start, max(chunk.start + chunk.length for chunk in chunks) - start, 0)
+        is_same = all(
+            self._visible(rows, columns) == self._visible(within(queries, rows), within(keys, columns))
+            for rows, columns in itertools.product(*sides)
+        )
+        return [(queries, keys)] if is_same else None
 
 
 def _part(operand: Tensor, queries: Chunk, keys: Chunk) -> Tensor:

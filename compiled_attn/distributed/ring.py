@@ -11,12 +11,14 @@ from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.place import Arrival, Place, define_parallel
+from compiled_attn.kernels import dispatch
 from compiled_attn.kernels.calls import Inputs, slots_in
 from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.ops import checks, composite, core
 from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
 from compiled_attn.ops.gradients import as_bits, sink_gradient
 from compiled_attn.ops.merge import merge
+from compiled_attn.ops.registration import would_reach_kernel
 from compiled_attn.ops.slots import FIRST_SLOT, flatten, unflatten
 
 Results = Sequence[Tensor]  # (out, row_max, log_sum)
@@ -64,7 +66,7 @@ def backward(place: Place, inputs: Inputs, results: Results, grad_out: Tensor, g
             rows = block.queries
             saved = rows.of(grad_out), None, rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1), grad_slots
             grads = core.attention_backward(*saved, *flatten(block.inputs))
-            rows.of(grad_query).add_(grads[0])
+            _accumulate(rows.of(grad_query), grads[0])
             rows.of(delta, -1).copy_(grads[3])
             for slot, total in operands.items():
                 block.of(total).add_(grads[4 + slot])
@@ -72,12 +74,17 @@ def backward(place: Place, inputs: Inputs, results: Results, grad_out: Tensor, g
         sums = arrival()
         for keys, grads in terms:
             for total, grad in zip(sums, grads, strict=True):
-                keys.of(total).add_(grad)
+                _accumulate(keys.of(total), grad)
         arrival = place.pass_on(sums)
 
     grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
     grads = grad_query, *arrival(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
     return [None if grad is None else grad.to(x) for grad, x in zip(grads, (*inputs[:4], *inputs.tensors), strict=True)]
+
+
+def _accumulate(total: Tensor, term: Tensor) -> None:
+    """A compiler does better with torch's own op, which it can fuse."""
+    (dispatch.accumulate if would_reach_kernel([total, term]) else Tensor.add_)(total, term)
 
 
 def _circulate(place: Place, *tensors: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -21,7 +21,7 @@ from compiled_attn.kernels.calls import (
 from compiled_attn.kernels.device import Device, describe_device
 from compiled_attn.kernels.launch import Program, Tensors
 from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.plan import Plan, Refusal, converts_fp8, plan, plan_backward, runs_triton
+from compiled_attn.kernels.plan import MAX_GPU_HEAD_DIM, Plan, Refusal, converts_fp8, plan, plan_backward, runs_triton
 from compiled_attn.kernels.problem import FP8, AppendProblem, BackwardProblem, Layout, Problem
 from compiled_attn.kernels.ragged_validation import check_append
 from compiled_attn.kernels.reference import append as reference_append
@@ -101,6 +101,12 @@ def merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype) -> tup
     tensors = {"outs": outs.contiguous(), "lses": lses.contiguous()}
     results = _merge_runner(tensors, out_dtype, choice.forced_kernel())(tensors, outs.device)
     return results["out"], results["lse"]
+
+
+def accumulate(total: torch.Tensor, term: torch.Tensor) -> None:
+    """`total += term`, for gradients of one shape. torch's kernel for two dtypes does not use wide loads."""
+    tensors = {"total": total, "term": term}
+    _accumulate_runner(tensors, choice.forced_kernel())(tensors, total.device)
 
 
 def helps_with_triton(device: Device, kernel: str | None, *dtypes: torch.dtype) -> bool:
@@ -214,6 +220,18 @@ def _merge_runner(tensors: Tensors, out_dtype: torch.dtype, kernel: str | None) 
     from compiled_attn.kernels.triton import describe_serving
 
     return describe_serving.merge(outs, out_dtype, device).run
+
+
+@by_layouts
+def _accumulate_runner(tensors: Tensors, kernel: str | None) -> Runner:
+    total, term = _layouts(tensors, tensors["total"].device).values()
+    device = describe_device(tensors["total"].device)
+    is_matrix = total.has_plain_rows and term.has_plain_rows and total.shape[-1] <= MAX_GPU_HEAD_DIM
+    if not (helps_with_triton(device, kernel, total.dtype) and all(total.shape) and is_matrix):
+        return lambda given, _: {"total": given["total"].add_(given["term"])}
+    from compiled_attn.kernels.triton import describe
+
+    return describe.accumulate(total, term, device).run
 
 
 def describe_forward(problem: Problem, found: Plan) -> Program:
