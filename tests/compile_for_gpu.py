@@ -17,34 +17,40 @@ import triton
 
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.dispatch import describe_backward, describe_forward
+from compiled_attn.kernels.hopper.compiler import compile_cuda
+from compiled_attn.kernels.hopper.runtime import CudaKernel
 from compiled_attn.kernels.launch import HostCall
 from compiled_attn.kernels.packing import format_of
 from compiled_attn.kernels.plan import plan, plan_backward
 from compiled_attn.kernels.problem import FP8, BackwardProblem, Layout, Problem, Ragged, Scores
 from compiled_attn.kernels.triton import describe
+from compiled_attn.kernels.triton.compiler import compile_triton
 from compiled_attn.variant.options import Broadcast, Options, variant_for
 
-SHARED_MEMORY = {"sm80": 166912, "sm86": 101376, "sm90": 232448, "gfx942": 65536}
+# What one block may use.
+SHARED_MEMORY = {
+    "sm80": 166912, "sm86": 101376, "sm89": 101376, "sm90": 232448, "sm100": 232448, "sm120": 101376, "gfx942": 65536,
+}  # fmt: skip
 LENGTH = 4096
 
 
-def problem_for(case, arch, dtype, dims):
+def problem_for(case, arch, dtype, dims, length=LENGTH):
     """`case` joins features with "+". `dims` has the head dim, and the values' if it differs."""
     features = case.split("+")
-    mask = Layout.packed(dtype if "fill" in features else torch.bool, (2, 1, LENGTH, LENGTH))
+    mask = Layout.packed(dtype if "fill" in features else torch.bool, (2, 1, length, length))
     tensors = (
         mask if {"mask", "fill"} & set(features) else None,
-        Layout.packed(dtype, (1, 8, LENGTH, LENGTH)) if "bias" in features else None,
+        Layout.packed(dtype, (1, 8, length, length)) if "bias" in features else None,
         Layout.packed(torch.float32, (8, 1, 1)) if "alibi" in features else None,
     )
     described = [x and Broadcast(x.dtype, tuple(size != 1 for size in x.shape)) for x in tensors]
     switches = [name in features for name in ("softcap", "causal", "window", "window", "chunks")]
     device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
     variant = variant_for(Options(*described, *switches))
-    scores = Scores(variant, (2, 8, LENGTH, LENGTH), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
+    scores = Scores(variant, (2, 8, length, length), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
     if "bare" in features:  # as the pass makes them: without the ints and floats of `flash`
         scores = scores._replace(ints=(), floats=())
-    key, value = (Layout.packed(dtype, (2, 8, LENGTH, int(width))) for width in (dims[0], dims[-1]))
+    key, value = (Layout.packed(dtype, (2, 8, length, int(width))) for width in (dims[0], dims[-1]))
     problem = Problem(scores, key, key, value, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False)
     return as_ragged(problem, features) if {"packed", "paged"} & set(features) else problem
 
@@ -83,13 +89,14 @@ def assert_parameters_match(binary, cubin):
 
 
 def report(launch, device):
-    binary = launch.kernel.compile(launch.args, device)
-    if hasattr(binary, "log"):
-        name, cubin, shared, log = launch.kernel.name, binary.cubin, launch.kernel.shared_memory, binary.log
+    kernel = launch.kernel
+    if isinstance(kernel, CudaKernel):
+        name, shared, (cubin, log) = kernel.name, kernel.shared_memory, compile_cuda(kernel.source, kernel.generated)
     else:
+        binary = compile_triton(kernel.job(launch.args, device))
         name, cubin, shared, log = binary.name, binary.asm.get("cubin"), binary.metadata.shared, ""
         if cubin:
-            assert_parameters_match(binary, launch.kernel.cubin(launch.args, device))
+            assert_parameters_match(binary, kernel.cubin(launch.args, device))
     usage = {}
     if cubin:
         with tempfile.NamedTemporaryFile() as file:

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from support import Backend, assert_flash_matches, assert_matches, eager_attention, outputs_and_gradients, run_python
+from support import Backend, assert_flash_matches, assert_matches, eager_attention, outputs_and_gradients
 
 import compiled_attn
 from compiled_attn import flash
@@ -208,14 +208,3 @@ def test_a_thread_with_no_cuda_context(gpu):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_device_than_the_current(gpu):
     assert_flash_matches(*gpu._replace(device="cuda:1").qkv(200), is_causal=True)
-
-
-@pytest.mark.gpu
-def test_cold_kernel_caches(tmp_path):
-    script = """
-import torch, compiled_attn
-x = torch.randn(2, 200, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-first, second = (torch.autograd.grad(compiled_attn.flash(x, x, x).sum(), x)[0] for _ in range(2))
-print(torch.equal(first, second))
-"""
-    assert run_python("-c", script, COMPILED_ATTN_CACHE_DIR=str(tmp_path), TRITON_CACHE_DIR=str(tmp_path)) == "True\n"

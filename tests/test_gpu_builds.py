@@ -1,6 +1,7 @@
 """Both GPU back ends, compiled for real with or without a GPU."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -76,11 +77,23 @@ def test_triton_spills_only_in_the_key_gradient():
     ("arch", "dtype", "dim", "case"),
     [
         ("sm90", "float16", 64, EVERYTHING),
+        ("sm80", "bfloat16", 64, "packed+causal"),
         ("sm86", "bfloat16", 128, "bare+mask+bias"),
         ("sm86", "float32", 256, "causal"),
-        ("sm86", "bfloat16", "64/512", "paged+decode+int8"),
+        ("sm89", "bfloat16", "64/512", "paged+decode+fp8"),
+        ("sm89", "float16", 64, "window"),
+        ("sm100", "bfloat16", 128, "causal"),
+        ("sm120", "bfloat16", 256, "causal"),
         ("gfx942", "float16", 256, "causal+softcap+dropout"),
     ],
 )
 def test_triton_fits_in_shared_memory(arch, dtype, dim, case):
     build("triton", arch, dtype, dim, case)
+
+
+@pytest.mark.skipif("ALL_GPU_BUILDS" not in os.environ, reason="takes an hour of one core; set ALL_GPU_BUILDS")
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("arch", [arch for arch in SHARED_MEMORY if arch != "sm90"])
+def test_every_row_of_tritons_table_fits_on_every_chip(arch, dtype, dim):
+    build("triton", arch, dtype, dim, "causal+mask+bias", "paged+decode")

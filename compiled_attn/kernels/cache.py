@@ -1,16 +1,19 @@
-"""The disk cache of compiled CUDA kernels. Triton keeps its own."""
+"""The disk cache of compiled kernels. Whatever is wrong with it costs a compilation, and never a result."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
+import stat
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_warned_about: set[Path] = set()
 
 
 def cache_directory() -> Path:
@@ -22,21 +25,39 @@ def cache_directory() -> Path:
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives, which must depend on `key` alone. An entry is its checksum, then its content."""
     path = cache_directory() / hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_CHECKSUM_BYTES] == hashlib.sha256(content := entry[_CHECKSUM_BYTES:]).digest():
-            return content
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if _is_trusted(os.fstat(file.fileno())):
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(path, content):
+                return content
     content = build()
     try:
-        _write_atomically(path, hashlib.sha256(content).digest() + content)
+        _write_atomically(path, _checksum(path, content) + content)
     except OSError as error:
-        warnings.warn(f"compiled_attn cannot cache kernels in {path.parent}: {error.strerror}", stacklevel=1)
+        if path.parent not in _warned_about:
+            _warned_about.add(path.parent)
+            advice = "Every process will compile them again, unless COMPILED_ATTN_CACHE_DIR names another place."
+            message = f"compiled_attn cannot cache kernels in {path.parent}: {error.strerror}. {advice}"
+            warnings.warn(message, stacklevel=1)
     return content
+
+
+def _is_trusted(entry: os.stat_result) -> bool:
+    """An entry is code, so nobody but this user or root, who may have filled an image's cache, can have written it."""
+    return os.name != "posix" or (
+        entry.st_uid in (0, os.geteuid()) and not entry.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    )
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    """With the name, so that no entry can stand in for another."""
+    return hashlib.sha256(path.name.encode() + content).digest()
 
 
 def _write_atomically(path: Path, entry: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
+        draft.touch(0o600)
         draft.write_bytes(entry)
         draft.replace(path)

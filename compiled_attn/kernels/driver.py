@@ -25,6 +25,11 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def newest_cuda_major() -> int | None:
+    """Whose cubins the driver loads. None without a driver."""
+    return checked(driver.cuDriverGetVersion()) // 1000 if torch.cuda.is_available() else None
+
+
 def bind(cubin: Cubin, blocks: int, ordinal: int) -> Callable[[Tensors], None]:
     """A function that launches on the current stream."""
     function = load(cubin.image, cubin.name, cubin.shared_memory, ordinal)

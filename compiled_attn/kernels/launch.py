@@ -76,9 +76,6 @@ class Cubin(NamedTuple):
 
 
 class Kernel(Protocol):
-    def compile(self, args: tuple[Any, ...], device: Device) -> Any:
-        """The binary for arguments of these types. Needs no GPU."""
-
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         """A function that launches the kernel on the current stream."""
 
@@ -88,9 +85,6 @@ class HostCall:
     """Takes a kernel's place: calls `function` with the tensors that the arguments point to."""
 
     function: Callable[..., Any]
-
-    def compile(self, args: tuple[Any, ...], device: Device) -> None:
-        return None
 
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         return lambda tensors: self.function(*[tensors[arg.tensor] for arg in args])

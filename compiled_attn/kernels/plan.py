@@ -53,6 +53,12 @@ _NARROW_HEADS = Requirement(
 )
 
 
+def _has_nvrtc() -> bool:
+    from compiled_attn.kernels.hopper.compiler import has_nvrtc
+
+    return has_nvrtc()
+
+
 def converts_fp8(device: Device) -> bool:
     return not device.is_nvidia or int(device.arch[2:]) >= 89
 
@@ -74,6 +80,7 @@ REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
             "distinct rows that start at multiples of 16 bytes",
             lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
         ),
+        Requirement("a working NVRTC", lambda p: _has_nvrtc()),
     ),
     "triton": (
         _TRITON,

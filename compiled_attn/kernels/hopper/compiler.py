@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import json
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 from cuda.bindings import nvrtc
 
 from compiled_attn.kernels.cache import cached
-from compiled_attn.kernels.driver import checked
+from compiled_attn.kernels.driver import checked, newest_cuda_major
 
 _FLAGS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
+_PROBE = "__global__ void probe() {}"
 
 
 class Binary(NamedTuple):
@@ -27,6 +29,20 @@ def compile_cuda(source: str, generated: str) -> Binary:
     key = json.dumps([source, files, _FLAGS, nvrtc.nvrtcVersion()[1:]])
     log, _, cubin = cached(key, lambda: _run_nvrtc(source, files)).partition(b"\0")
     return Binary(cubin, log.decode())
+
+
+@functools.cache
+def has_nvrtc() -> bool:
+    """Whether it is there, compiles with our flags, and makes code that the driver can load. Warns if not."""
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+        if major > (newest := newest_cuda_major() or major):
+            raise RuntimeError(f"it has version {major}.{minor}, and the driver takes only {newest}.x")
+        cached(json.dumps([_FLAGS, major, minor]), lambda: _run_nvrtc("probe.cu", {"probe.cu": _PROBE}))
+    except (RuntimeError, OSError) as error:
+        warnings.warn(f"compiled_attn uses its slower Triton kernel, because NVRTC is unusable: {error}", stacklevel=1)
+        return False
+    return True
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 
 from compiled_attn.kernels import driver
 from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.hopper.compiler import Binary, compile_cuda
+from compiled_attn.kernels.hopper.compiler import compile_cuda
 from compiled_attn.kernels.launch import Cubin, Tensors
 
 
@@ -20,11 +20,10 @@ class CudaKernel:
     threads: int
     shared_memory: int
 
-    def compile(self, args: tuple[Any, ...], device: Device) -> Binary:
-        return compile_cuda(self.source, self.generated)
-
     def cubin(self, args: tuple[Any, ...], device: Device) -> Cubin:
-        return Cubin(self.compile(args, device).cubin, self.name, self.threads, self.shared_memory, [args])
+        return Cubin(
+            compile_cuda(self.source, self.generated).cubin, self.name, self.threads, self.shared_memory, [args]
+        )
 
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         return driver.bind(self.cubin(args, device), blocks, device.ordinal)

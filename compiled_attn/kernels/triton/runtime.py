@@ -1,4 +1,4 @@
-"""Compiles and launches a Triton kernel from a launch description.
+"""Launches a Triton kernel from a launch description.
 
 The description states each argument's type and alignment. Triton's own launcher would infer them from the values,
 and so compile again for lengths that it has not seen.
@@ -6,20 +6,18 @@ and so compile again for lengths that it has not seen.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from compiled_attn.kernels.device import Device, is_installed
-from compiled_attn.kernels.launch import Constant, Cubin, Integer, Path, Pointer, Tensors, leaves, map_leaves
+from compiled_attn.kernels.launch import Constant, Cubin, Integer, Pointer, Tensors, leaves, map_leaves
 from compiled_attn.kernels.packing import number_in
 from compiled_attn.kernels.problem import ALIGNMENT
+from compiled_attn.kernels.triton.compiler import Job, compile_cubin, compile_triton
 
 _TYPE_NAMES = {
     torch.bool: "u8",
@@ -42,20 +40,15 @@ class TritonKernel:
     warps: int = 4
     stages: int = 1
 
-    def compile(self, args: tuple[Any, ...], device: Device) -> Any:
+    def job(self, args: tuple[Any, ...], device: Device) -> Job:
         constants = tuple((path, _value(leaf, {})) for path, leaf in leaves(args) if _type_name(leaf) == "constexpr")
         multiples = tuple((path, _multiple(leaf)) for path, leaf in leaves(args) if _multiple(leaf) > 1)
-        return _compile(self, map_leaves(_type_name, args), constants, multiples, device)
+        return Job(self.function, map_leaves(_type_name, args), constants, multiples, self.warps, self.stages, device)
 
     def cubin(self, args: tuple[Any, ...], device: Device) -> Cubin:
         """Triton flattens tuples, drops constants, and appends pointers to scratch memory, which these kernels lack."""
-        binary = self.compile(args, device)
-        if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
-            raise RuntimeError(f"Triton compiled {binary.name} to use scratch memory; turn its instrumentation off")
         parameters = [leaf for _, leaf in leaves(args) if _type_name(leaf) != "constexpr"]
-        parameters += [Pointer(None, torch.uint8)] * 2
-        threads = 32 * binary.metadata.num_warps
-        return Cubin(binary.asm["cubin"], binary.name, threads, binary.metadata.shared, parameters)
+        return compile_cubin(self.job(args, device))._replace(parameters=parameters + [Pointer(None, torch.uint8)] * 2)
 
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
         if not isinstance(self.function, triton.JITFunction):  # TRITON_INTERPRET=1
@@ -65,31 +58,8 @@ class TritonKernel:
 
             return driver.bind(self.cubin(args, device), blocks, device.ordinal)
         else:
-            launch = self.compile(args, device)[blocks, 1, 1]
+            launch = compile_triton(self.job(args, device))[blocks, 1, 1]
         return lambda tensors: launch(*map_leaves(lambda leaf: _value(leaf, tensors), args))
-
-
-@functools.cache
-def _compile(
-    kernel: TritonKernel,
-    types: tuple[Any, ...],
-    constants: tuple[tuple[Path, Any], ...],
-    multiples: tuple[tuple[Path, int], ...],
-    device: Device,
-) -> Any:
-    signature = dict(zip(kernel.function.arg_names, types, strict=True))
-    attributes = {path: [["tt.divisibility", multiple]] for path, multiple in multiples}
-    source = ASTSource(kernel.function, signature, dict(constants), attributes)
-    if device.is_nvidia:
-        target = GPUTarget("cuda", int(device.arch[2:]), 32)
-    else:
-        target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
-    # Triton also stages the variant's tensors in shared memory, so a table of tiles cannot know what will fit.
-    for stages in range(kernel.stages, 0, -1):
-        binary = triton.compile(source, target, {"num_warps": kernel.warps, "num_stages": stages})
-        if binary.metadata.shared <= device.shared_memory:
-            break
-    return binary
 
 
 def _type_name(leaf: Any) -> str:

@@ -1,0 +1,79 @@
+"""Compiles a Triton kernel for a device that need not be there."""
+
+from __future__ import annotations
+
+import functools
+import json
+import tempfile
+import threading
+from typing import Any, NamedTuple
+
+import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from compiled_attn.kernels.cache import cached
+from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.launch import Cubin, Path
+
+_knobs_lock = threading.Lock()
+
+
+class Job(NamedTuple):
+    """All that a binary depends on."""
+
+    function: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[Path, Any], ...]
+    multiples: tuple[tuple[Path, int], ...]
+    warps: int
+    stages: int
+    device: Device
+
+    def source(self) -> ASTSource:
+        signature = dict(zip(self.function.arg_names, self.types, strict=True))
+        attributes = {path: [["tt.divisibility", multiple]] for path, multiple in self.multiples}
+        return ASTSource(self.function, signature, dict(self.constants), attributes)
+
+
+@functools.cache
+def compile_triton(job: Job) -> Any:
+    """Triton's `CompiledKernel`."""
+    device = job.device
+    if device.is_nvidia:
+        target = GPUTarget("cuda", int(device.arch[2:]), 32)
+    else:
+        target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
+    # Triton also stages the variant's tensors in shared memory, so a table of tiles cannot know what will fit.
+    for stages in range(job.stages, 0, -1):
+        binary = triton.compile(job.source(), target, {"num_warps": job.warps, "num_stages": stages})
+        if binary.metadata.shared <= device.shared_memory:
+            break
+    return binary
+
+
+@functools.cache
+def compile_cubin(job: Job) -> Cubin:
+    """Without its parameters. It goes into our cache, since Triton's checks no entry and must be writable."""
+    settings = job.warps, job.stages, job.device.arch, job.device.shared_memory, get_cache_invalidating_env_vars()
+    key = json.dumps([triton.__version__, job.source().hash(), *settings], sort_keys=True)
+    header, _, image = cached(key, lambda: _build(job)).partition(b"\0")
+    name, threads, shared_memory = json.loads(header)
+    return Cubin(image, name, threads, shared_memory, ())
+
+
+def _build(job: Job) -> bytes:
+    with _knobs_lock, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = _scratch().name
+        binary = compile_triton(job)
+    metadata = binary.metadata
+    if metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise RuntimeError(f"Triton compiled {binary.name} to use scratch memory; turn its instrumentation off")
+    return json.dumps([binary.name, 32 * metadata.num_warps, metadata.shared]).encode() + b"\0" + binary.asm["cubin"]
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, because another thread's kernels may land in it too."""
+    return tempfile.TemporaryDirectory(prefix="compiled_attn_", ignore_cleanup_errors=True)
