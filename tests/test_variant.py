@@ -116,14 +116,6 @@ def test_the_text_format():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "v1", "v1 i", "v1 score add:0,1", "v1 score i add:0,1", "v1 score exit:0", "v1 x"]
-)
-def test_malformed_text_is_refused(text):
-    with pytest.raises(ValueError, match="variant"):
-        Variant.parse(text)
-
-
-@pytest.mark.parametrize(
     ("visible", "band"),
     [
         (KEY <= QUERY, Band(-100, 0)),

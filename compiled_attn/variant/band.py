@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, TRUE, Expr, substitute, walk, with_args
+from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, TRUE, Expr, substitute, transform, walk, with_args
 from compiled_attn.variant.primitives import Kind
 
 
@@ -36,9 +36,13 @@ def split_band(score: Expr) -> tuple[tuple[Limit, ...], Expr]:
 
 def where_shown(score: Expr) -> Expr:
     """`score` without the selections that make it -inf. Any other on the same condition stays, as it may be a guard."""
-    if score.op in ("add", "add_half"):
-        return with_args(score, [where_shown(arg) for arg in score.args])
-    return where_shown(score.args[1]) if score.op == "where" and score.args[2] is HIDDEN else score
+
+    def rule(node: Expr, args: list[Expr]) -> Expr:
+        if node.op in ("add", "add_half"):
+            return with_args(node, args)
+        return args[1] if node.op == "where" and node.args[2] is HIDDEN else node
+
+    return transform(score, rule)
 
 
 def evaluate_band(limits: Sequence[Limit], ints: Sequence[int], queries: int, keys: int) -> Band:

@@ -220,10 +220,16 @@ def _negation(condition: Expr) -> Expr | None:
     if condition.op == "not":
         return condition.args[0]
     if condition.op == "or":
-        return ~condition.args[0] & ~condition.args[1]
+        return transform(condition, _negate_alternatives)
     if condition.op in ("lt", "le") and condition.args[0].kind is Kind.INT:  # for floats, NaN forbids this
         return apply("le" if condition.op == "lt" else "lt", *reversed(condition.args))
     return None
+
+
+def _negate_alternatives(node: Expr, args: list[Expr]) -> Expr:
+    if node.op == "or":
+        return args[0] & args[1]
+    return ~node if node.kind is Kind.BOOL else node
 
 
 def walk(*roots: Expr) -> list[Expr]:
