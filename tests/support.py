@@ -116,12 +116,14 @@ def worst_error(got, exact):
     return difference.max().item() if difference.numel() else 0.0
 
 
-def assert_as_accurate(got, eager, exact, dtype):
-    """Each worst error is at most twice eager's, plus a rounding floor relative to the largest value.
+def rounding_floor(dtype):
+    """One rounding in 16 bits. In float32 it is 32, as sums of hundreds run in another order."""
+    return torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 32)
 
-    The floor is one rounding in 16 bits. In float32 it is 32, as sums of hundreds run in another order.
-    """
-    floor = torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 32)
+
+def assert_as_accurate(got, eager, exact, dtype):
+    """Each worst error is at most twice eager's, plus a rounding floor relative to the largest value."""
+    floor = rounding_floor(dtype)
     assert got.keys() == exact.keys()
     for name, truth in exact.items():
         assert got[name].shape == truth.shape, name
@@ -131,11 +133,14 @@ def assert_as_accurate(got, eager, exact, dtype):
         assert error <= allowed, f"{name} is off by {error:.3g}; {allowed:.3g} is allowed"
 
 
-def assert_matches(function, oracle, *args, **kwargs):
-    """Outputs and gradients of `function`, against `oracle` in float64 and in the working precision."""
+def evaluations(function, oracle, *args, **kwargs):
+    """Outputs and gradients of `function`, of `oracle`, and of that in float64."""
     exact = outputs_and_gradients(oracle, [*map(widened, args)], {name: widened(x) for name, x in kwargs.items()})
-    got, eager = (outputs_and_gradients(f, args, kwargs) for f in (function, oracle))
-    assert_as_accurate(got, eager, exact, args[0].dtype)
+    return *(outputs_and_gradients(f, args, kwargs) for f in (function, oracle)), exact
+
+
+def assert_matches(function, oracle, *args, **kwargs):
+    assert_as_accurate(*evaluations(function, oracle, *args, **kwargs), args[0].dtype)
 
 
 def assert_flash_matches(*args, **options):
