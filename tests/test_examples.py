@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from graphs import Fused, assert_as_eager
-from support import ROOT
+from support import ROOT, run_python
 
 
 @pytest.mark.parametrize("name", ["custom_variant", "document_mask", "pair_bias"])
@@ -26,3 +26,9 @@ def test_paged_generation_gives_the_models_own_tokens():
     model, prompts = transformers.GPT2LMHeadModel(config).eval(), [[5, 6, 7], list(range(20)), [1]]
     for prompt, text in zip(prompts, generate(model, prompts), strict=True):
         assert text[len(prompt) :] == model(torch.tensor([text[:-1]])).logits[0, len(prompt) - 1 :].argmax(-1).tolist()
+
+
+def test_the_report_for_bugs():
+    lines = dict(line.split(maxsplit=1) for line in run_python("-m", "compiled_attn").splitlines() if line)
+    assert lines.keys() >= {"torch", "device", "torch.bfloat16", "hopper", "triton"}
+    assert lines["reference"].startswith("ok") and lines["fusion"].endswith("where j <= i")

@@ -1,0 +1,118 @@
+"""`python -m compiled_attn`: versions, the device, the kernels that will run and a self-test, for a bug report."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import sys
+import traceback
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import compiled_attn
+from compiled_attn.kernels.cache import cache_directory
+from compiled_attn.kernels.calls import Options, traced_problem
+from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.plan import REQUIREMENTS, best_plan, refusal
+from compiled_attn.kernels.problem import Problem
+from compiled_attn.variant.expression import SCORE
+from compiled_attn.variant.variant import Variant
+
+_PACKAGES = ("compiled-attn", "torch", "triton", "cuda-bindings", "transformers")
+_SHAPE = (2, 2, 200, 64)
+
+
+def main() -> int:
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    _show("Python", f"{platform.python_version()} on {platform.platform()}")
+    for package in _PACKAGES:
+        _show(package, _version(package))
+    _show("device", _describe(device))
+    _show("cache", cache_directory())
+    for name in sorted(name for name in os.environ if name.startswith("COMPILED_ATTN_")):
+        _show(name, os.environ[name])
+
+    print()
+    for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        _show(str(dtype), f"runs on {best_plan(_problem(dtype, device)).kernel}")
+
+    print()
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    passes = []
+    for kernel in REQUIREMENTS:
+        if refused := refusal(_problem(dtype, device), kernel):
+            _show(kernel, f"not tested: {refused.reason}")
+            continue
+        with compiled_attn.use_kernel(kernel):  # type: ignore[arg-type]
+            passes.append(_check(kernel, lambda: _compare_with_float64(dtype, device)))
+    passes.append(_check("fusion", lambda: _recognise(dtype, device)))
+    return int(not all(passes))
+
+
+def _show(name: str, value: object) -> None:
+    print(f"{name:15} {value}", flush=True)
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"{platform.machine()} CPU"
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return f"{torch.cuda.get_device_name(device)} ({describe_device(device).arch}), {toolkit}"
+
+
+def _problem(dtype: torch.dtype, device: torch.device) -> Problem:
+    tensors = dict.fromkeys(("query", "key", "value"), torch.empty(_SHAPE, dtype=dtype, device=device))
+    return traced_problem(tensors, Options((), (), 1.0, 0.0, False, Variant.of(SCORE).text, False))
+
+
+def _check(name: str, test: Callable[[], str]) -> bool:
+    try:
+        _show(name, f"ok: {test()}")
+    except Exception:
+        _show(name, f"FAILED\n{traceback.format_exc()}")
+        return False
+    return True
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    i = torch.arange(query.shape[-2], device=query.device)
+    return (query @ key.mT / 8).masked_fill(i[:, None] < i, -torch.inf).softmax(-1) @ value
+
+
+def _compare_with_float64(dtype: torch.dtype, device: torch.device) -> str:
+    def results(attend: Callable[..., Tensor], tensors: Tensor) -> Tensor:
+        inputs = tensors[:3].detach().requires_grad_()
+        out = attend(*inputs)
+        return torch.cat([out[None], *torch.autograd.grad(out, inputs, tensors[3])])
+
+    tensors = torch.randn(4, *_SHAPE, dtype=dtype, device=device)
+    exact = results(_attention, tensors.double())
+    ours, eager = (
+        (results(attend, tensors) - exact).abs().max().item()
+        for attend in (lambda *inputs: compiled_attn.flash(*inputs, is_causal=True), _attention)
+    )
+    summary = f"the output and gradients are off by {ours:.1e}, and eager's by {eager:.1e}"
+    if not ours <= 2 * eager + torch.finfo(dtype).eps * exact.abs().max().item():
+        raise AssertionError(summary)
+    return summary
+
+
+def _recognise(dtype: torch.dtype, device: torch.device) -> str:
+    (site,) = compiled_attn.explain(_attention, *torch.randn(3, 8, 1024, 64, dtype=dtype, device=device))
+    if not site.fused:
+        raise AssertionError(site.reason)
+    return f"{site.score} where {site.mask}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

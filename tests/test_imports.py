@@ -1,0 +1,64 @@
+"""Imports run one way between the parts of the package."""
+
+import ast
+import graphlib
+import importlib
+
+import pytest
+from support import ROOT
+
+# Each may import itself and those before it.
+PARTS = ["settings", "variant", "kernels", "ops", "lowering"]
+PUBLIC = ["distributed", "flash_attn", "tensorrt", "transformers"]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "compiled_attn").rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
+
+
+def part_of(module):
+    return [*module.split("."), None][1]
+
+
+def test_every_module_belongs_to_a_part():
+    assert set(map(part_of, MODULES)) == {*PARTS, *PUBLIC, "__main__", None}
+
+
+@pytest.mark.parametrize("part", [*PARTS, *PUBLIC])
+def test_a_part_imports_only_those_before_it(part):
+    allowed = PARTS[: PARTS.index(part) + 1] if part in PARTS else [*PARTS, part, None]
+    for module in (module for module in MODULES if part_of(module) == part):
+        for name in imports_of(module):
+            assert name not in MODULES or part_of(name) in allowed, f"{module} imports {name}"
+            if part in ("variant", "kernels"):
+                assert not name.startswith(("torch.fx", "torch._inductor", "torch._dynamo")), f"{module} imports {name}"
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set(imports_of(module)) & MODULES.keys() - {module} for module in MODULES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
+
+
+def test_the_public_names():
+    """Programs rely on these. A name may be added, and never removed."""
+    names = {
+        "": "aoti_compile_and_package disable enable explain flash flash_kvcache flash_varlen flash_with_lse merge "
+        "use_kernel",
+        ".distributed": "all_to_all_attention gather_sequence ring_attention shard_sequence",
+        ".flash_attn": "flash_attn_combine flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func "
+        "flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func "
+        "flash_attn_with_kvcache get_scheduler_metadata",
+    }
+    for module, listed in names.items():
+        assert importlib.import_module(f"compiled_attn{module}").__all__ == listed.split()
