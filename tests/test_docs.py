@@ -1,0 +1,48 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import inspect
+import re
+
+import pytest
+from support import ROOT, run_python
+
+import compiled_attn
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def blocks_of(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_every_block_runs(tmp_path, monkeypatch):
+    """A page is one program. TensorRT's block needs a GPU, and test_tensorrt.py makes the same call."""
+    paths = [tmp_path / f"{page.stem}.py" for page in PAGES]
+    for page, path in zip(PAGES, paths, strict=True):
+        path.write_text("".join(block for block in blocks_of(page) if "tensorrt" not in block))
+    monkeypatch.chdir(tmp_path)
+    printed = run_python("-c", "import runpy, sys; [*map(runpy.run_path, sys.argv[1:])]", *paths, **ONE_RANK, **ON_CPU)
+    assert (tmp_path / "model.pt2").exists()
+    (shown,) = blocks_of(ROOT / "docs" / "fusion.md", "text")
+    for line in shown.splitlines():
+        assert " ".join(line.removesuffix("...").split()) in " ".join(printed.split())
+
+
+def test_the_signature_of_flash():
+    def parameters(function):
+        return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
+
+    exec(blocks_of(ROOT / "docs" / "flash.md")[0], scope := {})
+    assert parameters(scope["flash"]) == parameters(compiled_attn.flash) == parameters(compiled_attn.flash_with_lse)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings]
