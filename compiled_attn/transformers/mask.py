@@ -3,127 +3,157 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask
+from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
-from compiled_attn import flash
 from compiled_attn.kernels.calls import Inputs
 from compiled_attn.ops import checks, composite, core
 from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
 from compiled_attn.ops.slots import flatten
+from compiled_attn.transformers import dense
+from compiled_attn.transformers.documents import Packing
+from compiled_attn.transformers.sinks import are_per_query, with_sinks
 from compiled_attn.transformers.tracing import Operands, Traced
 from compiled_attn.variant.expression import BATCH, HIDDEN, KEY, QUERY, ZERO, Expr, load
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
 
+# These take any mask for a boolean one, and so would invert an additive one.
+_MODELS_OF_BOOLEAN_MASKS = ("nemotron_asr_streaming_encoder",)
+_DEFAULTS: dict[str, Any] = {
+    "q_offset": 0,
+    "kv_offset": 0,
+    "mask_function": causal_mask_function,
+    "dtype": torch.float32,
+}
+
 
 def make_mask(**given: Any) -> Tensor | None:
     """Takes the arguments of transformers' `eager_mask`, and gives what that would wherever it cannot be lazy."""
-    offsets = given.get("q_offset", 0), given.get("kv_offset", 0)
-    # A static cache counts in tensors, and its steps are compiled.
-    if torch.compiler.is_compiling() or not all(isinstance(offset, int) for offset in offsets):
+    if getattr(given.get("config"), "model_type", None) in _MODELS_OF_BOOLEAN_MASKS:
+        given["allow_is_causal_skip"] = False
+        return sdpa_mask(**given)
+    given = _DEFAULTS | given
+    counts_in_tensors = not (isinstance(given["q_offset"], int) and isinstance(given["kv_offset"], int))
+    if torch.compiler.is_compiling() or counts_in_tensors:
         return eager_mask(**given)
-    operands = Operands(torch.empty(0, device=given.get("device", "cpu")).device)
-    indices = BATCH, ZERO, QUERY + operands.read(offsets[0]), KEY + operands.read(offsets[1])
-    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
+    may_skip = given.get("allow_is_causal_skip", True) or given.get("allow_is_bidirectional_skip")
+    # This marks a step over a static cache. generate() compiles those, and a lazy mask would break the graph.
+    if given["q_length"] == 1 and not may_skip:
+        return eager_mask(**given)
     try:
-        visible = operands.read(
-            given.get("mask_function", causal_mask_function)(*(Traced(x, operands) for x in indices))
-        )
-        if (padding := prepare_padding_mask(given.get("attention_mask"), shape[-1], offsets[1])) is not None:
-            visible &= operands.load(padding[:, offsets[1] : offsets[1] + shape[-1]], [BATCH, KEY])
+        mask = LazyMask(given)
     except Exception:  # a real fault shows again, in transformers' own words
         return eager_mask(**given)
+    return None if mask.visible.is_constant(True) and given.get("allow_is_bidirectional_skip") else mask
+
+
+def _trace(given: dict[str, Any], operands: Operands) -> Expr:
+    first_key, key_count = given["kv_offset"], given["kv_length"]
+    indices = BATCH, ZERO, QUERY + operands.read(given["q_offset"]), KEY + operands.read(first_key)
+    visible = operands.read(given["mask_function"](*(Traced(x, operands) for x in indices)))
+    if (padding := prepare_padding_mask(given.get("attention_mask"), key_count, first_key)) is not None:
+        padding = padding[:, first_key : first_key + key_count]
+        # Where eager would have no mask at all, a model may count on that.
+        if not (given.get("allow_is_bidirectional_skip") and visible.is_constant(True) and padding.all()):
+            visible &= operands.load(padding, [BATCH, KEY])
     if visible.kind is not Kind.BOOL:
-        return eager_mask(**given)
-    if visible.is_constant(True) and given.get("allow_is_bidirectional_skip"):
-        return None
-    store = functools.partial(eager_mask, **given | {"allow_is_bidirectional_skip": False})
-    return LazyMask(shape, given.get("dtype", torch.float32), visible, operands, store)
+        raise TypeError("a mask must be boolean")
+    return visible
 
 
 class LazyMask(Tensor):
-    """An additive mask that is stored only if the model computes with it. From then on, the stored one counts."""
+    """An additive mask that is stored only if the model computes with it. If it writes to it, the stored one counts."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, visible: Expr, operands: Operands, store: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=operands.device)
+    def __new__(cls, given: dict[str, Any], whole: LazyMask | None = None) -> Any:
+        shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
+        device = torch.empty(0, device=given.get("device", "cpu")).device  # with its index
+        strides = None if whole is None else whole.stride()
+        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=given["dtype"], device=device)
 
-    def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, visible: Expr, operands: Operands, store: Callable[[], Tensor]
-    ) -> None:
-        self.visible, self.operands, self.store = visible, operands, store
-        self.stored: Tensor | None = None
-        self._tile_maps: dict[Any, tuple[Tensor | None, Tensor | None]] = {}  # shared by all layers
+    def __init__(self, given: dict[str, Any], whole: LazyMask | None = None) -> None:
+        """`given` are the arguments of `eager_mask`. With `whole`, this is a view of some of its rows."""
+        self._given, self._whole, self._operands = given, whole, Operands(self.device)
+        self.visible = _trace(given, self._operands)
+        self._stored: Tensor | None = None
+        self._is_detached = False
+        # Shared by all layers.
+        self._tile_maps: dict[Any, Tensor | None] = {}
+        self._documents: dict[Any, tuple[Tensor, Packing]] = {}
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyMask({self.visible!r}, size={tuple(self.shape)})"
 
-    def dense(self) -> Tensor:
-        if self.stored is None:
-            self.stored = self.store().contiguous()
-        return self.stored
+    def stored(self) -> Tensor:
+        if self._whole is not None:
+            return self._whole.stored().narrow(
+                2, self._given["q_offset"] - self._whole._given["q_offset"], self.size(2)
+            )
+        if self._stored is None:
+            given: dict[str, Any] = self._given | {"allow_is_bidirectional_skip": False}
+            self._stored = eager_mask(**given).contiguous()
+        return self._stored
+
+    def _may_have_changed(self) -> bool:
+        """Reading does not count: a checkpointed layer must run again as it did, whatever later layers have read."""
+        if self._whole is not None:
+            return self._whole._may_have_changed()
+        # Writes through views count in `_version`, but not those through `.data` or in inference mode.
+        return self._stored is not None and (self._is_detached or self.is_inference() or self._version > 0)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten.slice.Tensor and (rows := args[0]._sliced(*args[1:])) is not None:
+            return rows
+        if op is torch.ops.aten.detach.default:
+            (args[0] if args[0]._whole is None else args[0]._whole)._is_detached = True
+        args, kwargs = tree_map_only(cls, cls.stored, (args, kwargs or {}))
         return op(*args, **kwargs)
 
-    @torch.compiler.disable
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, starts: Tensor | None, **scoring: Any
-    ) -> Tensor:
-        """`flash` under this mask. `starts` are those of packed documents."""
+    def _sliced(self, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor | None:
+        """A run of rows stays lazy: a model may keep only the last queries for its last layers."""
+        kept = range(self.size(dim))[start:end:step]
+        rows = kept if dim % self.ndim == 2 else range(self.size(2))
+        if step != 1 or (dim % self.ndim != 2 and len(kept) != self.size(dim)):
+            return None
+        given = self._given | {"q_offset": self._given["q_offset"] + rows.start, "q_length": len(rows)}
+        return LazyMask(given, self if self._whole is None else self._whole)
+
+    @torch.compiler.disable(reason="this mask was made outside the compiled code; compile with fullgraph=False")
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None, **scoring: Any) -> Tensor:
+        """`flash` under this mask."""
         shape = *query.shape[:-1], key.shape[-2]
-        if self.stored is not None or (shape[0], 1, *shape[2:]) != self.shape or type(query) is not Tensor:
-            return flash(query, key, value, same_document(starts, query, self.dense()), dropout_p, **scoring)
+        if self._may_have_changed() or (shape[0], 1, *shape[2:]) != self.shape or type(query) is not Tensor:
+            return dense.attend(query, key, value, self.stored(), packing, **scoring)
         query, key, value = composite.broadcast(*autocast(query, key, value))
-        scale, softcap = scoring["scale"], scoring["softcap"]
+        dropout_p, scale, softcap, sinks = map(scoring.__getitem__, ("dropout_p", "scale", "softcap", "sinks"))
         checks.check_numbers(dropout_p, scale, softcap, None, None, None, "top_left")
-        named = {name: x for name, x in (scoring | {"query": query}).items() if isinstance(x, Tensor)}
+        named = {"query": query, "bias": scoring["bias"], "sinks": None if are_per_query(sinks) else sinks}
         variant, ints, floats = read_options(named, shape, 0, False, softcap, None, None, None)
-        visible, tensors = self.visible, [*in_slots_for(named), *self.operands.tensors]
-        if starts is not None:
-            visible &= load(len(tensors), Kind.INT, [BATCH, QUERY]).apply(
-                "eq", load(len(tensors), Kind.INT, [BATCH, KEY])
-            )
-            tensors.append(_documents(starts, query))
-        seed, scale = (
-            draw_seed(query.device) if dropout_p else None,
-            query.shape[-1] ** -0.5 if scale is None else scale,
-        )
-        numbers = ints + self.operands.ints, floats, scale, dropout_p, has_heads_inner(query), _masked(variant, visible)
-        inputs = Inputs(query, key, value, scoring["sinks"], seed, None, tensors, *numbers)
-        if (use := (visible, id(starts))) not in self._tile_maps:
-            self._tile_maps[use] = core.with_tile_map(inputs).tile_map, starts  # which keeps its id taken
-        return core.attention_forward(*flatten(inputs._replace(tile_map=self._tile_maps[use][0])))[0]
+        visible, tensors = self.visible, [*in_slots_for(named), *self._operands.tensors]
+        starts = tuple(map(id, packing or ()))
+        if packing is not None:
+            if starts not in self._documents:
+                self._documents[starts] = packing.documents(query), packing  # which keeps its ids taken
+            of_query, of_key = (load(len(tensors), Kind.INT, [BATCH, axis]) for axis in (QUERY, KEY))
+            visible &= of_query.apply("eq", of_key)
+            tensors.append(self._documents[starts][0])
+        seed = draw_seed(query.device) if dropout_p else None
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        numbers = ints + self._operands.ints, floats, scale, dropout_p, has_heads_inner(query)
+        inputs = Inputs(query, key, value, named["sinks"], seed, None, tensors, *numbers, _masked(variant, visible))
+        if starts not in self._tile_maps:
+            self._tile_maps[starts] = core.with_tile_map(inputs).tile_map
+        out, row_max, log_sum = core.attention_forward(*flatten(inputs._replace(tile_map=self._tile_maps[starts])))
+        return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
 
 
 @functools.lru_cache(maxsize=256)
 def _masked(variant: Variant, visible: Expr) -> str:
     return Variant.of(visible.where(variant.score, HIDDEN)).text
-
-
-def same_document(starts: Tensor | None, query: Tensor, mask: Tensor | None) -> Tensor | None:
-    """`mask`, which also keeps packed documents apart."""
-    if starts is None:
-        return mask
-    documents = _documents(starts, query)[:, None]
-    is_same = documents[..., None] == documents[..., None, :]
-    if mask is None:
-        return is_same
-    return mask & is_same if mask.dtype == torch.bool else mask.where(is_same, -math.inf)
-
-
-def _documents(starts: Tensor, query: Tensor) -> Tensor:
-    """Each token's document, as (batch, length)."""
-    batch, _, length, _ = query.shape
-    tokens = torch.arange(batch * length, device=query.device, dtype=starts.dtype)
-    return torch.searchsorted(starts.to(query.device), tokens, right=True, out_int32=True).view(batch, length)
