@@ -1,5 +1,6 @@
 """The pass never changes a result: attention that it must fuse, and near misses that it must leave."""
 
+import functools
 import logging
 import math
 
@@ -8,8 +9,12 @@ import torch
 import torch.nn.functional as F
 from graphs import B, D, Fused, H, assert_as_eager, assert_fuses, inputs
 from support import NEG_INF
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from compiled_attn.kernels.device import Device
+from compiled_attn.lowering import fuse
 from compiled_attn.lowering.rewrite import Rewriter
 
 
@@ -242,6 +247,96 @@ def test_by_default_only_what_gains_is_fused(monkeypatch, queries, keys, is_caus
     fused = Fused(attention, backend="eager")
     fused(torch.ones(4, queries, 2), torch.ones(4, keys, 2))
     assert fused.is_fused == is_fused
+
+
+def repeated(step, count, x):
+    return functools.reduce(lambda x, _: step(x), range(count), x)
+
+
+def doubled(x):
+    return repeated(lambda x: x + x, 30, x)
+
+
+def report_on(change=lambda s: s, queries=(2, 24, 8), keys=None, dtype=torch.float32):
+    """What the pass says of fake tensors, which may be huge. A site that it leaves must be just as it was."""
+    with FakeTensorMode():
+        q, k = (torch.empty(shape, dtype=dtype) for shape in (queries, keys or queries))
+        graph = make_fx(lambda q, k: attend(change(q @ k.mT), k), pre_dispatch=True)(q, k).graph
+    before = str(graph)
+    (report,) = fuse.fuse_attention(graph)
+    assert report.fused or str(graph) == before
+    return report
+
+
+def with_many_masks(s):
+    for n in range(3, 31):
+        keep = functools.reduce(lambda x, m: x * (100 * n + m) % (n + m), range(6), torch.arange(24))
+        s = s.masked_fill(keep > torch.arange(24)[:, None], -1e9)
+    return s
+
+
+def with_a_large_derivative(s):
+    """The sum has 382 nodes, and its derivative over 512."""
+    terms = [(s * (n + 2)).sin().tanh().sigmoid() for n in range(64)]
+    while len(terms) > 1:
+        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
+    return terms[0]
+
+
+PAST_A_LIMIT = {
+    "six dimensions": ({"queries": (2, 2, 2, 2, 24, 8)}, "2 to 5 dimensions"),
+    "queries": ({"queries": (2**28, 8), "keys": (24, 8)}, "not below 268,435,456"),
+    "keys": ({"keys": (2, 2**28, 8)}, "not below 268,435,456"),
+    "batch": ({"queries": (2**28, 1, 24, 8)}, "not below 268,435,456"),
+    "tensors": ({"change": lambda s: repeated(lambda x: x + torch.rand(24, 24), 9, s)}, "more than 8 tensors"),
+    "nodes": ({"change": with_many_masks}, "more than 8 tensors"),  # if each mask is stored instead
+    "nodes of the derivative": ({"change": with_a_large_derivative}, "too many steps"),
+    "long chain": ({"change": lambda s: repeated(torch.sin, 40, s)}, "no chain of fewer than 32"),
+    "long chain beside a short one": ({"change": lambda s: s + repeated(torch.sin, 200, s)}, "too many steps"),
+    "doubling": ({"change": doubled}, "too many steps"),
+    "float16 terms": (
+        {"change": lambda s: repeated(lambda x: x + x, 9, s) + torch.rand(24).half(), "dtype": torch.float16},
+        "too many steps",
+    ),
+}
+# What is too much to follow is stored.
+COSTLY_TO_FOLLOW = {
+    "doubled bias": lambda s: s + doubled(torch.rand(24, 24)),
+    "doubled mask": lambda s: s.masked_fill(repeated(lambda x: x | x, 30, torch.rand(24, 24) > 0.5), NEG_INF),
+    "overlapping slices": lambda s: s + repeated(lambda x: x[1:-1] + x[2:], 16, torch.rand(56, 24)),
+    "table of many dimensions": lambda s: s + torch.rand([2] * 40)[(distance(s) % 2,) * 40],
+}
+
+
+@pytest.mark.parametrize("name", PAST_A_LIMIT)
+def test_leaves_what_is_past_a_limit(name):
+    options, reason = PAST_A_LIMIT[name]
+    assert reason in report_on(**options).reason
+
+
+@pytest.mark.parametrize("name", COSTLY_TO_FOLLOW)
+def test_an_operand_is_followed_only_so_far(name):
+    assert report_on(COSTLY_TO_FOLLOW[name]).fused
+
+
+def test_a_long_chain_of_views():
+    assert not report_on(lambda s: repeated(lambda x: x.mT, 400, s)).fused
+
+
+@pytest.mark.parametrize(("head_dim", "is_fused"), [(256, True), (264, False)])
+def test_wide_heads_on_a_gpu(monkeypatch, head_dim, is_fused):
+    monkeypatch.delenv("COMPILED_ATTN_FUSE")
+    monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda", 0, "sm80", 108, 166912, 40 << 20))
+    report = report_on(queries=(2, 24, head_dim), dtype=torch.float16)
+    assert report.fused if is_fused else "head dims up to 256" in report.reason
+
+
+def test_a_dynamic_integer_past_the_limit():
+    def attention(q, k, v, window):
+        return attend((q @ k.mT).masked_fill(distance(q) > window, NEG_INF), v)
+
+    args = *inputs()[:3], 2**31 - 1
+    torch.testing.assert_close(Fused(attention, dynamic=True, backend="eager")(*args), attention(*args))
 
 
 def test_an_internal_error_leaves_the_graph_as_it_was(monkeypatch):

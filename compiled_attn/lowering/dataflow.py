@@ -28,6 +28,8 @@ _RESHAPES_IN_PLACE = (
     *("transpose_", "t_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("as_strided_", "resize_", "resize_as_", "set_", "detach_"),
 )
+# A longer chain of views counts as read.
+_MAX_UNREAD_VIEWS = 16
 
 
 class Value:
@@ -155,18 +157,26 @@ class Dataflow:
         return steps[0] if steps else None
 
     def _readers(self, node: Node) -> list[Node]:
+        return [user for user in self._users_of_elements(node) if not self._is_unread_view(user)]
+
+    def _users_of_elements(self, node: Node) -> list[Node]:
         return [user for user in node.users if user in self.positions and not self._ignores_elements(user, node)]
 
     def _is_unread_view(self, node: Node) -> bool:
         """As in `zeros_like(scores[..., :1])`."""
-        if not is_plain_tensor(example_of(node)) or written_by(node):
-            return False
-        return self._aliases[_storages(node)[0]][0] is not node and not self._readers(node)
+        level = {node}
+        for _ in range(_MAX_UNREAD_VIEWS):
+            if not all(map(self._is_view, level)):
+                return False
+            level = {user for view in level for user in self._users_of_elements(view)}
+        return not level
+
+    def _is_view(self, node: Node) -> bool:
+        example = example_of(node)
+        return is_plain_tensor(example) and not written_by(node) and self._aliases[_storage(example)][0] is not node
 
     def _ignores_elements(self, user: Node, node: Node) -> bool:
         if name_of(user) in _SIZE_QUERIES or (user.target is getattr and user.args[1] == "shape"):
-            return True
-        if self._is_unread_view(user):
             return True
         if name_of(user) not in _TEMPLATES or not is_plain_tensor(example_of(user)):
             return False

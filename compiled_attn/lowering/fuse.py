@@ -21,7 +21,7 @@ from compiled_attn.lowering.match import match
 from compiled_attn.lowering.modules import OpenedModules, is_module
 from compiled_attn.lowering.pointwise import POINTWISE
 from compiled_attn.lowering.products import PRODUCTS
-from compiled_attn.lowering.read import SDPA, name_of
+from compiled_attn.lowering.read import SDPA, example_of, name_of
 from compiled_attn.lowering.report import SiteReport, report_declined, report_fused
 from compiled_attn.lowering.rewrite import Rewriter
 from compiled_attn.lowering.sdpa import match_sdpa
@@ -29,6 +29,7 @@ from compiled_attn.lowering.site import Site
 from compiled_attn.lowering.sizes import Size, estimate
 from compiled_attn.lowering.softmax import ANCHORS, NORMALISERS, SOFTMAX_OPS, find_softmax
 from compiled_attn.lowering.views import VIEWS
+from compiled_attn.variant.bounds import MAX_SIZE
 
 logger = logging.getLogger("compiled_attn")
 
@@ -90,6 +91,7 @@ def _prepare(anchor: Node, rewriter: Rewriter, objection: Objection) -> SiteRepo
             return None
         if forward_ad._current_level >= 0 or "_enter_dual_level" in rewriter.flow.names:
             raise Decline("forward-mode differentiation is in use")
+        _check_sizes(site)
         problem = _typical_problem(site)
         if decline := objection(site, problem):
             raise decline
@@ -106,6 +108,14 @@ def _find_site(anchor: Node, flow: Dataflow) -> Site | None:
         return None
     softmax = find_softmax(flow.result(anchor))
     return softmax and match(softmax)
+
+
+def _check_sizes(site: Site) -> None:
+    """A symbolic number is judged by the value that it was traced with, since the pass adds no guard."""
+    numbers = (*site.axes.values(), *site.operands.ints)
+    inputs = [example_of(node) for node in site.output.flow.nodes if node.op == "placeholder"]
+    if any(abs(estimate(number, inputs)) >= MAX_SIZE for number in numbers):
+        raise Decline(f"a size of the scores, or an integer that they depend on, is not below {MAX_SIZE:,}")
 
 
 def _typical_problem(site: Site) -> Problem:

@@ -23,6 +23,11 @@ from compiled_attn.variant.primitives import Kind
 
 # How many ops to follow an operand back. Masks take a dozen; a residual stream would lead through the whole model.
 MAX_DEPTH = 32
+TOO_MANY_STEPS = "the scores are changed in too many steps"
+# Each op can double the work: `x[1:] + x[:-1]` lifts `x` at two places, and a sum or a negation visits `x + x` twice.
+_MAX_LIFTED, _MAX_TREE_SIZE = 2**11, 2**14
+# A float16 sum is rebuilt with one level for each term, and code that reads a variant recurses into sums.
+_MAX_TERMS = 128
 
 
 @dataclasses.dataclass
@@ -68,7 +73,7 @@ class Lifter:
         return addend.apply("mask") if is_candidate and not (is_per_head or operands.needs_gradient(addend)) else addend
 
     def _follow_or_load(self, value: Value, coordinates: Coordinates) -> Expr:
-        if self.depth_left > 0:
+        if self.depth_left > 0 and len(self._lifted) < _MAX_LIFTED:
             self.depth_left -= 1
             try:
                 lifted = self._follow(value, coordinates)
@@ -99,6 +104,8 @@ class Lifter:
             lifted = self.narrow(POINTWISE[value.op](arguments), value.dtype)
         except TypeError as error:
             raise Decline(f"{value.op} has no equivalent for these types") from error
+        if _tree_size(lifted) > _MAX_TREE_SIZE:
+            raise Decline(TOO_MANY_STEPS)
         if lifted.kind is Kind.INT and not lifted.bounds.within(_range_of(value.dtype)):
             raise Decline("an integer may overflow")
         if any(source.dtype.is_floating_point and not _fits(source.dtype, value.dtype) for source in value.inputs):
@@ -180,7 +187,9 @@ class _Arguments:
             return score + addend
         # A float16 fill swallows every ordinary term, so the masks come last.
         terms = sorted((*_terms(score), *_terms(addend)), key=lambda term: SCORE not in term.sources and _is_mask(term))
-        return functools.reduce(lambda total, term: _add_half(total, term), terms)
+        if len(terms) > _MAX_TERMS:
+            raise Decline(TOO_MANY_STEPS)
+        return functools.reduce(_add_half, terms)
 
     def index(self, dim: int) -> Expr:
         return index_of(self.coordinates[dim], self.lifter.operands.integer)
@@ -200,6 +209,14 @@ def _is_worth_computing(lifted: Expr, coordinates: Coordinates) -> bool:
     if {QUERY, KEY} <= axes_of(coordinates) or lifted.is_constant():
         return True
     return lifted.kind is not Kind.FLOAT and not _reads_memory(lifted)
+
+
+def _tree_size(root: Expr) -> int:
+    """Counts a node once for each path to it."""
+    sizes: dict[Expr, int] = {}
+    for node in walk(root):
+        sizes[node] = 1 + sum(sizes[arg] for arg in node.args)
+    return sizes[root]
 
 
 def _reads_memory(lifted: Expr) -> bool:

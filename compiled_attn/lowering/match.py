@@ -13,7 +13,7 @@ from compiled_attn.lowering import views
 from compiled_attn.lowering.coordinates import FEATURE, Coordinates, arrange, axes_of, whole
 from compiled_attn.lowering.dataflow import Value
 from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.lift import MAX_DEPTH, Lifter
+from compiled_attn.lowering.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter
 from compiled_attn.lowering.operands import Operand, Operands
 from compiled_attn.lowering.pointwise import POINTWISE
 from compiled_attn.lowering.products import PRODUCTS, read_product
@@ -44,7 +44,7 @@ def match(softmax: Softmax) -> Site:
         except Decline as reason:
             first_reason = first_reason or reason
     raise first_reason or Decline(
-        "no chain of pointwise ops leads from a matrix product to the softmax",
+        f"no chain of fewer than {MAX_DEPTH} pointwise ops leads from a matrix product to the softmax",
         "change the scores only with pointwise ops, such as `where`, and keep graph breaks out of the attention",
     )
 
@@ -106,17 +106,21 @@ def _products_behind(scores: Value) -> Iterator[Value]:
 
 def _chain(product: Value, scores: Value) -> set[Value]:
     """The values on the paths from `product` to `scores`."""
-
-    @functools.cache
-    def depends(value: Value) -> bool:
-        if value is product or value.time < product.time or not _is_in_chain(value):
-            return value is product
-        if found := any([depends(source) for source in value.inputs]):  # noqa: C419 (every path is visited)
-            chain.add(value)
-        return found
-
-    chain = {product}
-    depends(scores)
+    readers: dict[Value, list[Value]] = {scores: []}
+    pending = [scores]
+    while pending:
+        value = pending.pop()
+        if value is not product and value.time >= product.time and _is_in_chain(value):
+            for source in value.inputs:
+                if source not in readers:
+                    pending.append(source)
+                readers.setdefault(source, []).append(value)
+    chain, level = set(), {product}
+    for _ in range(MAX_DEPTH):  # lifting recurses along the longest path
+        chain |= level
+        level = {reader for value in level for reader in readers.get(value, ())}
+    if level:
+        raise Decline(TOO_MANY_STEPS)
     return chain
 
 

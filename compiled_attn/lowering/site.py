@@ -15,9 +15,10 @@ from compiled_attn.lowering import views
 from compiled_attn.lowering.coordinates import FEATURE, Coordinates, arrange, axes_of, digits_of
 from compiled_attn.lowering.dataflow import Value
 from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.lift import MAX_DEPTH, Lifter
+from compiled_attn.lowering.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter
 from compiled_attn.lowering.operands import Operand, Operands
 from compiled_attn.lowering.sizes import ONE, Number, Shape, Size, as_number, quotient
+from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, SCORE, Expr, substitute, walk
 from compiled_attn.variant.text import MAX_NODES
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
@@ -77,10 +78,23 @@ def lift_variant(
         score = operands.compact(score)
         if SCORE not in score.sources:
             raise Decline("the softmax does not depend on the product")
-        if len(operands.tensors) <= TENSOR_SLOTS and len(walk(score)) <= MAX_NODES:
-            return lifter, Variant.of(score), scale
-    reason = f"the scores are combined with more than {TENSOR_SLOTS} tensors, or in too many steps"
+        if len(operands.tensors) <= TENSOR_SLOTS and (variant := _small_variant(score)):
+            return lifter, variant, scale
+    if len(operands.tensors) <= TENSOR_SLOTS:
+        raise Decline(TOO_MANY_STEPS)
+    reason = f"the scores are combined with more than {TENSOR_SLOTS} tensors"
     raise Decline(reason, "add the biases to one another first")
+
+
+def _small_variant(score: Expr) -> Variant | None:
+    """None if `score` is too large, or a mask or a derivative that kernels compute from it is."""
+    try:
+        variant = Variant.of(score)
+    except ValueError:
+        return None
+    masks = [condition for condition in variant.masking or () if condition is not None]
+    derivatives = [gradient(variant.shown_score, source) for source in (SCORE, *variant.loads)]
+    return variant if all(len(walk(each)) <= MAX_NODES for each in (*masks, *derivatives)) else None
 
 
 def _fold_scale(score: Expr, operands: Operands) -> tuple[Expr, Number]:

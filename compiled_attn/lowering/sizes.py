@@ -48,9 +48,11 @@ def same(a: Size, b: Size) -> bool:
     return a == b or sympy.expand(a - b) == 0
 
 
-def estimate(size: Size, tensors: Iterable[torch.Tensor] = ()) -> int:
-    """A typical value of `size`: the one that `tensors` were traced with, or else a small one."""
-    dims: list[int | torch.SymInt] = [dim for tensor in tensors for dim in tensor.shape]
+def estimate(size: Size, examples: Iterable[Any]) -> int:
+    """A typical value of `size`: the one that these tensors and numbers were traced with, or else a small one."""
+    if size.is_number:
+        return int(size)
+    dims = [dim for each in examples for dim in (each.shape if isinstance(each, torch.Tensor) else [each])]
     traced = [dim.node for dim in dims if isinstance(dim, torch.SymInt)]
     size = size.xreplace({dim.expr: sympy.Integer(dim.hint) for dim in traced if dim.hint is not None})
     return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(64))))
