@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch.fx import Graph
 
-from compiled_attn.kernels.calls import Options, RaggedOptions, name_slots, options_of, traced_layouts, traced_problem
-from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.calls import Options, RaggedOptions, name_slots, options_of, traced_problem
 from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import AppendProblem, Problem
+from compiled_attn.kernels.problem import Problem
 from compiled_attn.kernels.reference import whole
-from compiled_attn.kernels.reference.append import append as reference_append
 from compiled_attn.kernels.reference.merge import merge
 from compiled_attn.kernels.reference.ragged import whole_forward
 from compiled_attn.lowering import hook
+from compiled_attn.lowering.appends import KeepsHelpers, open_appends
 from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
+from compiled_attn.lowering.names import check_names
 from compiled_attn.lowering.sizes import as_shape
 from compiled_attn.ops import core, ragged
 from compiled_attn.ops.registration import COMPOSITES
@@ -31,20 +31,22 @@ aten, ours = torch.ops.aten, torch.ops.compiled_attn
 
 # Gives a forward's results, or NotImplemented to keep the op. Sizes may be symbols, and looking at one adds a guard.
 LowerForward = Callable[[Problem, Tensors], Any]
-# Whether the runtime has the ops that append and merge, on this device and for these dtypes.
-KeepsHelpers = Callable[[torch.device, Collection[torch.dtype]], bool]
 
 
-def _nothing(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
+def _keeps_none(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
     return False
 
 
 def lower(
-    program: ExportedProgram, objection: Objection, lower_forward: LowerForward, keeps_helpers: KeepsHelpers = _nothing
+    program: ExportedProgram,
+    objection: Objection,
+    lower_forward: LowerForward,
+    keeps_helpers: KeepsHelpers = _keeps_none,
 ) -> ExportedProgram:
     """A copy, with the same weights, in which attention is fused and each forward is offered to `lower_forward`."""
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"expected the result of torch.export.export, got {type(program).__name__}")
+    check_names(program)
     program, dynamic = _copy(program), _dynamic_sizes(program)
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
         _spell_out_literals(program)
@@ -52,7 +54,7 @@ def lower(
             _drop_formalities(module.graph)
             if hook.is_on():
                 fuse_attention(module.graph, objection)
-            _open_appends(module.graph, keeps_helpers)
+            open_appends(module.graph, keeps_helpers)
             module.recompile()
     program = program.run_decompositions(decompositions(lower_forward, keeps_helpers))
     if fixed := dynamic - _dynamic_sizes(program):  # a package would not check them
@@ -67,7 +69,7 @@ def _dynamic_sizes(program: ExportedProgram) -> set[tuple[str, int]]:
 
 
 def decompositions(
-    lower_forward: LowerForward, keeps_helpers: KeepsHelpers = _nothing
+    lower_forward: LowerForward, keeps_helpers: KeepsHelpers = _keeps_none
 ) -> dict[Any, Callable[..., Any]]:
     """A tile map stays only if a forward that reads it does."""
 
@@ -100,26 +102,6 @@ def decompositions(
 
 def in_plain_ops(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor, ...]:
     return whole_forward(problem, tensors) if problem.ragged else whole.forward(problem, tensors)
-
-
-def _open_appends(graph: Graph, keeps_helpers: KeepsHelpers) -> None:
-    """Ops that write are wrapped before any decomposition sees them, so their nodes get the decomposition as target."""
-
-    def append(*args: Any) -> tuple[torch.Tensor, ...]:
-        tensors = ragged.by_name(ragged.APPENDED, args)
-        if keeps_helpers(device := args[0].device, [x.dtype for x in tensors.values()]):
-            return ragged.cache_append(*args)
-        task = AppendProblem(traced_layouts(tensors), args[-2], args[-1], describe_device(device))
-        return tuple(reference_append(task, tensors, device).values())
-
-    def opened(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **options: function(*args, append=append, **options)
-
-    for node in graph.nodes:
-        if node.target is ragged.cache_append:
-            node.target = append
-        elif node.target in COMPOSITES and node.target._schema.is_mutable:
-            node.target = opened(COMPOSITES[node.target])
 
 
 def _copy(program: ExportedProgram) -> ExportedProgram:
