@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from graphs import Fused
 from support import assert_as_accurate, eager_attention, run_python, widened
 from torch._inductor.package import load_package
+from torch.utils._pytree import tree_leaves
 
 import compiled_attn
 from compiled_attn.kernels.reference import whole
@@ -42,8 +44,12 @@ def example(batch, length, device="cpu", dtype=torch.float32):
     return x.to(device, dtype), keep.to(device)
 
 
+def dynamic_sizes():
+    return {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", min=3, max=8192)}
+
+
 def export(device="cpu", dtype=torch.float32):
-    sizes = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", min=3, max=8192)}
+    sizes = dynamic_sizes()
     return torch.export.export(Model().to(device, dtype), example(2, 40, device, dtype), dynamic_shapes=(sizes, sizes))
 
 
@@ -58,19 +64,20 @@ def our_ops(program):
     return {node.target._opname for node in program.graph.nodes if is_our_op(node)}
 
 
-def run_elsewhere(folder, loading, sizes):
-    """In another process, where `loading` must define `model`."""
-    torch.save([example(*each) for each in sizes], folder / "inputs")
-    running = f"torch.save([model(*args) for args in torch.load('{folder}/inputs')], '{folder}/outputs')"
+def run_elsewhere(folder, loading, inputs):
+    """In another process, where `loading` must define `model`. Gives each call's results, and its inputs afterwards."""
+    torch.save(inputs, folder / "inputs")
+    running = f"torch.save([(model(*args), args) for args in torch.load('{folder}/inputs')], '{folder}/outputs')"
     run_python("-c", f"import sys, torch\n{loading}\n{running}")
-    for results, each in zip(torch.load(folder / "outputs"), sizes, strict=True):
-        assert_right(results, example(*each))
+    return torch.load(folder / "outputs")
 
 
 def test_a_saved_program_runs_in_another_process(tmp_path):
     torch.export.save(export(), tmp_path / "model.pt2")
     loading = f"import compiled_attn\nmodel = torch.export.load('{tmp_path}/model.pt2').module()"
-    run_elsewhere(tmp_path, loading, [(3, 77), (1, 18)])
+    inputs = [example(3, 77), example(1, 18)]
+    for (results, _), args in zip(run_elsewhere(tmp_path, loading, inputs), inputs, strict=True):
+        assert_right(results, args)
 
 
 @pytest.mark.parametrize(("name", "ops"), [("flash", {"flash_with_lse"}), ("core", {"attention_forward", "tile_map"})])
@@ -129,11 +136,44 @@ def test_a_module_is_no_program():
         compiled_attn.aoti_compile_and_package(Model())
 
 
-def test_a_cpu_package_needs_nothing_of_ours(tmp_path):
-    configs = {"aot_inductor.precompile_headers": False}  # which pays only from the second package on
-    path = compiled_attn.aoti_compile_and_package(export(), package_path=f"{tmp_path}/m.pt2", inductor_configs=configs)
-    loading = f"sys.modules['compiled_attn'] = None\nmodel = torch._inductor.aoti_load_package('{path}')"
-    run_elsewhere(tmp_path, f"import torch._inductor.codecache\n{loading}", [(2, 40), (1, 133)])
+class Named(torch.nn.Module):
+    def __init__(self, buffer="bias", module="layer"):
+        super().__init__()
+        self.add_module(module, torch.nn.Module())
+        getattr(self, module).register_buffer(buffer, torch.randn(8, 8))
+
+    def forward(self, x, **biases):
+        return (x @ x.mT + sum(tree_leaves((list(self.buffers()), biases)))).softmax(-1) @ x
+
+
+@pytest.mark.parametrize("name", ['a"b', "a'b", "a\\b", "a\nb"])
+def test_names_that_torch_would_paste_into_source_are_refused(name):
+    x = torch.ones(8, 8)
+    for model, biases in ((Named(buffer=name), {}), (Named(module=name), {}), (Named(), {"nested": {name: x + 1}})):
+        with pytest.raises(ValueError, match="must be printable, with no quote or backslash"):
+            compiled_attn.aoti_compile_and_package(torch.export.export(model, (x,), biases))
+
+
+def test_a_keyword_must_be_an_identifier():
+    program = torch.export.export(Named(), (torch.ones(8, 8),), {"a*/b": torch.ones(8, 8)})
+    with pytest.raises(ValueError, match=r"must be an identifier, got 'a\*/b'"):
+        compiled_attn.aoti_compile_and_package(program)
+
+
+def test_a_variant_with_a_line_break_is_refused():
+    program = torch.export.load(STORED / "v1_core.pt2")
+    for node in filter(is_our_op, program.graph.nodes):
+        node.args = (*node.args[:-1], node.args[-1].replace("-inf", "-inf\n"))
+    with pytest.raises(ValueError, match="a string passed to compiled_attn must be printable"):
+        compiled_attn.aoti_compile_and_package(program)
+
+
+def test_compiling_takes_any_name():
+    name, x = "größe\"'\\\n*/", torch.randn(8, 8)
+    model = Named(name, name)
+    fused = Fused(model, backend="eager")
+    torch.testing.assert_close(fused(x, **{name: x + 1}), model(x, **{name: x + 1}))
+    assert fused.is_fused
 
 
 class Server(torch.nn.Module):
@@ -178,8 +218,73 @@ def assert_serves(model, device="cpu", dtype=torch.float32):
         torch.testing.assert_close((*model(*args), args[1]), (*Server()(*copies), copies[1]), **loose)
 
 
-def test_serving_lowers_to_ordinary_ops():
-    plain = lower(export_server(), why_no_gain, in_plain_ops)
+def serve_both_ways(x, caches, other_caches, lengths, table, angles, decomposed=None):
+    """What v1_serving.pt2 was exported from, with a `Server` after `run_decompositions` as `decomposed`."""
+    starts = torch.arange(x.shape[0] + 1) * x.shape[1]
+    return (
+        Server()(x, caches, lengths, table, angles),
+        (decomposed or Server())(x, other_caches, lengths, table, angles),
+        compiled_attn.flash_kvcache(x[:, :, 0].transpose(1, 2), *caches, lengths, page_table=table),
+        compiled_attn.flash_varlen(*x.flatten(0, 1).unbind(1), starts, starts, is_causal=True),
+    )
+
+
+def test_serving_stored_in_format_1():
+    """This file must never be made anew either."""
+    program = torch.export.load(STORED / "v1_serving.pt2")
+    public = {"flash_varlen", "flash_varlen_with_lse", "flash_kvcache_with_lse", "merge"}
+    assert our_ops(program) == public | {"ragged_forward"}
+    assert any(torch.ops.compiled_attn.cache_append.default in node.args for node in program.graph.nodes)
+    x, caches, *rest = serving_example(3, 7)
+    got, want = ([x, caches.clone(), -caches, *rest] for _ in range(2))
+    torch.testing.assert_close((program.module()(*got), got), (serve_both_ways(*want), want))
+
+
+class Deployed(torch.nn.Module):
+    """Every op in one model, since each package takes long to build."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_module("größe*/", Model())  # the names of its parameters reach the C++
+
+    def forward(self, x, keep, *step):
+        return getattr(self, "größe*/")(x, keep), small_step(*step)
+
+
+def small_step(x, caches, lengths, table, starts):
+    """`Server` would take three times as long to package."""
+    q, k, v = x
+    out, lse = compiled_attn.flash_kvcache(q, *caches, lengths, page_table=table, key=k, value=v, return_lse=True)
+    own, own_lse = compiled_attn.flash_varlen(*x[..., 0, :], starts, starts, return_lse=True)
+    return compiled_attn.merge(torch.stack([out[:, :, 0], own]), torch.stack([lse[..., 0], own_lse.T]))
+
+
+def small_step_example():
+    tables = torch.randint(8, (3,)), torch.randperm(6).view(3, 2), torch.tensor([0, 1, 3])
+    return torch.randn(3, 3, 2, 1, 8), torch.randn(2, 6, 2, 4, 8), *(x.int() for x in tables)
+
+
+def test_a_cpu_package_needs_nothing_of_ours(tmp_path):
+    inputs, sizes = [(*example(*each), *small_step_example()) for each in ((2, 40), (1, 133))], dynamic_sizes()
+    program = torch.export.export(Deployed(), inputs[0], dynamic_shapes=(sizes, sizes, (None,) * 5))
+    # For a quick build. Precompiled headers pay only from the second package on.
+    configs = {
+        "aot_inductor.precompile_headers": False,
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "cpp.simdlen": 0,
+    }
+    path = compiled_attn.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2", inductor_configs=configs)
+    loading = f"sys.modules['compiled_attn'] = None\nmodel = torch._inductor.aoti_load_package('{path}')"
+    runs = run_elsewhere(tmp_path, f"import torch._inductor.codecache\n{loading}", inputs)
+    for ((dense, served), afterwards), args in zip(runs, inputs, strict=True):
+        assert_right(dense, args[:2])
+        torch.testing.assert_close((served, afterwards), (small_step(*args[2:]), args))  # both have appended by now
+
+
+@pytest.mark.parametrize("is_decomposed", [False, True])
+def test_serving_lowers_to_ordinary_ops(is_decomposed):
+    program = export_server()
+    plain = lower(program.run_decompositions({}) if is_decomposed else program, why_no_gain, in_plain_ops)
     assert "compiled_attn" not in str([(node.target, node.args[:1]) for node in plain.graph.nodes])
     assert_serves(plain.module())
 
