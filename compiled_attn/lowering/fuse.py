@@ -20,8 +20,7 @@ from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.match import match
 from compiled_attn.lowering.modules import OpenedModules, is_module
 from compiled_attn.lowering.pointwise import POINTWISE
-from compiled_attn.lowering.products import PRODUCTS
-from compiled_attn.lowering.read import SDPA, example_of, name_of
+from compiled_attn.lowering.read import PRODUCTS, SDPA, example_of, name_of
 from compiled_attn.lowering.report import SiteReport, report_declined, report_fused
 from compiled_attn.lowering.rewrite import Rewriter
 from compiled_attn.lowering.sdpa import match_sdpa

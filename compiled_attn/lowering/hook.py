@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 
 from compiled_attn import settings
-from compiled_attn.lowering.fuse import fuse_attention
+from compiled_attn.lowering.fuse import fuse_attention, graph_modules
 from compiled_attn.lowering.sdpa import allows_every_backend
 from compiled_attn.ops import accounting
 
@@ -74,6 +74,10 @@ def is_on() -> bool:
 
 def is_our_op(node: Node) -> bool:
     return node.op == "call_function" and str(node.target).startswith("compiled_attn.")
+
+
+def our_calls(module: GraphModule) -> list[Node]:
+    return [node for each in graph_modules(module) for node in each.graph.nodes if is_our_op(node)]
 
 
 @contextlib.contextmanager

@@ -55,6 +55,10 @@ class Lifter:
         inexact = (node.op not in ("constant", "load", "where") or node in self._rounded for node in _floats(lifted))
         return self.operands.load(value, coordinates) if value not in self.chain and any(inexact) else lifted
 
+    def can_compute_in(self, dtype: torch.dtype) -> bool:
+        """A variant's floats are float32, unless the attention is in float64."""
+        return dtype in KINDS and (dtype != torch.float64 or self.output.dtype == torch.float64)
+
     def narrow(self, lifted: Expr, dtype: torch.dtype) -> Expr:
         """Rounds constants as storing them in `dtype` does."""
         if is_choice(lifted):
@@ -87,7 +91,7 @@ class Lifter:
         return self.operands.load(value, coordinates)
 
     def _follow(self, value: Value, coordinates: Coordinates) -> Expr:
-        if value.dtype not in KINDS or (value.dtype == torch.float64 != self.output.dtype):
+        if not self.can_compute_in(value.dtype):
             raise Decline(f"the scores pass through {value.dtype}")
         if not value.flow.can_move(value, self.output.time):
             raise Decline("gradients are switched on or off halfway")
@@ -158,7 +162,7 @@ class _Arguments:
     def compared(self) -> tuple[Expr, Expr]:
         dtype = torch.result_type(*map(_like, (self.raw["self"], self.raw["other"])))
         is_converted = any(source.dtype != dtype for source in self.value.inputs)
-        if self.kind is not Kind.BOOL or dtype not in KINDS or dtype == torch.float64 != self.lifter.output.dtype:
+        if self.kind is not Kind.BOOL or not self.lifter.can_compute_in(dtype):
             raise Decline(f"a comparison is made in {dtype}")
         left, right = (self.lifter.narrow(self._as(name, KINDS[dtype], True), dtype) for name in ("self", "other"))
         is_wrapped = any(

@@ -16,7 +16,8 @@ from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter
 from compiled_attn.lowering.operands import Operand, Operands
 from compiled_attn.lowering.pointwise import POINTWISE
-from compiled_attn.lowering.products import PRODUCTS, read_product
+from compiled_attn.lowering.products import read_product
+from compiled_attn.lowering.read import PRODUCTS
 from compiled_attn.lowering.site import Located, Site, arranged_factors, axes_for, lift_variant, origin, views_after
 from compiled_attn.lowering.sizes import Size
 from compiled_attn.lowering.softmax import Softmax, late_division

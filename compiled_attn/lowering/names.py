@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch.utils._pytree import TreeSpec, tree_leaves
 
-from compiled_attn.lowering.fuse import graph_modules
-from compiled_attn.lowering.hook import is_our_op
+from compiled_attn.lowering.hook import our_calls
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -16,11 +15,10 @@ if TYPE_CHECKING:
 
 def check_names(program: ExportedProgram) -> None:
     inputs = program.call_spec.in_spec
-    nodes = (node for module in graph_modules(program.graph_module) for node in module.graph.nodes)
     texts = {
         "a parameter's or buffer's name": [spec.target for spec in program.graph_signature.input_specs],
         "an input's name or key": tree_leaves(list(_keys(inputs))),
-        "a string passed to compiled_attn": tree_leaves([(x.args, x.kwargs) for x in nodes if is_our_op(x)]),
+        "a string passed to compiled_attn": tree_leaves([(x.args, x.kwargs) for x in our_calls(program.graph_module)]),
     }
     for what, each in texts.items():
         for text in each:

@@ -10,8 +10,6 @@ from compiled_attn.lowering.dataflow import Value
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.sizes import Size
 
-PRODUCTS = {"matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum"}
-
 
 class Factor(NamedTuple):
     value: Value

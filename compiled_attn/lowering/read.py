@@ -10,7 +10,7 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,8 +25,7 @@ _IN_PLACE_OPERATORS = {"setitem", "delitem"} | {
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 }
 SDPA = "scaled_dot_product_attention"
-# Autocast may have reconciled these ops' operands, in which case running them again would fail.
-_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum", SDPA)
+PRODUCTS = {"matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +49,10 @@ def is_plain_tensor(example: Any) -> bool:
 
 def stored(example: Any) -> Any:
     return example._local_tensor if is_sharded(example) else example
+
+
+def without_guards(fake_mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
+    return fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else contextlib.nullcontext()
 
 
 def name_of(node: Node) -> str:
@@ -124,7 +127,7 @@ def _is_in_place(node: Node) -> bool:
     return False
 
 
-def _is_new(origin: Node | Call) -> bool:
+def _is_from_factory(origin: Node | Call) -> bool:
     return isinstance(origin, Call) and "pin_memory" in origin.args and "non_blocking" not in origin.args
 
 
@@ -136,9 +139,8 @@ class _Recorder(TorchDispatchMode):
 
     def replay(self) -> Call:
         fake_mode = stored(self.result).fake_mode
-        no_guards = fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else contextlib.nullcontext()
         # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
-        with fake_mode, no_guards, torch.inference_mode(), torch._C._DisableAutocast():
+        with fake_mode, without_guards(fake_mode), torch.inference_mode(), torch._C._DisableAutocast():
             args, kwargs = map_arg((self.node.args, self.node.kwargs), self._stand_in)
             target: Any = self.node.target
             with self:
@@ -168,7 +170,7 @@ class _Recorder(TorchDispatchMode):
         if func.namespace == "prim":
             return func(*args, **kwargs)
         op = func._opname.strip("_")
-        if op == "detach" and _is_new(origin := self.origins[args[0]]):  # torch's own step after a factory
+        if op == "detach" and _is_from_factory(origin := self.origins[args[0]]):  # torch's own step after a factory
             self.origins[result := func(*args)] = origin
             return result
         op = op[1:] if op in _IN_PLACE_OPERATORS else op
@@ -177,7 +179,7 @@ class _Recorder(TorchDispatchMode):
         named = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
         named |= dict(zip(named, args, strict=False)) | kwargs
         named = {name: map_aggregate(arg, self._describe) for name, arg in named.items()}
-        if op in _PRODUCTS:
+        if op in PRODUCTS or op == SDPA:  # if autocast reconciled their operands, running them again would fail
             result = torch.empty(self.result.shape, dtype=self.result.dtype, device=self.result.device)
         else:
             result = func(*args, **kwargs)

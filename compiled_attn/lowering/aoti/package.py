@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._inductor.virtualized import V
 from torch.fx import map_arg
+from torch.utils._pytree import tree_leaves
 
 from compiled_attn.kernels.choice import forced_kernel
 from compiled_attn.kernels.device import describe_device
@@ -22,8 +23,8 @@ from compiled_attn.kernels.problem import Problem
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.exported import in_plain_ops, lower
-from compiled_attn.lowering.fuse import graph_modules, why_no_gain
-from compiled_attn.lowering.read import example_of
+from compiled_attn.lowering.fuse import why_no_gain
+from compiled_attn.lowering.read import example_of, without_guards
 from compiled_attn.lowering.site import Site
 
 if TYPE_CHECKING:
@@ -46,14 +47,11 @@ def aoti_compile_and_package(
     On an NVIDIA GPU the package holds the kernels that `torch.compile` would run, for every size that was exported. It
     needs only libtorch. `exported_program` is left as it is.
     """
-    program, configs = (
-        lower(exported_program, _why_unfused, _lower_forward, _keeps_helpers),
-        dict(inductor_configs or {}),
-    )
+    program = lower(exported_program, _why_unfused, _lower_forward, _keeps_helpers)
+    configs = dict(inductor_configs or {})
     with contextlib.ExitStack() as stack:
         stack.enter_context(hook.packaging())
-        nodes = (node for module in graph_modules(program.graph_module) for node in module.graph.nodes)
-        if calls := list(filter(hook.is_our_op, nodes)):
+        if calls := hook.our_calls(program.graph_module):
             configs |= stack.enter_context(_shim_configs(calls[0], configs))
         return torch._inductor.aoti_compile_and_package(program, package_path=package_path, inductor_configs=configs)
 
@@ -85,14 +83,14 @@ def _shim_configs(first_call: torch.fx.Node, given: dict[str, Any]) -> Iterator[
     def setting(name: str) -> Any:
         return given.get(name, getattr(config, name))
 
-    device = torch.utils._pytree.tree_leaves(example_of(first_call))[0].device
+    device = _first_result(first_call).device
     shim = Shim(describe_device(device), device.type)
     users_pass: Callable[[Any], Any] | None = setting(_LAST_HOOK)
 
     def build(scheduled: Any) -> Any:
         if calls := list(filter(hook.is_our_op, V.graph.graph.nodes)):
             for node in calls:
-                with _without_guards(example_of(node)):
+                with without_guards(_first_result(node).fake_mode):
                     shim.add_call(node.target, _promised_arguments(node))
             build_library(shim.source(), library)
         return scheduled if users_pass is None else users_pass(scheduled)
@@ -114,9 +112,8 @@ def _promised_arguments(node: torch.fx.Node) -> list[Any]:
     return [old if isinstance(old, torch.Tensor) else new for old, new in zip(traced, current, strict=True)]
 
 
-def _without_guards(results: Any) -> contextlib.AbstractContextManager[Any]:
-    shape_env = torch.utils._pytree.tree_leaves(results)[0].fake_mode.shape_env
-    return shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+def _first_result(call: torch.fx.Node) -> Any:
+    return tree_leaves(example_of(call))[0]
 
 
 @contextlib.contextmanager
