@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import os
 import platform
@@ -99,7 +100,7 @@ def _compare_with_float64(dtype: torch.dtype, device: torch.device) -> str:
     exact = results(_attention, tensors.double())
     ours, eager = (
         (results(attend, tensors) - exact).abs().max().item()
-        for attend in (lambda *inputs: compiled_attn.flash(*inputs, is_causal=True), _attention)
+        for attend in (functools.partial(compiled_attn.flash, is_causal=True), _attention)
     )
     summary = f"the output and gradients are off by {ours:.1e}, and eager's by {eager:.1e}"
     if not ours <= 2 * eager + torch.finfo(dtype).eps * exact.abs().max().item():

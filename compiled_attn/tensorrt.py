@@ -12,7 +12,9 @@ import torch
 try:
     import torch_tensorrt
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError('compiled_attn.tensorrt needs `pip install "compiled-attn[tensorrt]"`') from error
+    raise ModuleNotFoundError(
+        "compiled_attn.tensorrt needs torch-tensorrt, which the `tensorrt` extra installs"
+    ) from error
 
 import tensorrt  # torch_tensorrt has decided which of NVIDIA's packages this is
 from torch_tensorrt.dynamo.conversion import dynamo_tensorrt_converter

@@ -23,9 +23,9 @@ from compiled_attn.kernels.launch import HostCall
 from compiled_attn.kernels.packing import format_of
 from compiled_attn.kernels.plan import plan, plan_backward
 from compiled_attn.kernels.problem import FP8, BackwardProblem, Layout, Problem, Ragged, Scores
-from compiled_attn.kernels.triton import describe
+from compiled_attn.kernels.triton import describe_tile_map
 from compiled_attn.kernels.triton.compiler import compile_triton
-from compiled_attn.variant.options import Broadcast, Options, variant_for
+from compiled_attn.variant.options import Broadcast, Present, variant_for
 
 # What one block may use.
 SHARED_MEMORY = {
@@ -46,7 +46,7 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
     described = [x and Broadcast(x.dtype, tuple(size != 1 for size in x.shape)) for x in tensors]
     switches = [name in features for name in ("softcap", "causal", "window", "window", "chunks")]
     device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
-    variant = variant_for(Options(*described, *switches))
+    variant = variant_for(Present(*described, *switches))
     scores = Scores(variant, (2, 8, length, length), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
     if "bare" in features:  # as the pass makes them: without the ints and floats of `flash`
         scores = scores._replace(ints=(), floats=())
@@ -77,7 +77,7 @@ def programs_for(problem, kernel, deterministic):
     if (found := plan_backward(task, kernel)).kernel == kernel:
         yield describe_backward(task, found)
     if kernel == "triton" and problem.scores.variant.masking:
-        yield describe.tile_map(problem.scores)
+        yield describe_tile_map.tile_map(problem.scores)
 
 
 def assert_parameters_match(binary, cubin):

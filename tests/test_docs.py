@@ -19,7 +19,7 @@ def blocks_of(page, language="python"):
 
 def test_every_block_runs(tmp_path, monkeypatch):
     """A page is one program. TensorRT's block needs a GPU, and test_tensorrt.py makes the same call."""
-    paths = [tmp_path / f"{page.stem}.py" for page in PAGES]
+    paths = [tmp_path / f"page_{page.stem}.py" for page in PAGES]
     for page, path in zip(PAGES, paths, strict=True):
         path.write_text("".join(block for block in blocks_of(page) if "tensorrt" not in block))
     monkeypatch.chdir(tmp_path)
@@ -27,7 +27,7 @@ def test_every_block_runs(tmp_path, monkeypatch):
     assert (tmp_path / "model.pt2").exists()
     (shown,) = blocks_of(ROOT / "docs" / "fusion.md", "text")
     for line in shown.splitlines():
-        assert " ".join(line.removesuffix("...").split()) in " ".join(printed.split())
+        assert " ".join(line.removeprefix("model").removesuffix("...").split()) in " ".join(printed.split())
 
 
 def test_the_signature_of_flash():

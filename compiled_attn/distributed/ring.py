@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.place import Arrival, Place, define_parallel
-from compiled_attn.kernels import dispatch
+from compiled_attn.kernels import auxiliary
 from compiled_attn.kernels.calls import Inputs, slots_in
 from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.ops import checks, composite, core
@@ -84,7 +84,7 @@ def backward(place: Place, inputs: Inputs, results: Results, grad_out: Tensor, g
 
 def _accumulate(total: Tensor, term: Tensor) -> None:
     """A compiler does better with torch's own op, which it can fuse."""
-    (dispatch.accumulate if would_reach_kernel([total, term]) else Tensor.add_)(total, term)
+    (auxiliary.accumulate if would_reach_kernel([total, term]) else Tensor.add_)(total, term)
 
 
 def _circulate(place: Place, *tensors: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:

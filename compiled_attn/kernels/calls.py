@@ -19,7 +19,7 @@ from compiled_attn.kernels.problem import (
     statistic_dtype,
 )
 from compiled_attn.kernels.ragged_validation import TABLES, check_ragged
-from compiled_attn.kernels.validation import check_extras, check_problem
+from compiled_attn.kernels.validation import check_devices, check_extras, check_problem
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
 
@@ -128,6 +128,11 @@ def with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, copied if its columns are not adjacent or its rows are very far apart."""
     strides = tensor.stride()
     return tensor if strides[-1] == 1 and strides[-2] < MAX_ROW_STRIDE else tensor.contiguous()
+
+
+def layouts_on(device: torch.device, tensors: Tensors) -> dict[str, Layout]:
+    check_devices(tensors, device)
+    return {name: Layout.of(tensor) for name, tensor in tensors.items()}
 
 
 def traced_layouts(tensors: Tensors) -> dict[str, Layout]:

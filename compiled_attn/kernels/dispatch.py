@@ -1,9 +1,8 @@
-"""Runs a call on the kernel that `plan` picks. GPU back ends are imported on first use."""
+"""Runs attention on the kernel that `plan` picks. GPU back ends are imported on first use."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,28 +10,19 @@ from compiled_attn.kernels import choice, table_values
 from compiled_attn.kernels.calls import (
     Options,
     RaggedOptions,
-    in_kernel_form,
+    layouts_on,
     make_problem,
-    make_scores,
-    name_slots,
     slots_in,
     with_plain_rows,
 )
-from compiled_attn.kernels.device import Device, describe_device
-from compiled_attn.kernels.launch import Program, Tensors
+from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.launch import Program, Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.plan import MAX_GPU_HEAD_DIM, Plan, Refusal, converts_fp8, plan, plan_backward, runs_triton
-from compiled_attn.kernels.problem import FP8, AppendProblem, BackwardProblem, Layout, Problem
-from compiled_attn.kernels.ragged_validation import check_append
-from compiled_attn.kernels.reference import append as reference_append
+from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_backward
+from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
 from compiled_attn.kernels.reference import attention as reference
-from compiled_attn.kernels.reference import merge as reference_merge
 from compiled_attn.kernels.reference import ragged as reference_ragged
-from compiled_attn.kernels.reference.tile_map import make_tile_map
-from compiled_attn.kernels.validation import check_devices, check_scores
 from compiled_attn.variant.expression import AXES, ZERO, Expr
-
-Runner = Callable[[Tensors, torch.device], Tensors]
 
 
 def forward(tensors: Tensors, options: Options | RaggedOptions) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -72,58 +62,9 @@ def backward(
     return run(tensors, out.device)
 
 
-def tile_map(
-    tensors: Sequence[torch.Tensor | None],
-    ints: Sequence[int],
-    floats: Sequence[float],
-    shape: Sequence[int],
-    device: torch.device,
-    variant: str,
-) -> torch.Tensor:
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
-    named = name_slots(tensors)
-    run = _tile_map_runner(named, variant, tuple(shape), tuple(ints), tuple(floats), device, choice.forced_kernel())
-    return run(named, device)["tile_map"]
-
-
-def append(given: Tensors, rotary_interleaved: bool, rotary_per_query: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rotated queries, and the sequences' new lengths."""
-    tensors, device = in_kernel_form(given), given["query"].device
-    run = _append_runner(tensors, rotary_interleaved, rotary_per_query, choice.forced_kernel())
-    if table_values.are_checked(device):
-        table_values.check_append(tensors, rotary_per_query)
-    results = run(tensors, device)
-    return results["rotated"], results["lengths"]
-
-
-def merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    tensors = {"outs": outs.contiguous(), "lses": lses.contiguous()}
-    results = _merge_runner(tensors, out_dtype, choice.forced_kernel())(tensors, outs.device)
-    return results["out"], results["lse"]
-
-
-def accumulate(total: torch.Tensor, term: torch.Tensor) -> None:
-    """`total += term`, for gradients of one shape. torch's kernel for two dtypes does not use wide loads."""
-    tensors = {"total": total, "term": term}
-    _accumulate_runner(tensors, choice.forced_kernel())(tensors, total.device)
-
-
-def helps_with_triton(device: Device, kernel: str | None, *dtypes: torch.dtype) -> bool:
-    """Whether Triton does a job beside attention itself, on tensors of these dtypes. Otherwise plain PyTorch does."""
-    is_wanted = kernel == "triton" or (kernel != "reference" and device.type == "cuda")
-    has_dtypes = torch.float64 not in dtypes and (FP8 not in dtypes or converts_fp8(device))
-    return is_wanted and runs_triton(device) and has_dtypes
-
-
-def _layouts(tensors: Tensors, device: torch.device) -> dict[str, Layout]:
-    check_devices(tensors, device)
-    return {name: Layout.of(tensor) for name, tensor in tensors.items()}
-
-
 def _problem(tensors: Tensors, options: Options | RaggedOptions) -> Problem:
     device = tensors["query"].device
-    return make_problem(_layouts(tensors, device), options, describe_device(device))
+    return make_problem(layouts_on(device, tensors), options, describe_device(device))
 
 
 def choose_plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
@@ -178,60 +119,6 @@ def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> tor
     sums = sums.sum_to_size([size if axis in node.args else 1 for axis, size in zip(AXES, sums.shape, strict=True)])
     order = [AXES.index(index) for index in node.args if index is not ZERO]
     return sums.movedim(order, list(range(len(order)))).reshape(tensor.shape).to(tensor.dtype).contiguous()
-
-
-@by_layouts
-def _tile_map_runner(
-    tensors: Tensors,
-    variant: str,
-    shape: tuple[int, ...],
-    ints: tuple[int, ...],
-    floats: tuple[float, ...],
-    device: torch.device,
-    kernel: str | None,
-) -> Runner:
-    scores = make_scores(_layouts(tensors, device), variant, shape, ints, floats, describe_device(device))
-    check_scores(scores, scores.variant.mask_slots)
-    if not (helps_with_triton(scores.device, kernel) and all(scores.shape)):
-        return functools.partial(make_tile_map, scores)
-    from compiled_attn.kernels.triton import describe
-
-    return describe.tile_map(scores).run
-
-
-@by_layouts
-def _append_runner(tensors: Tensors, rotary_interleaved: bool, rotary_per_query: bool, kernel: str | None) -> Runner:
-    device = tensors["query"].device
-    task = AppendProblem(_layouts(tensors, device), rotary_interleaved, rotary_per_query, describe_device(device))
-    check_append(task.tensors)
-    if not (helps_with_triton(task.device, kernel, *(x.dtype for x in tensors.values())) and task.batch):
-        return functools.partial(reference_append.append, task)
-    from compiled_attn.kernels.triton import describe_serving
-
-    return describe_serving.append(task).run
-
-
-@by_layouts
-def _merge_runner(tensors: Tensors, out_dtype: torch.dtype, kernel: str | None) -> Runner:
-    outs, lses = _layouts(tensors, tensors["outs"].device).values()
-    device = describe_device(tensors["outs"].device)
-    if not (helps_with_triton(device, kernel, outs.dtype, lses.dtype, out_dtype) and all(outs.shape)):
-        return lambda given, _: reference_merge.merge(given["outs"], given["lses"], out_dtype)
-    from compiled_attn.kernels.triton import describe_serving
-
-    return describe_serving.merge(outs, out_dtype, device).run
-
-
-@by_layouts
-def _accumulate_runner(tensors: Tensors, kernel: str | None) -> Runner:
-    total, term = _layouts(tensors, tensors["total"].device).values()
-    device = describe_device(tensors["total"].device)
-    is_matrix = total.has_plain_rows and term.has_plain_rows and total.shape[-1] <= MAX_GPU_HEAD_DIM
-    if not (helps_with_triton(device, kernel, total.dtype) and all(total.shape) and is_matrix):
-        return lambda given, _: {"total": given["total"].add_(given["term"])}
-    from compiled_attn.kernels.triton import describe
-
-    return describe.accumulate(total, term, device).run
 
 
 def describe_forward(problem: Problem, found: Plan) -> Program:

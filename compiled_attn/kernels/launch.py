@@ -18,6 +18,7 @@ from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.problem import Layout, padded_shape
 
 Tensors = dict[str, torch.Tensor]
+Runner = Callable[[Tensors, torch.device], Tensors]
 Path = tuple[int, ...]
 
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from compiled_attn.kernels.problem import RANK
 from compiled_attn.ops import checks
 from compiled_attn.variant.bounds import MAX_SIZE
-from compiled_attn.variant.options import Broadcast, Options, variant_for
+from compiled_attn.variant.options import Broadcast, Present, variant_for
 from compiled_attn.variant.variant import Variant
 
 SEED_RANGE = 2**63 - 1
@@ -41,9 +41,9 @@ def read_options(
     if sinks is not None:
         checks.check_sinks(sinks, shape[-3], query)
     operands = _describe(attn_mask), _describe(bias), _describe(alibi_slopes, missing_dims=2)
-    present = softcap is not None, is_causal, *(size is not None for size in sizes)
+    switches = softcap is not None, is_causal, *(size is not None for size in sizes)
     return (
-        variant_for(Options._make([*operands, *present])),
+        variant_for(Present._make([*operands, *switches])),
         [first_query, *(0 if size is None else torch.sym_min(size, MAX_SIZE - 1) for size in sizes)],
         [] if softcap is None else [softcap, 1 / softcap],
     )

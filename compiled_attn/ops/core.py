@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import dispatch
+from compiled_attn.kernels import auxiliary, dispatch
 from compiled_attn.kernels.calls import Inputs, separate, traced_problem
 from compiled_attn.kernels.problem import Layout, output_dtype, statistic_dtype
 from compiled_attn.kernels.reference import differentiable
@@ -40,7 +40,7 @@ attention_forward, attention_backward = define_both_directions("attention", INPU
 
 def _tile_map(*args: Any) -> Tensor:
     """What the variant's masks do to each block of scores of `shape`. Only the masks' slots need be filled."""
-    return dispatch.tile_map(args[:TENSOR_SLOTS], *args[TENSOR_SLOTS:])
+    return auxiliary.tile_map(args[:TENSOR_SLOTS], *args[TENSOR_SLOTS:])
 
 
 def _fake_tile_map(*args: Any) -> Tensor:

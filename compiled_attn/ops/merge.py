@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import dispatch
+from compiled_attn.kernels import auxiliary
 from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.kernels.reference import merge as reference
 from compiled_attn.kernels.validation import FLOAT_DTYPES
@@ -49,7 +49,7 @@ def check_merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None) -> to
 
 
 def _run(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
-    return dispatch.merge(outs, lses, check_merge(outs, lses, out_dtype))
+    return auxiliary.merge(outs, lses, check_merge(outs, lses, out_dtype))
 
 
 def _fake(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import dispatch
+from compiled_attn.kernels import auxiliary, dispatch
 from compiled_attn.kernels.calls import RaggedOptions, separate_ragged, traced_layouts, traced_problem
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.launch import Tensors
@@ -87,7 +87,7 @@ def _fake_backward(*given: Any) -> tuple[Tensor | None, ...]:
 
 def run_append(*args: Any) -> tuple[Tensor, Tensor]:
     """Without rotary embedding, `rotated` is empty. `lengths` count the new keys too."""
-    results = dispatch.append(by_name(APPENDED, args), *args[len(APPENDED) :])
+    results = auxiliary.append(by_name(APPENDED, args), *args[len(APPENDED) :])
     torch.autograd.graph.increment_version(args[:2])
     return results
 

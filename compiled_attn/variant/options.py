@@ -19,7 +19,7 @@ class Broadcast(NamedTuple):
     varies: tuple[bool, ...]  # per dimension: is its size other than 1?
 
 
-class Options(NamedTuple):
+class Present(NamedTuple):
     """Which options are present. Their values travel beside the variant: see `ints` and `floats` below."""
 
     attn_mask: Broadcast | None
@@ -41,26 +41,26 @@ _SOFTCAP, _INVERSE_SOFTCAP = (scalar(slot, Kind.FLOAT) for slot in range(2))
 
 
 @functools.cache
-def variant_for(options: Options) -> Variant:
+def variant_for(present: Present) -> Variant:
     i, j = QUERY + FIRST_QUERY, KEY
     score, visible = SCORE, TRUE
-    if options.softcap:
+    if present.softcap:
         score = (score * _INVERSE_SOFTCAP).apply("tanh") * _SOFTCAP
-    if options.alibi_slopes:
-        score -= _load(_SLOPES, options.alibi_slopes) * (i - j).apply("abs").to(Kind.FLOAT)
-    if options.bias:
-        score = _add(score, _load(_BIAS, options.bias), options.bias.dtype)
-    if options.attn_mask and options.attn_mask.dtype == torch.bool:
-        visible &= _load(_MASK, options.attn_mask)
-    elif options.attn_mask:
-        score = _add(score, _load(_MASK, options.attn_mask).apply("mask"), options.attn_mask.dtype)
-    if options.is_causal:
+    if present.alibi_slopes:
+        score -= _load(_SLOPES, present.alibi_slopes) * (i - j).apply("abs").to(Kind.FLOAT)
+    if present.bias:
+        score = _add(score, _load(_BIAS, present.bias), present.bias.dtype)
+    if present.attn_mask and present.attn_mask.dtype == torch.bool:
+        visible &= _load(_MASK, present.attn_mask)
+    elif present.attn_mask:
+        score = _add(score, _load(_MASK, present.attn_mask).apply("mask"), present.attn_mask.dtype)
+    if present.is_causal:
         visible &= j <= i
-    if options.window_left:
+    if present.window_left:
         visible &= i - _WINDOW_LEFT <= j
-    if options.window_right:
+    if present.window_right:
         visible &= j <= i + _WINDOW_RIGHT
-    if options.chunk_size:
+    if present.chunk_size:
         visible &= (i // _CHUNK_SIZE).apply("eq", j // _CHUNK_SIZE)
     return Variant.of(visible.where(score, HIDDEN))
 

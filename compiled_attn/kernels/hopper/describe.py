@@ -18,15 +18,14 @@ from compiled_attn.kernels.launch import HostCall, Launch, Pointer, Program, Ten
 from compiled_attn.kernels.problem import FP8, BackwardProblem, Layout, Problem, ceil_div, round_up
 from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonTiles
 from compiled_attn.kernels.triton.describe import (
-    NO_COUNTER,
     add_gradient,
     add_row_preparation,
     add_saved,
     add_tensor_gradient,
-    add_tile_lists,
     spare_slots,
 )
 from compiled_attn.kernels.triton.describe_serving import in_parts
+from compiled_attn.kernels.triton.describe_tile_map import NO_COUNTER, add_tile_lists
 from compiled_attn.kernels.triton.unused import fill_unused_gradients, fill_unused_results
 from compiled_attn.variant.expression import BATCH
 

@@ -121,9 +121,10 @@ def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> T
     grad_out = padded(tensors["grad_out"]).to(blocks.dtype) * keep_scale(problem.dropout_p)
     row_max, log_sum = (padded(tensors[name][..., None]) for name in ("row_max", "log_sum"))
     log_sum = log_sum.masked_fill(log_sum == _NEG_INF, float("inf"))  # gives an empty row zero weights, not NaN
-    # From the output rather than the weights, since a caller may pass only some of each row's keys.
     row_delta = (tensors["grad_out"].to(blocks.dtype) * tensors["out"]).sum(-1).contiguous()
-    delta = padded((row_delta.sub_(tensors["grad_lse"]) if task.has_grad_lse else row_delta)[..., None])
+    delta = padded(row_delta[..., None])
+    grad_lse = padded(tensors["grad_lse"][..., None]) if task.has_grad_lse else torch.zeros_like(delta)
+    sink = (tensors["sinks"][:, None, None] - row_max - log_sum).exp() if problem.has_sinks else torch.zeros_like(delta)
 
     layouts = {"query": problem.query, "key": problem.key, "value": problem.value}
     sums = {
@@ -143,7 +144,10 @@ def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> T
             grad_value[key_rows] += blocks.by_key_head(kept).mT @ blocks.by_key_head(grad_out[rows])
 
             grad_scores = blocks.product(grad_out[rows], blocks.value[key_rows].mT).mul_(kept)
-            grad_scores.addcmul_(weights, delta[rows], value=-1)
+            # The weights give dO·O without the output's rounding, unless a ring passed only some of the row's keys.
+            is_whole = weights.sum(-1, keepdim=True) + sink[rows] >= 1 - 16 * torch.finfo(blocks.dtype).eps
+            delta[rows] = torch.where(is_whole, grad_scores.sum(-1, keepdim=True), delta[rows])
+            grad_scores.addcmul_(weights, delta[rows] - grad_lse[rows], value=-1)
             for name, node in loads.items():
                 root = gradient(variant.mixed_score, node)
                 grad = blocks.apply(root, root, 0, block, edges, {SCORE: raw, GRAD: grad_scores.clone()})
@@ -153,4 +157,5 @@ def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> T
             grad_raw = blocks.apply(clear_gradient, mixed_gradient, 0, block, edges, {SCORE: raw, GRAD: grad_scores})
             grad_query[rows] = blocks.product(grad_raw, blocks.key[key_rows]).mul_(problem.scale)
             grad_key[key_rows] += blocks.by_key_head(grad_raw).mT @ blocks.by_key_head(blocks.query[rows])
+    delta -= grad_lse
     return {f"grad_{name}": total.to(tensors[name].dtype) for name, total in sums.items()} | {"delta": row_delta}

@@ -17,12 +17,10 @@ from compiled_attn.kernels.problem import (
     BackwardProblem,
     Layout,
     Problem,
-    Scores,
     ceil_div,
     padded_shape,
     round_up,
 )
-from compiled_attn.kernels.tile_map import BLOCK, MIN_BLOCKS, tile_map_shape
 from compiled_attn.kernels.tiles import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton.backward import (
     Grid,
@@ -32,19 +30,16 @@ from compiled_attn.kernels.triton.backward import (
     triton_attention_tensor_gradient,
 )
 from compiled_attn.kernels.triton.copy import triton_accumulate, triton_aligned_copy
+from compiled_attn.kernels.triton.describe_tile_map import add_tile_lists, tile_map_layout
 from compiled_attn.kernels.triton.forward import triton_attention_forward
 from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_prepare_rows
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
-from compiled_attn.kernels.triton.tile_map import triton_boolean_tile_map, triton_tile_lists, triton_tile_map
 from compiled_attn.kernels.triton.unused import fill_unused_gradients, fill_unused_results
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import AXES, BATCH, GRAD, KEY, QUERY, SCORE, Expr
 
-NO_COUNTER = Pointer(None, torch.int32)
-
 _PREPARED_ROWS = 32
-_KEYS_IN_WORDS = 1024
 _PROGRAMS_PER_MULTIPROCESSOR = 8
 
 
@@ -82,65 +77,6 @@ def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     for slot in task.grad_slots:
         add_tensor_gradient(program, problem, config.tensor_gradient, saved, slot)
     return program
-
-
-def tile_map(scores: Scores) -> Program:
-    assert scores.variant.masking is not None
-    program = Program(scores.device)
-    layout = _tile_map_layout(scores)
-    program.allocate("tile_map", layout)
-    states, sizes = matrix("tile_map", layout, aligned=False), _tile_map_sizes(scores)
-    rows = math.prod(layout.shape[:-1])
-    if mask := _mask_in_words(scores):
-        args: tuple[Any, ...] = states, mask, sizes, Constant(Spec(keys=_KEYS_IN_WORDS))
-        launch = Launch(TritonKernel(triton_boolean_tile_map), rows * ceil_div(scores.shape[-1], _KEYS_IN_WORDS), args)
-    else:
-        roots = scores.variant.masking._asdict()
-        conditions = {
-            name: None if root is None else jit_expression(root, scores.device.is_nvidia)
-            for name, root in roots.items()
-        }
-        beyond_masks = scores.variant.mask_sources - scores.variant.masking.clear.sources
-        reads_biases = any(node.op == "load" for node in beyond_masks)
-        spec = Spec(keys=256, has_band=bool(scores.variant.limits), reads_biases=reads_biases, **conditions)
-        args = states, sizes, arguments.operands(scores), Constant(spec)
-        launch = Launch(TritonKernel(triton_tile_map), rows, args)
-    program.launches.append(launch)
-    return program
-
-
-def _mask_in_words(scores: Scores) -> Matrix | None:
-    """The variant's one mask as int32, if it is an aligned boolean tensor that hides whatever it does not show."""
-    variant = scores.variant
-    assert variant.masking is not None
-    view = scores.view(variant.masking.clear)
-    if view is None or variant.shown_score is not variant.clear_score or variant.masking.filled is not None:
-        return None
-    if not view.suits_tma or view.shape[-1] % BLOCK or min(view.shape[-1], scores.shape[-2]) < MIN_BLOCKS * BLOCK:
-        return None
-    words = Layout(torch.int32, view.shape, tuple(stride // 4 for stride in view.strides))
-    return matrix(f"tensor{variant.masking.clear.value}", words)
-
-
-def add_tile_lists(
-    program: Program, scores: Scores, own: int, step: int, by_key: bool = False, counter: Pointer = NO_COUNTER
-) -> Matrix:
-    """For each tile of `own` queries, lists the tiles of `step` keys to visit; with `by_key`, the other way round.
-
-    The same launch zeroes `counter`, which saves one.
-    """
-    if scores.variant.masking is None:
-        return NO_MATRIX
-    states = _tile_map_layout(scores)
-    own_length, length = reversed(scores.shape[-2:]) if by_key else scores.shape[-2:]
-    layout = Layout.packed(torch.int32, (*states.shape[:3], ceil_div(own_length, own), 2 + ceil_div(length, step)))
-    name = f"lists{len(program.launches)}"
-    program.allocate(name, layout)
-    lists = matrix(name, layout, aligned=False)
-    spec = Spec(own=own, step=step, by_key=by_key, chunk=32)
-    args = matrix("tile_map", states, aligned=False), lists, counter, _tile_map_sizes(scores), Constant(spec)
-    program.launches.append(Launch(TritonKernel(triton_tile_lists), math.prod(layout.shape[:-1]), args))
-    return lists
 
 
 def add_aligned_copy(program: Program, source: str, view: Layout, name: str) -> Layout:
@@ -229,9 +165,7 @@ def add_tensor_gradient(
         dtype = dtype if shares == 1 else torch.float32
     sums = Layout.packed(dtype, sizes)
     program.allocate(f"sums{slot}", sums)
-    states = (
-        NO_MATRIX if scores.variant.masking is None else matrix("tile_map", _tile_map_layout(scores), aligned=False)
-    )
+    states = NO_MATRIX if scores.variant.masking is None else matrix("tile_map", tile_map_layout(scores), aligned=False)
     add_launch(
         program,
         triton_attention_tensor_gradient,
@@ -297,11 +231,3 @@ def add_launch(
 
 def _inputs(problem: Problem) -> tuple[Matrix, Matrix, Matrix]:
     return matrix("query", problem.query), matrix("key", problem.key), matrix("value", problem.value)
-
-
-def _tile_map_layout(scores: Scores) -> Layout:
-    return Layout.packed(torch.uint8, tile_map_shape(scores.variant, scores.shape))
-
-
-def _tile_map_sizes(scores: Scores) -> Sizes:
-    return arguments.sizes(scores._replace(shape=(*_tile_map_layout(scores).shape[:3], *scores.shape[-2:])))

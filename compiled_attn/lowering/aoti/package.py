@@ -14,9 +14,9 @@ from torch._inductor.virtualized import V
 from torch.fx import map_arg
 from torch.utils._pytree import tree_leaves
 
+from compiled_attn.kernels.auxiliary import helps_with_triton
 from compiled_attn.kernels.choice import forced_kernel
 from compiled_attn.kernels.device import describe_device
-from compiled_attn.kernels.dispatch import helps_with_triton
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.plan import refusal
 from compiled_attn.kernels.problem import Problem

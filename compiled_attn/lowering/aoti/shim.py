@@ -19,8 +19,8 @@ from compiled_attn.kernels.launch import Program, Tensors
 from compiled_attn.kernels.problem import MAX_ROW_STRIDE, AppendProblem, Layout
 from compiled_attn.kernels.ragged_validation import check_append
 from compiled_attn.kernels.tile_map import tile_map_shape
-from compiled_attn.kernels.triton import describe as triton
 from compiled_attn.kernels.triton import describe_serving as serving
+from compiled_attn.kernels.triton import describe_tile_map
 from compiled_attn.kernels.validation import check_scores
 from compiled_attn.lowering.aoti.assumptions import Assumptions, dtype_code
 from compiled_attn.lowering.aoti.launches import LaunchPrinter
@@ -166,7 +166,9 @@ class Shim:
 
         def print_launches() -> Lines:
             check_scores(scores, scores.variant.mask_slots)
-            return self._printer.program(triton.tile_map(scores), {name: name for name in masks}, ("tile_map",))
+            return self._printer.program(
+                describe_tile_map.tile_map(scores), {name: name for name in masks}, ("tile_map",)
+            )
 
         def print_body() -> Lines:
             states = Layout.packed(torch.uint8, tile_map_shape(scores.variant, shape))
