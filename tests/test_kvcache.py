@@ -56,6 +56,11 @@ def test_pages_with_stale_slots(backend, queries, page_size):
     assert_decodes(results, q, k, v, LENGTHS, is_causal=True)
 
 
+@pytest.mark.parametrize("lead", [(4,), (3, 4), (1, 3, 4), (2, 3, 4), (3, 1, 4)], ids=str)
+def test_few_queries_of_any_rank_find_their_own_keys(backend, lead):
+    assert_flash_matches(*(x.detach() for x in backend.qkv(2, 40, lead, (*lead[:-1], 2))))
+
+
 def test_stale_slots_leave_ones(backend):
     q, k, v = inputs(backend, batch=1, capacity=16)
     *caches, table = paged([stale(k, [13]), stale(torch.ones_like(v), [13])], 4)

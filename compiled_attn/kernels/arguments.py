@@ -163,6 +163,7 @@ def addressing(
     tables: Mapping[str, Layout], query: Layout, key: Layout, aligns_ends: bool = False, spare_slots: int = 1
 ) -> Addressing:
     lengths = "cache_seqlens" if "cache_seqlens" in tables else "seqused_k"
+    key_batch = padded_shape(key.shape)[1]
     return Addressing(
         query=side(tables, query.shape[-2], "cu_seqlens_q", "seqused_q"),
         key=side(tables, capacity(tables, key), "cu_seqlens_k", lengths, "cache_leftpad"),
@@ -171,8 +172,8 @@ def addressing(
         query_descale=table(tables, "q_descale"),
         key_descale=table(tables, "k_descale"),
         value_descale=table(tables, "v_descale"),
-        cache_rows=tables.get("page_table", key).shape[0],
-        page_count=key.shape[0],
+        cache_rows=tables["page_table"].shape[0] if "page_table" in tables else key_batch,
+        page_count=key_batch,
         page_size=key.shape[-2],
         spare_slots=spare_slots,
         aligns_ends=Constant(int(aligns_ends)),
