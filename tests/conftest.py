@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,23 @@ def quick_interpreter():
         patches.setattr(interpreter, "_patch_lang", patch_once)
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         patches.setitem(TRITON_ELSEWHERE, (4, 64), TRITON_ELSEWHERE[2, 64])  # float32's own tiles are small
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def boolean_comparisons():
+    """Triton's interpreter gives a comparison its operands' type, and so broadcasts that of two floats as a float."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        yield
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def binary_op(*args, theirs=InterpreterBuilder.binary_op):
+        result = theirs(*args)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    with mock.patch.object(InterpreterBuilder, "binary_op", binary_op):
         yield
 
 

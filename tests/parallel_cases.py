@@ -169,12 +169,18 @@ def dtensor(name, mesh):
     assert_shards_alike(mesh, [Shard(0 if "batch" in name else 2 if name == "sequence" else 1)], **sizes.get(name, {}))
 
 
+@functools.cache
+def on_two_dims(ranks):
+    """Made once. With two equal meshes, torch 2.14 may fail to compile any function that returns two DTensors."""
+    return init_device_mesh("cpu", (ranks // 2, 2))
+
+
 @case("eager", "compiled")
 def dtensor_on_two_dims(how, mesh):
     function = (
         torch.compile(flash_with_lse, backend="aot_eager", fullgraph=True) if how == "compiled" else flash_with_lse
     )
-    assert_shards_alike(init_device_mesh("cpu", (mesh.size() // 2, 2)), [Shard(0), Shard(1)], function, key_heads=2)
+    assert_shards_alike(on_two_dims(mesh.size()), [Shard(0), Shard(1)], function, key_heads=2)
 
 
 @case()

@@ -53,7 +53,8 @@ def test_in_bfloat16_on_the_gpu():
     torch.compiler.reset()
     fused = torch.compile(model)
     got, want = losses(model, fused, 32, 256), losses(unfused, unfused, 32, 256)
-    print(f"every 20th loss: {got[::20].tolist()} and {want[::20].tolist()}; apart by {(got - want).abs().max()}")
-    assert count_fused(lambda: fused(torch.zeros(32, 256, dtype=torch.long, device="cuda"))) == 2
+    print(f"losses {got[[0, -1]].tolist()} and {want[[0, -1]].tolist()}, apart by {(got - want).abs().max():.4f}")
+    with torch.autocast("cuda", torch.bfloat16):
+        assert count_fused(lambda: fused(torch.zeros(32, 256, dtype=torch.long, device="cuda"))) == 2
     assert want[-1] < 0.5 * want[0]
     torch.testing.assert_close(got, want, atol=0.02 * want[0].item(), rtol=0)

@@ -1,3 +1,4 @@
+import re
 import runpy
 
 import pytest
@@ -18,6 +19,23 @@ def test_fuses_and_matches_eager(name):
     fused = Fused(example["attention"])
     assert_as_eager(fused, example["attention"], inputs, tolerance=1e-4)
     assert fused.is_fused
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("custom_variant.py", "1 of 1 fused"),
+        ("document_mask.py", "1 of 1 fused"),
+        ("pair_bias.py", "1 of 1 fused"),
+        ("quickstart.py --random-weights --tokens 64", r"fused +6 +\d.\de-0[5-9]"),
+        ("deploy/export_llama.py llama.pt2 --layers 1", "llama.pt2"),
+    ],
+)
+def test_runs_as_a_script(command, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script, *args = command.split()
+    settings = {"COMPILED_ATTN_FUSE": "always"} if "quickstart" in script else {}  # it is too short to gain
+    assert re.search(expected, run_python(ROOT / "examples" / script, *args, **settings))
 
 
 def test_paged_generation_gives_the_models_own_tokens():
