@@ -159,11 +159,12 @@ def assert_shards_alike(mesh, placements, function=flash_with_lse, **sizes):
     assert_close(*(outputs_and_gradients(f, inputs, options) for f in (sharded, eager_attention)))
 
 
-@case("batch", "heads", "sequence", "uneven batch", "one key head", "three heads")
+@case("batch", "heads", "sequence", "uneven batch", "one key head", "three key heads", "three heads")
 def dtensor(name, mesh):
     sizes = {
         "uneven batch": {"batch": 3},
         "one key head": {"key_heads": 1},
+        "three key heads": {"heads": 12, "key_heads": 3},
         "three heads": {"heads": 3, "key_heads": 3},
     }
     assert_shards_alike(mesh, [Shard(0 if "batch" in name else 2 if name == "sequence" else 1)], **sizes.get(name, {}))

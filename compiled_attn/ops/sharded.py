@@ -38,8 +38,8 @@ def attend(inputs: Inputs) -> tuple[Tensor, ...]:
     """The forward op's results, as DTensors. Any plain tensor among `inputs` counts as replicated."""
     query, key, value, sinks, seed, _, tensors, *_ = inputs
     split = _Split(inputs)
-    if split.head_shares > 1:
-        key, value = with_key_heads_for(split.head_shares, key, value)
+    if split.head_shares > 1 and key.shape[-3] % split.head_shares:
+        key, value = with_key_heads_for(split.head_shares, _with_all_heads(key), _with_all_heads(value))
 
     variant, sizes = Variant.parse(inputs.variant), dict(zip(split.axes, query.shape, strict=False))
     loads = {slot: _only_load(variant, slot, x, sizes) for slot, x in enumerate(tensors) if x is not None}
@@ -63,6 +63,19 @@ def attend(inputs: Inputs) -> tuple[Tensor, ...]:
     return split.joined(out, whole_out), *(
         split.joined(x, Layout.packed(x.dtype, query.shape[:-1])) for x in statistics
     )
+
+
+def _with_all_heads(tensor: Tensor) -> Tensor:
+    """DTensor cannot reshape a dimension that is cut unevenly."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    placements = [Replicate() if each.is_shard(tensor.ndim - 3) else each for each in tensor.placements]
+    return _movable(tensor).redistribute(placements=placements)
+
+
+def _movable(tensor: Any) -> Any:
+    """In inference mode, DTensor's functions fail on what requires a gradient."""
+    return tensor if torch.is_grad_enabled() else tensor.detach()
 
 
 def _only_load(variant: Variant, slot: int, tensor: Tensor, sizes: Mapping[Expr, int]) -> Expr | None:
@@ -116,8 +129,7 @@ class _Split:
 
     def local(self, tensor: Any, indices: Sequence[Expr]) -> Tensor:
         """This rank's share of a tensor whose leading dims have these indices."""
-        if not torch.is_grad_enabled():  # in inference mode, DTensor's functions fail on what requires a gradient
-            tensor = tensor.detach()
+        tensor = _movable(tensor)
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
         placements = self._placements(indices)
