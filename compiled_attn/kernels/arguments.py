@@ -41,10 +41,10 @@ class Sizes(NamedTuple):
     heads: Any
     queries: Any
     keys: Any
-    band_low: Any
-    band_high: Any
-    group_size: Any
-    heads_per_section: Any
+    band_low: Any = 0
+    band_high: Any = 0
+    group_size: Any = 1
+    heads_per_section: Any = 1
 
 
 class Dropout(NamedTuple):

@@ -8,12 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from compiled_attn.kernels import choice, table_values
-from compiled_attn.kernels.calls import (
-    in_kernel_form,
-    layouts_on,
-    make_scores,
-    name_slots,
-)
+from compiled_attn.kernels.calls import in_kernel_form, layouts_on, make_scores, name_slots
 from compiled_attn.kernels.device import Device, describe_device
 from compiled_attn.kernels.launch import Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts

@@ -7,14 +7,7 @@ import functools
 import torch
 
 from compiled_attn.kernels import choice, table_values
-from compiled_attn.kernels.calls import (
-    Options,
-    RaggedOptions,
-    layouts_on,
-    make_problem,
-    slots_in,
-    with_plain_rows,
-)
+from compiled_attn.kernels.calls import Options, RaggedOptions, layouts_on, make_problem, slots_in, with_plain_rows
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.launch import Program, Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts

@@ -12,15 +12,7 @@ from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, PADDED_ROWS, ROW_VECTORS, Matrix, Scoring, Sizes, Strided, matrix
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
-from compiled_attn.kernels.problem import (
-    ALIGNMENT,
-    BackwardProblem,
-    Layout,
-    Problem,
-    ceil_div,
-    padded_shape,
-    round_up,
-)
+from compiled_attn.kernels.problem import ALIGNMENT, BackwardProblem, Layout, Problem, ceil_div, padded_shape, round_up
 from compiled_attn.kernels.tiles import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton.backward import (
     Grid,
@@ -90,7 +82,7 @@ def add_aligned_copy(program: Program, source: str, view: Layout, name: str) -> 
         strided = Strided(
             Pointer(source, view.dtype), (*strides, Constant(1) if key_stride.value == 1 else key_stride), ()
         )
-        sizes = Sizes._make([*view.shape, 0, 0, 1, 1])
+        sizes = Sizes(*view.shape)
         spec = Spec(queries=8, keys=256, alignment=alignment)
         blocks = math.prod(leading) * ceil_div(queries, spec.queries.value) * ceil_div(keys, spec.keys.value)
         args = strided, matrix(name, layout), sizes, Constant(spec)
@@ -99,7 +91,7 @@ def add_aligned_copy(program: Program, source: str, view: Layout, name: str) -> 
 
 
 def accumulate(total: Layout, term: Layout, device: Device) -> Program:
-    sizes, spec = Sizes._make([*padded_shape(total.shape), 0, 0, 1, 1]), Spec(rows=16, width=total.shape[-1])
+    sizes, spec = Sizes(*padded_shape(total.shape)), Spec(rows=16, width=total.shape[-1])
     blocks = math.prod(total.shape[:-2]) * ceil_div(total.shape[-2], spec.rows.value)
     args = matrix("total", total), matrix("term", term), sizes, Constant(spec)
     return Program(device, launches=[Launch(TritonKernel(triton_accumulate), blocks, args)])

@@ -100,7 +100,7 @@ def merge(outs: Layout, out_dtype: torch.dtype, device: Device) -> Program:
     out = matrix("out", Layout.packed(out_dtype, (rows, width)))
     results = Results(out, _NO_ROW_MAX, program.allocate("lse", Layout.packed(torch.float32, shape)))
     partial = Results(Pointer("outs", outs.dtype, outs.starts_aligned), _NO_ROW_MAX, Pointer("lses", torch.float32))
-    sizes = Sizes._make([1, 1, 1, rows, 0, 0, 0, 1, 1])
+    sizes = Sizes(outer=1, batch=1, heads=1, queries=rows, keys=0)
     _add_merge(
         program, partial, results, Parts(_NO_SCHEDULE, count, 0), arguments.side({}, rows, ""), sizes, width, False
     )
@@ -146,7 +146,7 @@ def append(task: AppendProblem) -> Program:
         arguments.side(tensors, key.shape[2], "cu_seqlens_k_new"),
         Rotary(arguments.table(tensors, "rotary_cos"), arguments.table(tensors, "rotary_sin"), offsets, positions),
         arguments.addressing(tensors, query, cache),
-        Sizes._make([1, task.batch, query.shape[1], queries, keys, 0, 0, query.shape[1] // cache.shape[1], 1]),
+        Sizes(1, task.batch, query.shape[1], queries, keys, group_size=query.shape[1] // cache.shape[1]),
         Constant(spec),
     )
     blocks: Any = torch.sym_max(torch.sym_max(queries, keys), task.batch)

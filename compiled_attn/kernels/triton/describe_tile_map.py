@@ -10,11 +10,7 @@ import torch
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, Sizes, matrix
 from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
-from compiled_attn.kernels.problem import (
-    Layout,
-    Scores,
-    ceil_div,
-)
+from compiled_attn.kernels.problem import Layout, Scores, ceil_div
 from compiled_attn.kernels.tile_map import BLOCK, MIN_BLOCKS, tile_map_shape
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
