@@ -113,6 +113,12 @@ def test_blocks_share_out_the_query_heads_of_one_key_head(hopper, heads, length)
     assert_flash_matches(*hopper.qkv(length, lead=(1, heads), key_lead=(1, 1)), is_causal=True)
 
 
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_block_takes_short_and_long_items_in_a_row(hopper, either_mode, is_padded):
+    keep = hopper.put(torch.arange(900) < torch.tensor([900, 1, 600, 130]).view(4, 1, 1, 1)) if is_padded else None
+    assert_flash_matches(*hopper.qkv(900, lead=(4, 16), key_lead=(4, 8)), attn_mask=keep, is_causal=True)
+
+
 @pytest.mark.parametrize("dim", [64, 256])
 def test_every_pass_draws_the_same_dropout_mask_as_triton(hopper, either_mode, dim):
     inputs, results = hopper.qkv(L, S, dim=dim), []
