@@ -63,8 +63,11 @@ def main() -> None:
         optimiser.step()
         dist.all_reduce(loss := loss.detach() / ranks)
         if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss:.3f}")
+            print(f"step {step}: loss {loss:.3f}", flush=True)
+    dist.barrier()
     dist.destroy_process_group()
+    if device == "cpu":  # gloo's threads live on, and abort the process if one frees a tensor while Python shuts down
+        os._exit(0)
 
 
 if __name__ == "__main__":
