@@ -1,5 +1,4 @@
 import os
-from unittest import mock
 
 import pytest
 import torch
@@ -24,11 +23,12 @@ def pytest_runtest_teardown(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_interpreter():
+def patched_interpreter():
     """Triton's interpreter takes its time per tile, mostly to patch its language again at each call of a helper."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         yield
         return
+    import triton.language as tl
     from triton.runtime import interpreter
 
     from compiled_attn.kernels.tuning import TRITON_ELSEWHERE
@@ -44,27 +44,16 @@ def quick_interpreter():
         patched.clear()
         return launch(*args, **kwargs)
 
+    def binary_op(*args, theirs=interpreter.InterpreterBuilder.binary_op):
+        """Theirs gives a comparison its operands' type, and so broadcasts that of two floats as a float."""
+        result = theirs(*args)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(interpreter.InterpreterBuilder, "binary_op", binary_op)
         patches.setattr(interpreter, "_patch_lang", patch_once)
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         patches.setitem(TRITON_ELSEWHERE, (4, 64), TRITON_ELSEWHERE[2, 64])  # float32's own tiles are small
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def boolean_comparisons():
-    """Triton's interpreter gives a comparison its operands' type, and so broadcasts that of two floats as a float."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        yield
-        return
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    def binary_op(*args, theirs=InterpreterBuilder.binary_op):
-        result = theirs(*args)
-        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-
-    with mock.patch.object(InterpreterBuilder, "binary_op", binary_op):
         yield
 
 
