@@ -27,7 +27,7 @@ from compiled_attn.kernels.triton.describe import (
 from compiled_attn.kernels.triton.describe_serving import in_parts
 from compiled_attn.kernels.triton.describe_tile_map import NO_COUNTER, add_tile_lists
 from compiled_attn.kernels.triton.unused import fill_unused_gradients, fill_unused_results
-from compiled_attn.variant.expression import BATCH
+from compiled_attn.variant.expression import BATCH, HEAD
 
 # With fewer, blocks stand idle while the longest items finish.
 _ENOUGH_ITEMS_PER_BLOCK = 1.5
@@ -175,7 +175,8 @@ def _add_schedule(
     finale = _finale(problem, own, by_key, members, _FINAL_ITEMS_PER_BLOCK * blocks if counter.tensor else 0)
     if problem.has("cu_seqlens_q"):
         items += math.prod(finale)
-    biases = [node for node, load in staging.loads.items() if load.when_clear and load.rows > 1]
+    # A mask is read only in mixed tiles, but one that differs from head to head is most likely a bias.
+    biases = [node for node, load in staging.loads.items() if load.rows > 1 and (load.when_clear or HEAD in node.args)]
     batches_first = not problem.ragged and any(BATCH not in node.args for node in biases)
     lists = add_tile_lists(program, scores, own, step, by_key, counter)
     return blocks, (lists, counter, items, finale, members, batches_first)
