@@ -36,7 +36,7 @@ struct Work {
     return (tile < first_clear ? tile : tile + visits - mixed) * VISIT_ROWS;
   }
 
-  // The loader lets the scheduler go on when it gets this near the end. Claiming earlier would unbalance the blocks.
+  // The loader lets the scheduler go on when it gets this near the end.
   INLINE int visit_to_claim_at() const { return max(visits - 3, 0); }
 };
 
@@ -130,13 +130,18 @@ INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel
                                          : dense_item(index, sizes.outer * sizes.batch * heads, schedule.finale);
     if (rank >= tiles) continue;
     Head head = head_in_turn(turn, members, schedule.batches_first, sizes);
+    u32 visits = 0;
     for (u32 member = 0; member < members; ++member, ++head.head) {
       const Work work = work_for(head, OWNS_KEYS ? rank : tiles - 1 - rank, call, schedule.tile_lists);
       channel.reserve() = work;
       channel.publish().arrive_if(true);
       if (member == 0) prefetch(work);
+      visits += work.visits;
     }
-    channel.reserve();  // the next item is claimed only once the loader is near the end of this one
+    // The next item is claimed once the loader nears the end of this one, which balances the blocks. But finding a
+    // packed one takes as long as a short tile of queries lasts, so that starts at once while plenty are left.
+    const bool plenty_are_left = schedule.items - index > u64(visits + 1) * gridDim.x;
+    if (!(IS_RAGGED && !OWNS_KEYS && plenty_are_left)) channel.reserve();
   }
   channel.reserve() = {.visits = Work::NONE_LEFT};
   channel.publish().arrive_if(true);
