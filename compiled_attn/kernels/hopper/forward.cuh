@@ -125,7 +125,7 @@ INLINE void load(const Arguments& args, Shared& shared) {
   }
 }
 
-// Consumers start their products in turn, so that one does arithmetic while another has the tensor cores.
+// Consumers take turns, so that one does arithmetic while another has the tensor cores.
 struct Turns {
   int consumer;
 

@@ -13,8 +13,8 @@ constexpr int PIECES = VALUE_COLUMNS / PIECE_COLUMNS;
 // A row's largest weight is 256, near the top of FP8's range, so that small ones survive.
 constexpr float HEADROOM = 8 / LOG2_E;
 
-// Consumers take turns at what is scarcer: two at the tensor cores, and three, with narrow heads, at the exponentials.
-constexpr bool TURNS_AT_PRODUCTS = CONSUMERS == 2;
+// Moved at once, within a transposing warp's few registers.
+constexpr int TRANSPOSED_COLUMNS = VALUE_COLUMNS % 32 == 0 ? 32 : 16;
 
 // One of the transposing warps takes every TRANSPOSERS-th 32 keys. Within 16 keys, it also puts those side by side
 // whose scores one consumer thread holds, so that the weights need not move.
@@ -27,16 +27,16 @@ INLINE void transpose(const ValueTile& values, TransposedValues& transposed, int
     const u32 source = shared_address(&values) + (key + lane) * SLAB_ROW_BYTES + lane % 8 * CHUNK_BYTES;
     const u32 target =
         shared_address(&transposed) + row * SLAB_ROW_BYTES + (key + lane / 16 * 16 ^ row % 8 * CHUNK_BYTES);
-    UNROLL for (u32 start = 0; start < VALUE_COLUMNS; start += PIECE_COLUMNS) {
-      u32 pairs[PIECE_COLUMNS / 16][4];
-      UNROLL for (u32 step = 0; step < PIECE_COLUMNS / 16; ++step) {
+    UNROLL for (u32 start = 0; start < VALUE_COLUMNS; start += TRANSPOSED_COLUMNS) {
+      u32 pairs[TRANSPOSED_COLUMNS / 16][4];
+      UNROLL for (u32 step = 0; step < TRANSPOSED_COLUMNS / 16; ++step) {
         const u32 column = start + 16 * step, slab = column / SLAB_ROW_BYTES * sizeof(values.slabs[0]);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(pairs[step][0]), "=r"(pairs[step][1]), "=r"(pairs[step][2]), "=r"(pairs[step][3])
                      : "r"((source ^ column % SLAB_ROW_BYTES) + slab)
                      : "memory");
       }
-      UNROLL for (u32 step = 0; step < PIECE_COLUMNS / 16; ++step) {
+      UNROLL for (u32 step = 0; step < TRANSPOSED_COLUMNS / 16; ++step) {
         const auto& [a, b, c, d] = pairs[step];
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                          target + (start + 16 * step) * SLAB_ROW_BYTES),
@@ -87,11 +87,9 @@ class Consumer {
       out_ = {};
       if (work_.visits > 0) {
         const QueryTile& queries = queries_.receive();
-        if constexpr (TURNS_AT_PRODUCTS) turns_.wait();
         int visit = 0;
         NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(queries, work_.first_row_of(visit));
         NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(queries, work_.first_row_of(visit));
-        if constexpr (TURNS_AT_PRODUCTS) turns_.pass();
         queries_.release(leads_warpgroup());
       }
       const ResultRows rows = {args_, work_, turns_.consumer};
@@ -106,49 +104,36 @@ class Consumer {
     const auto& scoring = localised(args_.scoring, work_.sequence);
     Scores scores;
     start_product(scores, queries, 0, channels_.keys.receive());
-    if constexpr (TURNS_AT_PRODUCTS) turns_.pass();
     finish<0>(scores);
     channels_.keys.release(leads_warpgroup());
 
     apply_variant<MIXED>(scores, scoring, work_, turns_.consumer, first_key, channels_.staged);
     const RowValues correction = softmax_.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale, HEADROOM);
-    if constexpr (!TURNS_AT_PRODUCTS) await_turn(scores);
+    await_turn(scores);
     softmax_.add(softmax_.weigh<SCALE_IS_PENDING>(scores, scoring.scale, scores));
     Weights weights = to_fp8(scores);
-    if constexpr (TURNS_AT_PRODUCTS) {
-      await_turn(weights);
-    } else {
-      weights.pin();
-      turns_.pass();
-    }
+    weights.pin();
+    turns_.pass();
     accumulate(weights, correction);
   }
 
-  // Waiting for the values is a branch, which keeps ptxas from moving the work on `registers` into another turn.
-  template <typename Registers>
-  INLINE void await_turn(Registers& registers) {
-    registers.pin();
-    if constexpr (!TURNS_AT_PRODUCTS) turns_.wait();
+  // The turns are at the exponentials, which are scarcer here than the tensor cores. Waiting for the values is a
+  // branch, which keeps ptxas from moving them into another consumer's turn.
+  INLINE void await_turn(Scores& scores) {
+    scores.pin();
+    turns_.wait();
     channels_.transposed.receive();
-    if constexpr (TURNS_AT_PRODUCTS) turns_.wait();
-    registers.pin();
+    scores.pin();
   }
 
-  // One piece joins the output while the tensor cores work on the next.
   INLINE void accumulate(const Weights& weights, RowValues correction) {
     // This branch spares registers too. No warp can have released the slot yet, so waiting again is safe.
     const TransposedValues& values = channels_.transposed.receive();
-    Piece pieces[2];
-    start_product(pieces[0], weights, values.pieces[0]);
     UNROLL for (int index = 0; index < PIECES; ++index) {
-      Piece& piece = pieces[index % 2];
-      if (index + 1 < PIECES) {
-        start_product(pieces[1 - index % 2], weights, values.pieces[index + 1]);
-        finish<1>(piece);
-      } else {
-        finish<0>(piece);
-        channels_.transposed.release(leads_warpgroup());
-      }
+      Piece piece;
+      start_product(piece, weights, values.pieces[index]);
+      finish<0>(piece);
+      if (index + 1 == PIECES) channels_.transposed.release(leads_warpgroup());
       UNROLL for (int c = 0; c < Piece::PER_ROW; ++c) {
         UNROLL for (int r = 0; r < Piece::ROWS; ++r) {
           float& total = out_(r, index * Piece::PER_ROW + c);

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ SLAB_COLUMNS = SLAB_ROW_BYTES // 2
 WARPGROUP_ROWS = 64
 _WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
 _BARRIER_BYTES = SWIZZLE_BYTES
-_WIDEST_PIECE = 96
+_WIDEST_PIECE, _WIDEST_OUTPUT_PIECE = 96, 128
 
 
 class _Rings(NamedTuple):
@@ -63,11 +62,15 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
     constants = {
         "HOLDS_QUERIES": tiles.holds_queries,
         "PAGED_ROWS": paged_rows(problem, tiles),
-        "PIECE_COLUMNS": math.gcd(
-            round_up(problem.value_dim, _MMA_DEPTH), SLAB_COLUMNS if problem.value_dim <= 192 else 32
-        ),
+        "PIECE_COLUMNS": _output_piece_columns(problem),
     }
     return _attention_kernel("fp8_forward" if is_fp8 else "forward", problem, rings, constants)
+
+
+def _output_piece_columns(problem: Problem) -> int:
+    """An FP8 forward adds to its output in equal pieces, as wide as its spare registers allow."""
+    columns = round_up(problem.value_dim, _MMA_DEPTH)
+    return next(width for width in range(_WIDEST_OUTPUT_PIECE, 0, -_MMA_DEPTH) if columns % width == 0)
 
 
 def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
