@@ -72,7 +72,10 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def fp8_prefill(dim: int, is_causal: bool, length: int = 16384) -> Row:
-    """In TFLOP/s. The error includes the rounding of the inputs."""
+    """In TFLOP/s. The error includes the rounding of the inputs.
+
+    The two draw different power, and so settle at different clocks, but only in turns longer than the usual ones.
+    """
     wide, starts = randn(3, length, 2048 // dim, dim), torch.tensor([0, length], dtype=torch.int32, device="cuda")
     narrow, descale = (wide * 64).to(FP8), torch.full((1, 2048 // dim), 1 / 64, device="cuda")
     descales = {f"{name}_descale": descale for name in "qkv"}
@@ -80,10 +83,12 @@ def fp8_prefill(dim: int, is_causal: bool, length: int = 16384) -> Row:
         "bfloat16": lambda: compiled_attn.flash(*wide.transpose(1, 2), is_causal=is_causal).transpose(0, 1),
         "FP8": lambda: compiled_attn.flash_varlen(*narrow, starts, starts, is_causal=is_causal, **descales),
     }
-    times = timing.milliseconds({name: timing.captured(call) for name, call in calls.items()})
+    replays = {name: timing.captured(call) for name, call in calls.items()}
+    times, sustained = timing.milliseconds(replays), timing.milliseconds(replays, rounds=3, turn_ms=400)
     speeds = {name: 4 * length**2 * 2048 / (1 + is_causal) / ms / 1e9 for name, ms in times.items()}
-    gain = {"gain": speeds["FP8"] / speeds["bfloat16"], "error": relative_error(calls["FP8"](), calls["bfloat16"]())}
-    return {"head dim": dim, "causal": is_causal} | speeds | gain
+    gains = {name: ms["bfloat16"] / ms["FP8"] for name, ms in (("gain", times), ("sustained gain", sustained))}
+    error = relative_error(calls["FP8"](), calls["bfloat16"]())
+    return {"head dim": dim, "causal": is_causal} | speeds | gains | {"error": error}
 
 
 def packed(dim: int, length: int, is_causal: bool) -> Row:
