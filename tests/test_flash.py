@@ -156,6 +156,12 @@ def test_takes_the_place_of_sdpa():
 
 
 @pytest.mark.gpu
+def test_wide_float32_gradients_cancel_where_a_row_sees_one_key():
+    with Backend.named("triton-cuda-float32").forced() as backend:
+        assert_flash_matches(*backend.qkv(1024, lead=(2, 8), dim=256), is_causal=True, window_left=0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["hopper-cuda-float16", "hopper-cuda-bfloat16", "triton-cuda-bfloat16"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("option", ["plain", "causal", "window", "documents", "scattered tiles", "softcap"])

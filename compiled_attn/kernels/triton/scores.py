@@ -64,6 +64,18 @@ def apply_variant(
 
 
 @triton.jit
+def _cancelling_product(rows: tl.tensor, columns: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Tensor cores truncate their running sums, and delta's cancelling shows a long one's drift. So it has 4 parts."""
+    if spec.precision == "tf32x3" and rows.shape[1] > 128:
+        left = rows.reshape(rows.shape[0], 4, rows.shape[1] // 4).permute(1, 0, 2)
+        right = columns.reshape(columns.shape[0], 4, columns.shape[1] // 4).permute(1, 2, 0)
+        product = tl.sum(tl.dot(left, right, input_precision=spec.precision), 0)
+    else:
+        product = tl.dot(rows, columns.T, input_precision=spec.precision)
+    return product
+
+
+@triton.jit
 def backward_tile(
     own: tl.tuple,
     visited: tl.tuple,
@@ -86,7 +98,7 @@ def backward_tile(
         weights = tl.exp2(scores * (scoring.scale * LOG2_E) - normaliser.log2_total)
     else:
         weights = tl.exp2((scores - normaliser.row_max) * LOG2_E - normaliser.log2_sum)
-    grad_weights = tl.dot(own[1], visited[1].T, input_precision=spec.precision)
+    grad_weights = _cancelling_product(own[1], visited[1], spec)
     kept = weights
     if scoring.dropout.seed is not None:
         keep = keep_mask(at, first_query, first_key, scoring)
