@@ -56,15 +56,21 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
 
 
 def as_ragged(problem, features):
-    """Packed, or with "paged" a cache, which "decode" reads with one query. "fp8" is for all, "int8" the cache."""
+    """Packed, or with "paged" a cache, which "decode" reads with one query and "draft" with 32.
+
+    "fp8" is for all, and "int8" for the cache.
+    """
     cached = FP8 if "fp8" in features else torch.int8 if "int8" in features else problem.dtype
     query = problem.query._replace(dtype=FP8) if "fp8" in features else problem.query
     key, value = (x._replace(dtype=cached) for x in (problem.key, problem.value))
     names = ("cache_seqlens", "page_table") if "paged" in features else ("cu_seqlens_q", "cu_seqlens_k")
     tables = {name: Layout.packed(torch.int32, (2, 1) if name == "page_table" else (3,)) for name in names}
     scores = problem.scores._replace(variant=problem.scores.variant.unmapped)
-    if "decode" in features:
-        query, scores = query._replace(shape=(2, 8, 1, query.shape[-1])), scores._replace(shape=(2, 8, 1, LENGTH))
+    if queries := 1 if "decode" in features else 32 if "draft" in features else None:
+        query = query._replace(shape=(2, 8, queries, query.shape[-1]))
+        scores = scores._replace(shape=(2, 8, queries, LENGTH))
+    if "qv" in features:
+        tables["qv"] = Layout.packed(query.dtype, (*query.shape[:-1], problem.value_dim))
     return problem._replace(scores=scores, query=query, key=key, value=value, ragged=Ragged(tables, True, 0))
 
 

@@ -11,6 +11,7 @@ from support import run_python
 
 from compiled_attn.kernels import tuned, tuning
 from compiled_attn.kernels.hopper import kernels
+from compiled_attn.kernels.plan import plan
 
 EVERYTHING = "fill+bias+alibi+softcap+window+chunks+dropout+sinks"
 
@@ -77,6 +78,7 @@ def test_triton_spills_only_in_the_key_gradient():
     ("arch", "dtype", "dim", "case"),
     [
         ("sm90", "float16", 64, EVERYTHING),
+        ("sm90", "float32", 256, "paged+draft"),
         ("sm80", "bfloat16", 64, "packed+causal"),
         ("sm86", "bfloat16", 128, "bare+mask+bias"),
         ("sm86", "float32", 256, "causal"),
@@ -91,9 +93,28 @@ def test_triton_fits_in_shared_memory(arch, dtype, dim, case):
     build("triton", arch, dtype, dim, case)
 
 
-@pytest.mark.skipif("ALL_GPU_BUILDS" not in os.environ, reason="takes an hour of one core; set ALL_GPU_BUILDS")
+@pytest.mark.parametrize(("arch", "kernel"), [("sm80", "triton"), ("sm86", "reference"), ("sm90", "triton")])
+def test_float32_latent_attention_goes_where_it_fits(arch, kernel):
+    assert plan(problem_for("paged+decode+qv", arch, torch.float32, (64, 512))).kernel == kernel
+
+
+def test_triton_kernel_that_cannot_fit_is_refused():
+    script = """if True:
+        import compile_for_gpu, torch
+        compile_for_gpu.SHARED_MEMORY["sm86"] = 1024
+        problem = compile_for_gpu.problem_for("plain", "sm86", torch.float16, [16])
+        program = next(compile_for_gpu.programs_for(problem, "triton", False))
+        try:
+            compile_for_gpu.report(program.launches[0], program.device)
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "bytes of shared memory for this call, and sm86 has 1,024" in run_python("-c", script)
+
+
+@pytest.mark.skipif("ALL_GPU_BUILDS" not in os.environ, reason="takes over an hour of one core; set ALL_GPU_BUILDS")
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("arch", [arch for arch in SHARED_MEMORY if arch != "sm90"])
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_row_of_tritons_table_fits_on_every_chip(arch, dtype, dim):
-    build("triton", arch, dtype, dim, "causal+mask+bias", "paged+decode")
+    build("triton", arch, dtype, dim, "causal+mask+bias", "paged+decode", "paged+draft+qv")

@@ -63,6 +63,12 @@ def converts_fp8(device: Device) -> bool:
     return not device.is_nvidia or int(device.arch[2:]) >= 89
 
 
+def _has_room_for_qv(problem: Problem) -> bool:
+    device = problem.scores.device
+    is_large = problem.has("qv") and problem.dtype == torch.float32 and problem.value_dim > MAX_GPU_HEAD_DIM
+    return not (is_large and device.is_nvidia) or device.shared_memory >= 128 << 10
+
+
 # In order of preference.
 REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
     "hopper": (
@@ -92,6 +98,7 @@ REQUIREMENTS: dict[str, tuple[Requirement, ...]] = {
             f"head dims up to {MAX_GPU_HEAD_DIM}, or {MAX_LATENT_DIM} for packed or cached values without dropout",
             lambda p: _NARROW_HEADS.holds(p) or _is_latent(p),
         ),
+        Requirement(f"128 KiB of shared memory for a float32 qv wider than {MAX_GPU_HEAD_DIM}", _has_room_for_qv),
     ),
     "reference": (),
 }

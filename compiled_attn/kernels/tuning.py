@@ -111,7 +111,8 @@ def triton_decode(problem: Problem) -> DecodeTiles:
     """Only Hopper has the shared memory for high tiles of wide heads, and nothing else was timed."""
     is_hopper = problem.scores.device.arch == "sm90"
     row_bytes = max(problem.dtype.itemsize, 2) * _next_width(max(problem.head_dim, problem.value_dim), 64)
-    rows = 64 if decode_rows(problem) > 16 and row_bytes <= (1024 if is_hopper else 256) else 16
+    copies = 2 if problem.dtype == torch.float32 else 1  # Hopper's high products stage float32 as two TF32 terms
+    rows = 64 if decode_rows(problem) > 16 and row_bytes <= (1024 // copies if is_hopper else 256) else 16
     keys = max(min((max(1024 * rows, 32768) if is_hopper else 8192) // row_bytes, 64), 16)
     return DecodeTiles(rows, keys, 8 if rows * row_bytes > 16384 else 4, 1 if row_bytes > 256 else 2, 3)
 

@@ -49,8 +49,11 @@ def compile_triton(job: Job) -> Any:
     for stages in range(job.stages, 0, -1):
         binary = triton.compile(job.source(), target, {"num_warps": job.warps, "num_stages": stages})
         if binary.metadata.shared <= device.shared_memory:
-            break
-    return binary
+            return binary
+    raise RuntimeError(
+        f"{binary.name} needs {binary.metadata.shared:,} bytes of shared memory for this call, and {device.arch} has "
+        f"{device.shared_memory:,}. compiled_attn.use_kernel('reference') needs none."
+    )
 
 
 @functools.cache
