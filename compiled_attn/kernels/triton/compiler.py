@@ -47,7 +47,9 @@ def compile_triton(job: Job) -> Any:
         target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
     # Triton also stages the variant's tensors in shared memory, so a table of tiles cannot know what will fit.
     for stages in range(job.stages, 0, -1):
-        binary = triton.compile(job.source(), target, {"num_warps": job.warps, "num_stages": stages})
+        # Triton means to stop fusing multiplications with additions by default, and warns whoever does not choose.
+        options = {"num_warps": job.warps, "num_stages": stages, "enable_fp_fusion": True}
+        binary = triton.compile(job.source(), target, options)
         if binary.metadata.shared <= device.shared_memory:
             return binary
     raise RuntimeError(
