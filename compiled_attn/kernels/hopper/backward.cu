@@ -207,7 +207,7 @@ class Consumer {
       SumPiece::Registers piece;
       summer_.start(piece, own);
       finish<0>(piece);
-      summer_.add(piece, work_, lagging_query_);
+      summer_.add(piece, work_, work_.first_row_of(visit - 1));
     }
   }
 
@@ -225,7 +225,7 @@ class Consumer {
       summer_.start(piece, own);
       start_accumulation(grad_scored_, grad_scores, visited.scored());
       finish<1>(piece);
-      summer_.add(piece, work_, lagging_query_);
+      summer_.add(piece, work_, work_.first_row_of(visit - 1));
       finish<0>(grad_scored_);
     } else if constexpr (DIFFERENTIATES_SCORES) {
       start_accumulation(grad_scored_, grad_scores, visited.scored());
@@ -233,7 +233,6 @@ class Consumer {
     } else {
       finish<0>(grad_values_);
     }
-    lagging_query_ = first_visited;
     if constexpr (DIFFERENTIATES_VALUES) grad_values_.pin();
     channels_.visited.release(leads_warp());
   }
@@ -286,7 +285,6 @@ class Consumer {
   QuerySummer summer_;
   const int consumer_;
   Work work_;
-  int lagging_query_;
   Fragment<HEAD_COLUMNS> grad_scored_;
   Fragment<VALUE_COLUMNS> grad_values_;
 };
