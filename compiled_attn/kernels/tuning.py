@@ -23,11 +23,12 @@ _FP8_TILES = HopperTiles(192, 128), HopperTiles(128, 128)
 
 _T = TritonTiles
 # By bytes per element and head dim. Not timed: sized to fit the 64 KiB of shared memory that every supported GPU has.
+# Triton 3.6 cannot compile a pipelined forward of 32 by 32 with a mask and a bias for AMD.
 TRITON_ELSEWHERE = {
     (2, 64): TritonConfig(_T(128, 64, 4, 2), _T(64, 64, 4, 2), _T(64, 64, 4, 2), _T(64, 64, 4, 2)),
     (2, 128): TritonConfig(_T(64, 64, 4, 2), _T(64, 32, 4, 2), _T(32, 64, 4, 2), _T(64, 64, 4, 2)),
-    (2, 256): TritonConfig(_T(32, 32, 4, 2), _T(32, 16, 4, 1), _T(16, 32, 4, 1), _T(32, 32, 4, 1)),
-    (4, 64): TritonConfig(_T(32, 32, 4, 2), _T(32, 32, 4, 1), _T(32, 32, 4, 1), _T(32, 32, 4, 1)),
+    (2, 256): TritonConfig(_T(64, 32, 4, 2), _T(32, 16, 4, 1), _T(16, 32, 4, 1), _T(32, 32, 4, 1)),
+    (4, 64): TritonConfig(_T(64, 32, 4, 2), _T(32, 32, 4, 1), _T(32, 32, 4, 1), _T(32, 32, 4, 1)),
     (4, 128): TritonConfig(_T(32, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
     (4, 256): TritonConfig(_T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
 }
