@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.read import Call, example_of, is_plain_tensor, name_of, read_node, stored, written_by
-from compiled_attn.lowering.sizes import Shape, as_shape
+from compiled_attn.lowering.sizes import Shape, as_shape, estimate
 
 # Ops that take only the shape, dtype or device from one of their arguments.
 _TEMPLATES = dict.fromkeys(("view_as", "reshape_as", "expand_as", "type_as", "to"), "other") | dict.fromkeys(
@@ -68,6 +68,13 @@ class Value:
     def inputs(self) -> list[Value]:
         args = (arg if isinstance(arg, list | tuple) else [arg] for arg in self.args.values())
         return [item for arg in args for item in arg if isinstance(item, Value)]
+
+    @property
+    def stride_order(self) -> list[int]:
+        """The dimensions, outermost first."""
+        strides = [estimate(stride, [self.example]) for stride in as_shape(self.example.stride())]
+        spread = iter(sorted((dim for dim, size in enumerate(self.shape) if size != 1), key=lambda dim: -strides[dim]))
+        return [dim if size == 1 else next(spread) for dim, size in enumerate(self.shape)]
 
     def seal(self) -> None:
         """Makes this opaque, because what computed it is about to be erased."""

@@ -17,6 +17,7 @@ from compiled_attn.kernels.plan import best_plan, why_eager_wins, why_sdpa_wins
 from compiled_attn.kernels.problem import Layout, Problem, Scores
 from compiled_attn.lowering.dataflow import Dataflow
 from compiled_attn.lowering.decline import Decline
+from compiled_attn.lowering.lookups import LOOKUPS
 from compiled_attn.lowering.match import match
 from compiled_attn.lowering.modules import OpenedModules, is_module
 from compiled_attn.lowering.pointwise import POINTWISE
@@ -32,7 +33,7 @@ from compiled_attn.variant.bounds import MAX_SIZE
 
 logger = logging.getLogger("compiled_attn")
 
-_KNOWN_OPS = {*SOFTMAX_OPS, *PRODUCTS, *POINTWISE, *VIEWS, SDPA, "dropout", "index"}
+_KNOWN_OPS = {*SOFTMAX_OPS, *PRODUCTS, *POINTWISE, *VIEWS, *LOOKUPS, SDPA, "dropout"}
 # One graph serves every value of a symbolic length, and the long ones matter most.
 _TYPICAL_LENGTH = 2048
 

@@ -15,11 +15,12 @@ from compiled_attn.lowering.coordinates import FEATURE, arrange, digits_of
 from compiled_attn.lowering.dataflow import Dataflow, Value
 from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.emit import Emitter
+from compiled_attn.lowering.lookups import crowded_lookups, spread
 from compiled_attn.lowering.operands import Operand
 from compiled_attn.lowering.placements import check_placements
 from compiled_attn.lowering.read import written_by
 from compiled_attn.lowering.site import Site
-from compiled_attn.lowering.sizes import Number, as_shape, estimate
+from compiled_attn.lowering.sizes import Number
 from compiled_attn.ops import core, sharded, snapshot  # noqa: F401 (registers the op)
 from compiled_attn.ops.arguments import SEED_RANGE
 from compiled_attn.ops.slots import flatten, in_slots
@@ -35,6 +36,7 @@ class Rewriter:
         self.graph, self.flow, self.emit = graph, flow, Emitter(graph, flow)
         self.prepared: list[tuple[Site, Node]] = []
         self._shared: dict[Hashable, Node] = {}  # operands and tile maps, made once for all layers
+        self._lookups: dict[Node, Node] = {}  # and what replaces each
 
     def prepare(self, site: Site) -> None:
         node_count, shared = len(self.emit.added), dict(self._shared)
@@ -49,12 +51,17 @@ class Rewriter:
             self._shared = shared
             raise
         site.result.value.seal()
+        for lookup in crowded_lookups(site):
+            if (node := self.flow.nodes[lookup.result.time]) not in self._lookups:
+                self._lookups[node] = spread(lookup, self.emit)
 
     def abandon(self) -> None:
         self.emit.undo()
 
     def commit(self) -> None:
-        obsolete: set[Node] = set()
+        obsolete = set(self._lookups)
+        for lookup, replacement in self._lookups.items():
+            lookup.replace_all_uses_with(replacement, propagate_meta=True)
         for site, result in self.prepared:
             self.flow.nodes[site.result.value.time].replace_all_uses_with(result, propagate_meta=True)
             for value in site.replaced:
@@ -146,7 +153,7 @@ class Rewriter:
 
     def _as_eager(self, out: Node, site: Site) -> Node:
         """Gives the op's result eager's shape and strides, in a tensor that the graph is free to overwrite."""
-        emit, (result, coordinates), stride_order = self.emit, site.result, _stride_order(site.result.value)
+        emit, (result, coordinates), stride_order = self.emit, site.result, site.result.value.stride_order
         assert site.value.arrangement is not None
         axes = {axis: size for axis, size in site.axes.items() if axis is not KEY}
         axes[FEATURE] = site.value.arrangement.merged[-1]
@@ -161,16 +168,9 @@ def _like_scores(site: Site) -> dict[str, Any]:
     return {"dtype": statistic_dtype(site.dtype), "device": site.output.example.device}
 
 
-def _stride_order(value: Value) -> list[int]:
-    """The dimensions, outermost first."""
-    strides = [estimate(stride, [value.example]) for stride in as_shape(value.example.stride())]
-    spread = iter(sorted((dim for dim, size in enumerate(value.shape) if size != 1), key=lambda dim: -strides[dim]))
-    return [dim if size == 1 else next(spread) for dim, size in enumerate(value.shape)]
-
-
 def _has_heads_inner(site: Site) -> bool:
     result, coordinates = site.result
-    axes = [digit.source for digit in digits_of(coordinates[dim] for dim in _stride_order(result))]
+    axes = [digit.source for digit in digits_of(coordinates[dim] for dim in result.stride_order)]
     return HEAD in axes and QUERY in axes and axes.index(QUERY) < axes.index(HEAD)
 
 
