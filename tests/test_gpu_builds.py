@@ -69,9 +69,9 @@ def test_every_row_of_the_tables_fits_and_can_stage_a_dense_operand(dims, case):
 
 
 def test_triton_spills_only_in_the_key_gradient():
-    """That kernel holds two accumulators. Its tile measures 2% faster than the one that spills only 32 bytes."""
+    """That kernel holds two accumulators."""
     for report in build("triton", "sm90", "bfloat16", 128, "causal"):
-        assert report["stack"] <= (200 if report["name"].endswith("key_gradient") else 0), report
+        assert report["stack"] <= (64 if report["name"].endswith("key_gradient") else 0), report
 
 
 @pytest.mark.parametrize(
