@@ -6,6 +6,7 @@ It is a script because the tests' own process has Triton interpreting, and must 
 """
 
 import ctypes
+import functools
 import struct
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import torch
 from graphs import Fused
 
 import compiled_attn
-from compiled_attn.kernels import device
+from compiled_attn.kernels import device, memo
 from compiled_attn.kernels.launch import HostCall, Pointer, Program, TensorMap
 from compiled_attn.kernels.packing import format_of, number_in, pack
 
@@ -41,11 +42,12 @@ def example(batch, length):
 def python_launches(args):
     launches = []
 
-    def record(self, inputs, where):
-        launches.extend(self.launches)
-        return inputs | {name: layout.empty(where) for name, layout in self.buffers.items()}
+    def record(program, inputs, where):
+        launches.extend(program.launches)
+        return inputs | {name: layout.empty(where) for name, layout in program.buffers.items()}
 
-    with mock.patch.object(Program, "run", record):
+    memo.forget()
+    with mock.patch.object(Program, "compiled", lambda program: functools.partial(record, program)):
         Fused(Model(), backend="eager")(*args)
     return launches
 

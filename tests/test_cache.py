@@ -135,6 +135,24 @@ print(launch.kernel.cubin(launch.args, device)[1:4], compiler.compile_triton.cac
     ]
 
 
+def test_another_ptxas_compiles_anew(directory):
+    script = """
+import os, torch
+from compile_for_gpu import problem_for
+from triton.backends.nvidia import compiler as nvidia
+from compiled_attn.kernels.problem import Layout
+from compiled_attn.kernels.triton import compiler, describe
+device = problem_for("", "sm86", torch.float16, [8]).scores.device
+(launch,) = describe.accumulate(*[Layout.packed(torch.float32, (9, 8))] * 2, device).launches
+for version in ("one", "one", "another"):
+    nvidia.CUDABackend.hash = lambda self: version
+    compiler.compile_cubin.cache_clear()
+    launch.kernel.cubin(launch.args, device)
+    print(len(os.listdir(os.environ["COMPILED_ATTN_CACHE_DIR"])))
+"""
+    assert run_python("-c", script, COMPILED_ATTN_CACHE_DIR=str(directory)).split() == ["1", "1", "2"]
+
+
 BROKEN_NVRTC = {
     "libnvrtc.so": lambda: mock.patch.object(
         compiler.nvrtc, "nvrtcVersion", side_effect=RuntimeError("no libnvrtc.so")

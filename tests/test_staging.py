@@ -40,6 +40,6 @@ def test_the_aligned_copy(name, make):
         source = make(backend.randn(1, 2, 3, 11, 270, grad=False))
         program = Program(describe_device(source.device))
         layout = add_aligned_copy(program, "source", Layout.of(source), "copy")
-        copy = program.run({"source": source}, source.device)["copy"]
+        copy = program.compiled()({"source": source}, source.device)["copy"]
     assert layout.suits_tma
     assert torch.equal(copy.as_strided(layout.shape, layout.strides), source)

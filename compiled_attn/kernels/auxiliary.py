@@ -10,7 +10,8 @@ import torch
 from compiled_attn.kernels import choice, table_values
 from compiled_attn.kernels.calls import in_kernel_form, layouts_on, make_scores, name_slots
 from compiled_attn.kernels.device import Device, describe_device
-from compiled_attn.kernels.launch import Runner, Tensors
+from compiled_attn.kernels.fallback import CompileError, warn_once
+from compiled_attn.kernels.launch import Program, Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.plan import MAX_GPU_HEAD_DIM, converts_fp8, runs_triton
 from compiled_attn.kernels.problem import FP8, AppendProblem
@@ -65,6 +66,16 @@ def helps_with_triton(device: Device, kernel: str | None, *dtypes: torch.dtype) 
     return is_wanted and runs_triton(device) and has_dtypes
 
 
+def _compiled_or(plain: Runner, program: Program, kernel: str | None) -> Runner:
+    try:
+        return program.compiled()
+    except CompileError as error:
+        if kernel is not None:
+            raise
+        warn_once("triton", "reference", error)
+        return plain
+
+
 @by_layouts
 def _tile_map_runner(
     tensors: Tensors,
@@ -77,11 +88,12 @@ def _tile_map_runner(
 ) -> Runner:
     scores = make_scores(layouts_on(device, tensors), variant, shape, ints, floats, describe_device(device))
     check_scores(scores, scores.variant.mask_slots)
+    plain = functools.partial(make_tile_map, scores)
     if not (helps_with_triton(scores.device, kernel) and all(scores.shape)):
-        return functools.partial(make_tile_map, scores)
+        return plain
     from compiled_attn.kernels.triton import describe_tile_map
 
-    return describe_tile_map.tile_map(scores).run
+    return _compiled_or(plain, describe_tile_map.tile_map(scores), kernel)
 
 
 @by_layouts
@@ -89,22 +101,27 @@ def _append_runner(tensors: Tensors, rotary_interleaved: bool, rotary_per_query:
     device = tensors["query"].device
     task = AppendProblem(layouts_on(device, tensors), rotary_interleaved, rotary_per_query, describe_device(device))
     check_append(task.tensors)
+    plain = functools.partial(reference_append.append, task)
     if not (helps_with_triton(task.device, kernel, *(x.dtype for x in tensors.values())) and task.batch):
-        return functools.partial(reference_append.append, task)
+        return plain
     from compiled_attn.kernels.triton import describe_serving
 
-    return describe_serving.append(task).run
+    return _compiled_or(plain, describe_serving.append(task), kernel)
 
 
 @by_layouts
 def _merge_runner(tensors: Tensors, out_dtype: torch.dtype, kernel: str | None) -> Runner:
     outs, lses = layouts_on(tensors["outs"].device, tensors).values()
     device = describe_device(tensors["outs"].device)
+
+    def plain(given: Tensors, _: torch.device) -> Tensors:
+        return reference_merge.merge(given["outs"], given["lses"], out_dtype)
+
     if not (helps_with_triton(device, kernel, outs.dtype, lses.dtype, out_dtype) and all(outs.shape)):
-        return lambda given, _: reference_merge.merge(given["outs"], given["lses"], out_dtype)
+        return plain
     from compiled_attn.kernels.triton import describe_serving
 
-    return describe_serving.merge(outs, out_dtype, device).run
+    return _compiled_or(plain, describe_serving.merge(outs, out_dtype, device), kernel)
 
 
 @by_layouts
@@ -112,8 +129,12 @@ def _accumulate_runner(tensors: Tensors, kernel: str | None) -> Runner:
     total, term = layouts_on(tensors["total"].device, tensors).values()
     device = describe_device(tensors["total"].device)
     is_matrix = total.has_plain_rows and term.has_plain_rows and total.shape[-1] <= MAX_GPU_HEAD_DIM
+
+    def plain(given: Tensors, _: torch.device) -> Tensors:
+        return {"total": given["total"].add_(given["term"])}
+
     if not (helps_with_triton(device, kernel, total.dtype) and all(total.shape) and is_matrix):
-        return lambda given, _: {"total": given["total"].add_(given["term"])}
+        return plain
     from compiled_attn.kernels.triton import describe
 
-    return describe.accumulate(total, term, device).run
+    return _compiled_or(plain, describe.accumulate(total, term, device), kernel)

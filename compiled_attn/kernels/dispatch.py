@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from compiled_attn.kernels import choice, table_values
 from compiled_attn.kernels.calls import Options, RaggedOptions, layouts_on, make_problem, slots_in, with_plain_rows
 from compiled_attn.kernels.device import describe_device
+from compiled_attn.kernels.fallback import CompileError, warn_once
 from compiled_attn.kernels.launch import Program, Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_backward
+from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_after, plan_backward
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference import ragged as reference_ragged
 from compiled_attn.variant.expression import AXES, ZERO, Expr
+
+Task = TypeVar("Task", Problem, BackwardProblem)
 
 
 def forward(tensors: Tensors, options: Options | RaggedOptions) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -71,13 +76,27 @@ def choose_plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
     return found
 
 
+def _first_that_compiles(task: Task, kernel: str | None, prepare: Callable[[Task, Plan], Runner]) -> Runner:
+    found = choose_plan(task, kernel)
+    while True:
+        try:
+            return prepare(task, found)
+        except CompileError as error:
+            if kernel is not None:
+                raise
+            failed, found = found.kernel, plan_after(task, found.kernel)
+            warn_once(failed, found.kernel, error)
+
+
 @by_layouts
 def _forward_runner(tensors: Tensors, options: Options | RaggedOptions, kernel: str | None) -> Runner:
-    problem = _problem(tensors, options)
-    found = choose_plan(problem, kernel)
+    return _first_that_compiles(_problem(tensors, options), kernel, _prepare_forward)
+
+
+def _prepare_forward(problem: Problem, found: Plan) -> Runner:
     if found.kernel == "reference":
         return functools.partial((reference_ragged if problem.ragged else reference).forward, problem)
-    return describe_forward(problem, found).run
+    return describe_forward(problem, found).compiled()
 
 
 @by_layouts
@@ -89,17 +108,18 @@ def _backward_runner(
     kernel: str | None,
 ) -> Runner:
     out, grad_out = Layout.of(tensors["out"]), Layout.of(tensors["grad_out"])
-    problem = BackwardProblem(
-        _problem(tensors, options), out, grad_out, "grad_lse" in tensors, grad_slots, deterministic
-    )
-    found = choose_plan(problem, kernel)
+    task = BackwardProblem(_problem(tensors, options), out, grad_out, "grad_lse" in tensors, grad_slots, deterministic)
+    return _first_that_compiles(task, kernel, _prepare_backward)
+
+
+def _prepare_backward(task: BackwardProblem, found: Plan) -> Runner:
     if found.kernel == "reference":
-        return functools.partial((reference_ragged if problem.forward.ragged else reference).backward, problem)
-    program = describe_backward(problem, found)
-    loads = {slot: problem.forward.scores.variant.differentiable_load(slot) for slot in problem.grad_slots}
+        return functools.partial((reference_ragged if task.forward.ragged else reference).backward, task)
+    launch = describe_backward(task, found).compiled()
+    loads = {slot: task.forward.scores.variant.differentiable_load(slot) for slot in task.grad_slots}
 
     def run(tensors: Tensors, device: torch.device) -> Tensors:
-        results = program.run(tensors, device)
+        results = launch(tensors, device)
         for slot, node in loads.items():
             results[f"grad_tensor{slot}"] = _sum_to_operand(results[f"sums{slot}"], node, tensors[f"tensor{slot}"])
         return results

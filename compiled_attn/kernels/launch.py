@@ -6,6 +6,7 @@ and Python floats (float32). Tensors appear by name, so one description serves e
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -107,22 +108,24 @@ class Program:
         self.buffers[name] = layout
         return Pointer(name, layout.dtype, aligned=True)
 
-    def run(self, inputs: Tensors, device: torch.device) -> Tensors:
+    def compiled(self) -> Runner:
+        """Compiles and loads every kernel, so that none fails to after another has run."""
+        with torch.cuda.device(self.device.ordinal) if self.device.type == "cuda" else contextlib.nullcontext():
+            launches = [each.kernel.bind(each.blocks, each.args, self.device) for each in self.launches]
+        return functools.partial(self._run, launches)
+
+    def _run(self, launches: Sequence[Callable[[Tensors], None]], inputs: Tensors, device: torch.device) -> Tensors:
         """The inputs and all buffers, by name, once the launches are queued. An input takes its namesake's place."""
         is_on_gpu, tensors = device.type == "cuda", inputs.copy()
         if is_on_gpu and device.index not in (None, torch.cuda.current_device()):
             with torch.cuda.device(device):
-                return self.run(inputs, device)
+                return self._run(launches, inputs, device)
         for name, layout in self.buffers.items():
             if name not in inputs:
                 tensors[name] = layout.empty_on_current_gpu() if is_on_gpu else layout.empty(device)
-        for launch in self._bound_launches:
+        for launch in launches:
             launch(tensors)
         return tensors
-
-    @functools.cached_property
-    def _bound_launches(self) -> list[Callable[[Tensors], None]]:
-        return [launch.kernel.bind(launch.blocks, launch.args, self.device) for launch in self.launches]
 
 
 def leaves(args: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -187,6 +187,14 @@ def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Re
     )
 
 
+def plan_after(task: Problem | BackwardProblem, failed: str) -> Plan:
+    """For the next kernel in order of preference that takes the task."""
+    names = list(REQUIREMENTS)
+    later = names[names.index(failed) + 1 :]
+    plans = (plan(task, name) if isinstance(task, Problem) else plan_backward(task, name) for name in later)
+    return next(found for found in plans if isinstance(found, Plan))
+
+
 def _unless_slower(found: Plan, direction: str, problem: Problem) -> Plan:
     if found.kernel == "hopper" and (direction, *tuning.hopper_row(problem, direction)) in tuned.TRITON_IS_FASTER:
         return Plan("triton", triton=found.triton)

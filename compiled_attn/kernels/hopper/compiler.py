@@ -12,6 +12,7 @@ from cuda.bindings import nvrtc
 
 from compiled_attn.kernels.cache import cached
 from compiled_attn.kernels.driver import checked, newest_cuda_major
+from compiled_attn.kernels.fallback import compiled_once
 
 _FLAGS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
 _PROBE = "__global__ void probe() {}"
@@ -22,7 +23,7 @@ class Binary(NamedTuple):
     log: str  # with ptxas's report of registers and spills
 
 
-@functools.cache
+@compiled_once
 def compile_cuda(source: str, generated: str) -> Binary:
     """Compiles the file named `source`, with `generated` as the text of "generated.cuh"."""
     files = _source_files() | {"generated.cuh": generated}

@@ -114,7 +114,8 @@ class Consumer {
 
   template <bool MIXED>
   INLINE Position apply_variant(int first_key) {
-    return ::apply_variant<MIXED>(scores_, scoring(), work_, turns_.consumer, first_key, channels_.staged);
+    const auto& scoring = localised(args_.scoring, work_.sequence);
+    return ::apply_variant<MIXED>(scores_, scoring, work_, turns_.consumer, first_key, channels_.staged);
   }
 
   template <bool MIXED>
@@ -142,7 +143,6 @@ class Consumer {
   }
 
   INLINE ResultRows rows() const { return {args_, work_, turns_.consumer}; }
-  INLINE decltype(auto) scoring() const { return localised(args_.scoring, work_.sequence); }
 
   const Arguments& args_;
   Channels channels_;

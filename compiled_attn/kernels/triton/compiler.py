@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import tempfile
 import threading
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
 from compiled_attn.kernels.cache import cached
 from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.fallback import compiled_once
 from compiled_attn.kernels.launch import Cubin, Path
 
 _knobs_lock = threading.Lock()
@@ -36,33 +38,35 @@ class Job(NamedTuple):
         attributes = {path: [["tt.divisibility", multiple]] for path, multiple in self.multiples}
         return ASTSource(self.function, signature, dict(self.constants), attributes)
 
+    def target(self) -> GPUTarget:
+        if self.device.is_nvidia:
+            return GPUTarget("cuda", int(self.device.arch[2:]), 32)
+        return GPUTarget("hip", self.device.arch, 64 if self.device.arch.startswith("gfx9") else 32)
 
-@functools.cache
+
+@compiled_once
 def compile_triton(job: Job) -> Any:
     """Triton's `CompiledKernel`."""
     device = job.device
-    if device.is_nvidia:
-        target = GPUTarget("cuda", int(device.arch[2:]), 32)
-    else:
-        target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
     # Triton also stages the variant's tensors in shared memory, so a table of tiles cannot know what will fit.
     for stages in range(job.stages, 0, -1):
         # Triton means to stop fusing multiplications with additions by default, and warns whoever does not choose.
         options = {"num_warps": job.warps, "num_stages": stages, "enable_fp_fusion": True}
-        binary = triton.compile(job.source(), target, options)
+        binary = triton.compile(job.source(), job.target(), options)
         if binary.metadata.shared <= device.shared_memory:
             return binary
     raise RuntimeError(
         f"{binary.name} needs {binary.metadata.shared:,} bytes of shared memory for this call, and {device.arch} has "
-        f"{device.shared_memory:,}. compiled_attn.use_kernel('reference') needs none."
+        f"{device.shared_memory:,}"
     )
 
 
-@functools.cache
+@compiled_once
 def compile_cubin(job: Job) -> Cubin:
     """Without its parameters. It goes into our cache, since Triton's checks no entry and must be writable."""
     settings = job.warps, job.stages, job.device.arch, job.device.shared_memory, get_cache_invalidating_env_vars()
-    key = json.dumps([triton.__version__, job.source().hash(), *settings], sort_keys=True)
+    ptxas = make_backend(job.target()).hash(), os.environ.get("PTXAS_OPTIONS")
+    key = json.dumps([triton.__version__, ptxas, job.source().hash(), *settings], sort_keys=True)
     header, _, image = cached(key, lambda: _build(job)).partition(b"\0")
     name, threads, shared_memory = json.loads(header)
     return Cubin(image, name, threads, shared_memory, ())
