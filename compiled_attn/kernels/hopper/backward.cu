@@ -54,8 +54,8 @@ struct alignas(1024) SideTiles {
   }
 
   static INLINE Corner corner(const Scoring& call, const Work& work, int row) {
-    return IS_KEYS ? key_corner(call.addressing, work.sequence, call.sizes.key_head(work.head), row)
-                   : query_corner(call.addressing, work.sequence, work.head, row);
+    return IS_KEYS ? key_corner(work.sequence, call.sizes.key_head(work.head), row)
+                   : query_corner(work.sequence, work.head, row);
   }
 };
 

@@ -12,7 +12,7 @@ from compiled_attn.kernels import arguments, driver
 from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, Parts, Results, Scoring
 from compiled_attn.kernels.hopper import kernels
 from compiled_attn.kernels.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
-from compiled_attn.kernels.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS
+from compiled_attn.kernels.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS, WINDOW_ROWS
 from compiled_attn.kernels.hopper.staging import Staging, add_tensor_maps
 from compiled_attn.kernels.launch import HostCall, Launch, Pointer, Program, TensorMap
 from compiled_attn.kernels.problem import FP8, BackwardProblem, Layout, Problem, ceil_div, round_up
@@ -210,7 +210,8 @@ def _tensor_map(problem: Problem, name: str, layout: Layout, rows: int) -> Tenso
     if not problem.ragged:
         return TensorMap(name, layout, rows, SLAB_COLUMNS)
     # See `corner_in` in sequences.cuh. Every packed sequence finds the same rows.
-    (batch, *shape), strides = layout.shape, layout.broadcast_strides
+    (batch, heads, length, width), strides = layout.shape, layout.broadcast_strides
     is_packed = problem.has("cu_seqlens_k" if name in ("key", "value") else "cu_seqlens_q")
-    shifted = (shape[1] + 1, problem.scores.shape[0] if is_packed else batch, *shape), (strides[2], *strides)
-    return TensorMap(name, Layout(layout.dtype, *shifted), rows, SLAB_COLUMNS, -shape[1] * strides[2] * 2)
+    sizes = length + 1, problem.scores.shape[0] if is_packed else batch, heads, WINDOW_ROWS, width
+    windows = Layout(layout.dtype, sizes, (strides[2], *strides))
+    return TensorMap(name, windows, rows, SLAB_COLUMNS, -WINDOW_ROWS * strides[2] * 2)

@@ -66,8 +66,7 @@ struct Channels {
 INLINE void schedule(const Arguments& args, Shared& shared) {
   send_work(args.schedule, args.scoring, Channels(shared).work, [&](const Work& work) {
     for (int row = 0; row < TILE_QUERIES; row += WARPGROUP_ROWS) {
-      QueryTile::prefetch(args.query,
-                          query_corner(args.scoring.addressing, work.sequence, work.head, work.first_row + row));
+      QueryTile::prefetch(args.query, query_corner(work.sequence, work.head, work.first_row + row));
     }
   });
 }
@@ -77,12 +76,12 @@ template <typename Tile>
 INLINE void load_keys(Tile& tile, const TensorMap& tensor, const Addressing& addressing, const Sequence& sequence,
                       Head key_head, int first_key, Barrier& loaded) {
   if constexpr (PAGED_ROWS == 0) {
-    tile.load(tensor, key_corner(addressing, sequence, key_head, first_key), loaded);
+    tile.load(tensor, key_corner(sequence, key_head, first_key), loaded);
   } else {
     _Pragma("unroll 4") for (int row = 0; row < TILE_KEYS; row += PAGED_ROWS) {
       const Place place = place_in_pages(addressing, sequence, min(first_key + row, sequence.key.length - 1));
       const Span used = {place.row, clamp(sequence.key.length - first_key - row, 1, PAGED_ROWS)};
-      tile.load(tensor, corner_in(used, addressing.page_size, {0, place.page, key_head.head}, 0), loaded, row);
+      tile.load(tensor, corner_in(used, {0, place.page, key_head.head}, 0), loaded, row);
     }
   }
 }
@@ -109,8 +108,7 @@ INLINE void load(const Arguments& args, Shared& shared) {
     UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       QueryChannel queries(shared.queries[consumer], shared.query_barriers[consumer], items);
       QueryTile& tile = queries.reserve();
-      const Corner corner =
-          query_corner(addressing, work.sequence, work.head, work.first_row + consumer * WARPGROUP_ROWS);
+      const Corner corner = query_corner(work.sequence, work.head, work.first_row + consumer * WARPGROUP_ROWS);
       tile.load(args.query, corner, queries.publish().arrive_expecting(sizeof(tile)));
     }
     ++items;

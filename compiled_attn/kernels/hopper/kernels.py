@@ -19,6 +19,7 @@ from compiled_attn.variant.expression import GRAD, SCORE
 
 SLAB_COLUMNS = SLAB_ROW_BYTES // 2
 WARPGROUP_ROWS = 64
+WINDOW_ROWS = 256  # of a ragged call's tensor maps: the highest box that TMA copies
 _WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
 _BARRIER_BYTES = SWIZZLE_BYTES
 _WIDEST_PIECE, _WIDEST_OUTPUT_PIECE = 96, 128
@@ -197,6 +198,7 @@ def _call_constants(problem: Problem) -> dict[str, int]:
         "IS_RAGGED": problem.ragged is not None,
         "HAS_DESCALES": problem.key.dtype.itemsize == 1,
         "PADDED_ROWS": PADDED_ROWS,
+        "WINDOW_ROWS": WINDOW_ROWS,
     }
 
 
