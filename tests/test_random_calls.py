@@ -31,19 +31,6 @@ def families():
             yield pytest.param(backend, 1000 * first_seed + index, each, longest, marks=marks, id=f"{backend}-{index}")
 
 
-def size_of_terms(key, call, results):
-    """What a result is rounded relative to, if it cancels. Inputs are of size 1.
-
-    A gradient that is summed along the keys cancels within each row, and keeps that row's rounding of dO·O.
-    """
-    operand = call.options.get(key.removeprefix("gradient of "))
-    is_slopes = key.endswith("alibi_slopes")
-    if not (is_slopes or (key.endswith("bias") and operand.shape[-1] == 1)):
-        return 1
-    elements_per_sum = results["output 0"].numel() / operand.numel()
-    return elements_per_sum**0.5 * (max(call.scores[-2:]) / 3 if is_slopes else 1)  # the mean |i - j|
-
-
 @pytest.mark.parametrize(("name", "seed", "count", "longest"), list(families()))
 def test_family(name, seed, count, longest):
     """A small call has too few elements to show eager's worst error, so that is taken over the family."""
@@ -54,9 +41,7 @@ def test_family(name, seed, count, longest):
             got, eager, exact = evaluations(call.ours, call.oracle, *call.args, **call.options)
             assert {key: x.shape for key, x in got.items()} == {key: x.shape for key, x in exact.items()}, str(call)
             for key, truth in exact.items():
-                size = max(
-                    worst_error(truth.nan_to_num(0, 0, 0), torch.zeros_like(truth)), size_of_terms(key, call, exact)
-                )
+                size = max(worst_error(truth.nan_to_num(0, 0, 0), torch.zeros_like(truth)), 1)  # that of the inputs
                 ours[key].append((worst_error(got[key], truth) / size, str(call)))
                 eagers[key] = max(eagers[key], worst_error(eager[key], truth) / size)
     for key, errors in ours.items():

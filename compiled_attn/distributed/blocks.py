@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from compiled_attn.distributed.place import Chunk, Place, chunks_of
 from compiled_attn.kernels.calls import Inputs
 from compiled_attn.ops import core
 from compiled_attn.variant.band import Band, evaluate_band
-from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, scalar, shift_axes
+from compiled_attn.variant.expression import AXES, HIDDEN, KEY, QUERY, load, scalar, shift_axes
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
 
@@ -27,6 +28,13 @@ class Block(NamedTuple):
     def of(self, operand: Tensor) -> Tensor:
         """Its part of a tensor that broadcasts to the whole sequence's scores."""
         return _part(operand, self.queries, self.keys)
+
+    def with_row_bias(self, slot: int) -> Inputs:
+        """The same call with a zero added to each row, whose gradient is the sum of the row's score gradients."""
+        rows = self.inputs.query.shape[:-1]
+        score = Variant.parse(self.inputs.variant).score + load(slot, Kind.FLOAT, AXES[-1 - len(rows) : -1])
+        tensors = [*self.inputs.tensors[:slot], self.inputs.query.new_zeros(rows, dtype=torch.float32)]
+        return core.with_tile_map(self.inputs._replace(tensors=tensors, variant=Variant.of(score).text))
 
 
 class Blocks:

@@ -16,7 +16,7 @@ from compiled_attn.kernels.calls import Inputs, slots_in
 from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.ops import checks, composite, core
 from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
-from compiled_attn.ops.gradients import as_bits, sink_gradient
+from compiled_attn.ops.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.merge import merge
 from compiled_attn.ops.registration import would_reach_kernel
 from compiled_attn.ops.slots import FIRST_SLOT, flatten, unflatten
@@ -53,6 +53,8 @@ def forward(place: Place, inputs: Inputs) -> Results:
 def backward(place: Place, inputs: Inputs, results: Results, grad_out: Tensor, grad_slots: int) -> list[Any]:
     """For query, key, value, sinks and then each slot. The sums for the keys and values follow those round the ring."""
     (out, row_max, log_sum), blocks = results, Blocks(place, inputs)
+    if out.dtype.itemsize == 2 and any(_is_summed(inputs.tensors[slot]) for slot in slots_in(grad_slots)):
+        out = _with_exact_delta(place, inputs, results, grad_out)
 
     def zeros_like(tensor: Any) -> Tensor:
         return torch.zeros_like(tensor, dtype=statistic_dtype(out.dtype))
@@ -80,6 +82,30 @@ def backward(place: Place, inputs: Inputs, results: Results, grad_out: Tensor, g
     grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
     grads = grad_query, *arrival(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
     return [None if grad is None else grad.to(x) for grad, x in zip(grads, (*inputs[:4], *inputs.tensors), strict=True)]
+
+
+def _is_summed(operand: Any) -> bool:
+    return operand.ndim < 2 or any(size == 1 for size in operand.shape[-2:])
+
+
+def _with_exact_delta(place: Place, inputs: Inputs, results: Results, grad_out: Tensor) -> Tensor:
+    """The output in float32, moved along `grad_out` until each row's score gradients add up to zero.
+
+    The kernels correct dO·O only in a call that has the whole row, so here the keys go round once more for it.
+    """
+    (out, row_max, log_sum), blocks = results, Blocks(place, inputs)
+    excess, slot = torch.zeros_like(log_sum), len(in_slots_for({}))
+    for source, key, value in _circulate(place, inputs.key, inputs.value):
+        for block in blocks.against(source, key, value):
+            rows = block.queries
+            saved = rows.of(grad_out), None, rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1), 1 << slot
+            grads = core.attention_backward(*saved, *flatten(block.with_row_bias(slot)))
+            rows.of(excess, -1).add_(grads[4 + slot])
+    out, grad_out = out.float(), grad_out.float()
+    if inputs.sinks is not None:
+        excess -= sink_weights(inputs.sinks, row_max, log_sum) * (out * grad_out).sum(-1)
+    direction = grad_out.sign()
+    return out + direction * (excess / (direction * grad_out).sum(-1).clamp(min=torch.finfo(out.dtype).tiny))[..., None]
 
 
 def _accumulate(total: Tensor, term: Tensor) -> None:

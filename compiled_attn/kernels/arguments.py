@@ -23,6 +23,10 @@ ROW_VECTORS = 4
 # In the backward's scratch, each packed sequence starts at a multiple of this many rows.
 PADDED_ROWS = 128
 SCHEDULE_BITS = 16
+# The largest row maximum for which `Problem.folds_scale` holds. Its rounding then changes a weight by 2^-11 at most.
+LARGEST_FOLDED_MAX = 4096
+# Two orders of summing q·k differ by less than 2^-PRODUCT_BITS of it.
+PRODUCT_BITS = 20
 
 
 class Matrix(NamedTuple):

@@ -14,7 +14,7 @@ from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.fallback import CompileError, warn_once
 from compiled_attn.kernels.launch import Program, Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.plan import Plan, Refusal, plan, plan_after, plan_backward
+from compiled_attn.kernels.plan import Plan, Refusal, has_few_queries, plan, plan_after, plan_backward
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference import ragged as reference_ragged
@@ -152,10 +152,12 @@ def describe_forward(problem: Problem, found: Plan) -> Program:
 
 def describe_backward(task: BackwardProblem, found: Plan) -> Program:
     assert found.triton is not None
+    if has_few_queries(task.forward) and task.forward.dtype.itemsize == 2:  # decoding may permute the columns
+        task = task._replace(forward=task.forward._replace(sums_differently=True))
     if found.hopper_passes:
         from compiled_attn.kernels.hopper import describe as hopper
 
-        return hopper.backward(task, found.hopper_passes, found.triton.tensor_gradient)
+        return hopper.backward(task, found.hopper_passes, found.triton)
     from compiled_attn.kernels.triton import describe
 
     return describe.backward(task, found.triton)

@@ -115,7 +115,7 @@ def _plan_on(kernel: str, problem: Problem) -> Plan:
     if kernel == "reference":
         return Plan(kernel)
     found = Plan(kernel, triton=tuning.triton_config(problem))
-    if _has_few_queries(problem) or not _forward_takes(problem, kernel):
+    if has_few_queries(problem) or not _forward_takes(problem, kernel):
         return found._replace(decode=(tuning.hopper_decode if kernel == "hopper" else tuning.triton_decode)(problem))
     return found._replace(hopper=tuning.hopper_forward(problem)) if kernel == "hopper" else found
 
@@ -125,7 +125,7 @@ def _is_latent(problem: Problem) -> bool:
     return is_offered and problem.head_dim <= MAX_GPU_HEAD_DIM and problem.value_dim <= MAX_LATENT_DIM
 
 
-def _has_few_queries(problem: Problem) -> bool:
+def has_few_queries(problem: Problem) -> bool:
     """Whether it pays to pack heads into one tile and to split the keys."""
     scores = problem.scores
     *leading, queries, keys = scores.shape

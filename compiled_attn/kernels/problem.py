@@ -131,6 +131,8 @@ class Problem(NamedTuple):
     heads_inner: bool  # the layout of the output and the gradients
     allow_tf32: bool
     ragged: Ragged | None = None
+    # In a backward whose products may differ from the forward's in their last bits. Large scores magnify those.
+    sums_differently: bool = False
 
     @property
     def tables(self) -> Mapping[str, Layout]:
@@ -169,10 +171,10 @@ class Problem(NamedTuple):
     def folds_scale(self) -> bool:
         """Whether clear tiles may take exp2(q·k * c - max * c) in one multiply-add.
 
-        That rounds the maximum's product, an error that only 16-bit results can absorb. It also needs scores of
-        ordinary size, which a bias does not promise, and a scale that keeps their order.
+        That rounds the maximum's product, so a row with a large maximum has it subtracted first. The scale must keep
+        the scores' order.
         """
-        return self.scores.variant.clear_score is SCORE and self.scale > 0 and self.dtype.itemsize <= 2
+        return self.scores.variant.clear_score is SCORE and self.scale > 0 and not self.sums_differently
 
     @property
     def heads_per_section(self) -> Any:

@@ -61,6 +61,9 @@ def as_bits(needed: Sequence[bool]) -> int:
     return sum(1 << slot for slot, is_needed in enumerate(needed) if is_needed)
 
 
+def sink_weights(sinks: Any, row_max: Tensor, log_sum: Tensor) -> Tensor:
+    return (sinks[:, None] - row_max - log_sum.masked_fill(log_sum == -math.inf, math.inf)).exp()
+
+
 def sink_gradient(sinks: Any, row_max: Tensor, log_sum: Tensor, delta: Tensor) -> Tensor:
-    weights = (sinks[:, None] - row_max - log_sum.masked_fill(log_sum == -math.inf, math.inf)).exp()
-    return -(weights * delta).sum(-1).sum_to_size(sinks.shape).to(sinks.dtype)
+    return -(sink_weights(sinks, row_max, log_sum) * delta).sum(-1).sum_to_size(sinks.shape).to(sinks.dtype)

@@ -209,7 +209,7 @@ class Warp {
       row.max = highest, row.sum *= correction;
       UNROLL for (int half = 0; half < 2 * KEY_TILES; ++half) {
         float& score = scores[half / 2].values[half % 2][q];
-        row.sum += score = fast_exp2((score - base) * LOG2_E);
+        row.sum += score = fast_exp2(__fsub_rn(score, base) * LOG2_E);
       }
       UNROLL for (Product& out : out_[tile]) out.values[0][q] *= correction, out.values[1][q] *= correction;
     }

@@ -16,8 +16,9 @@ from compiled_attn.kernels.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS, W
 from compiled_attn.kernels.hopper.staging import Staging, add_tensor_maps
 from compiled_attn.kernels.launch import HostCall, Launch, Pointer, Program, TensorMap
 from compiled_attn.kernels.problem import FP8, BackwardProblem, Layout, Problem, ceil_div, round_up
-from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonTiles
+from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonConfig
 from compiled_attn.kernels.triton.describe import (
+    add_exact_delta,
     add_gradient,
     add_row_preparation,
     add_saved,
@@ -73,7 +74,7 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
     return in_parts(problem, tiles, add_kernel)
 
 
-def backward(task: BackwardProblem, passes: Sequence[HopperPass], tensor_tiles: TritonTiles) -> Program:
+def backward(task: BackwardProblem, passes: Sequence[HopperPass], triton: TritonConfig) -> Program:
     """Triton kernels prepare the rows' statistics, and give the variant's tensors the gradients that no pass does."""
     problem, scores = task.forward, task.forward.scores
     program = Program(scores.device)
@@ -100,11 +101,13 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass], tensor_tiles: 
         pieces = math.prod(sums.shape) // (WARPGROUP_ROWS * columns)
         program.launches.append(Launch(kernels.query_gradient_kernel(problem, passes[0]), pieces, args))
     fill_unused_gradients(program, problem)
+    spare = scoring.addressing.spare_slots
+    add_exact_delta(program, task, triton.query_gradient, saved, spare)
     for slot in task.grad_slots:
         if bias is not None and slot == bias.value:
             add_bias_gradient(program, scores, bias, bias_sums)
         else:
-            add_tensor_gradient(program, problem, tensor_tiles, saved, slot, scoring.addressing.spare_slots)
+            add_tensor_gradient(program, problem, triton.tensor_gradient, saved, slot, spare)
     return program
 
 

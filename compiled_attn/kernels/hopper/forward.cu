@@ -79,9 +79,10 @@ class Consumer {
 
     finish<0>(out_);
     channels_.values.release(leads_warpgroup());
-    if (!MIXED || softmax_.has_maxima()) {
+    constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
+    if (!MIXED || softmax_.allows<SCALE_IS_PENDING>()) {
       const RowValues sums = weigh<MIXED>(corner);
-      if (softmax_.allows(sums)) return softmax_.add(sums);
+      if (softmax_.allows<SCALE_IS_PENDING>(sums)) return softmax_.add(sums);
     }
     scores_.pin();
     out_.scale_rows(raise_maxima<MIXED>().of);

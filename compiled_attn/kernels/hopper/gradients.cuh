@@ -17,6 +17,16 @@ struct RowStatistics {
     }
   }
 
+  // For a whole warp, whose lanes share out the rows.
+  INLINE bool has_large_maximum() const {
+    float largest = 0.f;
+    UNROLL for (int first = 0; first < TILE_QUERIES / 2; first += 32) {
+      const float2 pair = pairs[ROW_MAX][(first + threadIdx.x % 32) % (TILE_QUERIES / 2)];
+      largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    }
+    return __any_sync(WHOLE_WARP, is_large(largest));
+  }
+
   // For this thread's score (r, c), in a consumer whose rows start at `first_row`.
   INLINE float of(Vector vector, int first_row, int r, int c) const {
     if constexpr (OWNS_KEYS) {
@@ -36,10 +46,12 @@ struct BackwardTile {
   const ScoreTile<MIXED>& tile;
   const RowStatistics& statistics;
   int first_row;
+  bool has_large_maximum = ScoreTile<MIXED>::SCALE_IS_PENDING && statistics.has_large_maximum();
 
   // The part of the work that does not need the dO·v products.
   INLINE void prepare(Scores& scores) const {
     if constexpr (HAS_DERIVATIVE) return;
+    if (has_large_maximum) subtract_large_maxima(scores);
     UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = weight(scores(r, c), r, c);
     }
@@ -67,12 +79,26 @@ struct BackwardTile {
  private:
   using enum RowStatistics::Vector;
 
+  // LOG2_TOTAL leaves those out.
+  INLINE void subtract_large_maxima(Scores& scores) const {
+    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
+        LargeMaximum(statistics.of(ROW_MAX, first_row, r, c), tile.scoring.scale).subtract_from(scores(r, c));
+      }
+    }
+  }
+
   INLINE float weight(float product, int r, int c) const {
     const float score = tile.score(product, r, c);
     if constexpr (ScoreTile<MIXED>::SCALE_IS_PENDING) {
       return fast_exp2(fmaf(score, tile.scoring.scale * LOG2_E, -statistics.of(LOG2_TOTAL, first_row, r, c)));
     } else {
-      const float lowered = score - statistics.of(ROW_MAX, first_row, r, c);
+      const float row_max = statistics.of(ROW_MAX, first_row, r, c);
+      float lowered = __fsub_rn(score, row_max);
+      if constexpr (SUMS_DIFFERENTLY) {  // a score that misses the maximum only by the order of its sum is the maximum
+        const float size = fminf(fabsf(product * tile.scoring.scale), fabsf(row_max));
+        if (fabsf(lowered) < size / (1 << PRODUCT_BITS)) lowered = 0.f;
+      }
       return fast_exp2(fmaf(lowered, LOG2_E, -statistics.of(LOG2_SUM, first_row, r, c)));
     }
   }

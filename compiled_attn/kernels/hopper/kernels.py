@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import PADDED_ROWS, ROW_VECTORS, SCHEDULE_BITS
+from compiled_attn.kernels.arguments import LARGEST_FOLDED_MAX, PADDED_ROWS, PRODUCT_BITS, ROW_VECTORS, SCHEDULE_BITS
 from compiled_attn.kernels.dropout import PHILOX_ROUNDS
 from compiled_attn.kernels.hopper import generate
 from compiled_attn.kernels.hopper.runtime import CudaKernel
@@ -129,6 +129,8 @@ def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False)
         "DIFFERENTIATES_VALUES": "v" in part.gradients,
         "SUMS_QUERIES": part.sums_queries,
         "SUMS_BIAS": sums_bias,
+        "SUMS_DIFFERENTLY": problem.sums_differently,
+        "PRODUCT_BITS": PRODUCT_BITS,
         "PIECE_COLUMNS": piece_columns(problem),
         "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
         "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
@@ -169,6 +171,7 @@ def _attention_kernel(
         "STAGED_STAGES": staging.stages,
         "SHARED_BYTES": used,
         "FOLDS_SCALE": problem.folds_scale,
+        "LARGEST_FOLDED_MAX": LARGEST_FOLDED_MAX,
         "ONLY_HIDES": variant.shown_score is SCORE,
         "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),
         "HAS_TILE_MAP": variant.masking is not None,

@@ -2,6 +2,22 @@
 #pragma once
 #include "staging.cuh"
 
+INLINE bool is_large(float row_max) { return fabsf(row_max) > LARGEST_FOLDED_MAX; }
+
+// Takes a large maximum out of its row's products, so that the largest becomes exactly 0. Other rows keep their bits.
+class LargeMaximum {
+ public:
+  INLINE LargeMaximum(float row_max, float scale)
+      : scale_(is_large(row_max) ? scale : 1.f),
+        row_max_(is_large(row_max) ? row_max : 0.f),
+        inverse_scale_(is_large(row_max) ? __fdividef(1.f, scale) : 1.f) {}
+
+  INLINE void subtract_from(float& product) const { product = (__fmul_rn(product, scale_) - row_max_) * inverse_scale_; }
+
+ private:
+  const float scale_, row_max_, inverse_scale_;
+};
+
 template <bool MIXED>
 class ScoreTile {
  public:

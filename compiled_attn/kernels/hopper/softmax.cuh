@@ -20,7 +20,8 @@ class OnlineSoftmax {
   }
 
   // Brings the maxima up to date. Returns what everything summed so far must be multiplied by.
-  // With `headroom` they stay that far below the scores, or less where float32 is too coarse.
+  // With `headroom` they stay that far below the scores, or less where float32 is too coarse. With PENDING_SCALE, a
+  // large one is taken out of the scores here, since `weigh` would round it.
   template <bool PENDING_SCALE>
   INLINE RowValues raise_maxima(Scores& scores, float scale, float headroom = 0.f) {
     RowValues correction;
@@ -29,10 +30,16 @@ class OnlineSoftmax {
       UNROLL for (int c = 1; c < Scores::PER_ROW; ++c) highest = fmaxf(highest, scores(r, c));
       highest = across_row(highest, [](float a, float b) { return fmaxf(a, b); });
       const float old_max = max_[r];
-      if constexpr (PENDING_SCALE) highest *= scale;
+      if constexpr (PENDING_SCALE) highest = __fmul_rn(highest, scale);
       max_[r] = fmaxf(old_max, headroom == 0.f ? highest : __fsub_ru(highest, headroom));
       correction.of[r] = fast_exp2((old_max - row_max(r)) * LOG2_E);
       sum_[r] *= correction.of[r];
+    }
+    if (PENDING_SCALE && __any_sync(WHOLE_WARP, is_large(row_max(0)) | is_large(row_max(1)))) {
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
+        const LargeMaximum maximum(row_max(r), scale);
+        UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) maximum.subtract_from(scores(r, c));
+      }
     }
     return correction;
   }
@@ -44,9 +51,9 @@ class OnlineSoftmax {
     UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
         const float score = scores(r, c), base = row_max(r);
-        const float base_2 = fmaxf(base, -1e38f) * LOG2_E;  // finite even for a sink of finfo.min
-        // After a variant, subtracting first keeps a fill from overflowing.
-        const float exponent = PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base_2) : (score - base) * LOG2_E;
+        const float base_2 = is_large(max_[r]) ? 0.f : max_[r] * LOG2_E;
+        // After a variant, subtracting first keeps a fill from overflowing. Unfused, it gives the largest score 0.
+        const float exponent = PENDING_SCALE ? fmaf(score, scale * LOG2_E, -base_2) : __fsub_rn(score, base) * LOG2_E;
         weights(r, c) = fast_exp2(exponent);
         sums.of[r] = c == 0 ? weights(r, c) : sums.of[r] + weights(r, c);
       }
@@ -54,12 +61,13 @@ class OnlineSoftmax {
     return sums;
   }
 
-  // In the whole warp. Weights could underflow in a row that has none yet.
-  INLINE bool has_maxima() const { return allows({}); }
-
-  // Whether weights with these sums can stand, in the whole warp.
-  INLINE bool allows(RowValues sums) const {
-    return __all_sync(WHOLE_WARP, (sums.of[0] + sums.of[1] <= LARGEST_SUM) & (fminf(max_[0], max_[1]) > -INF));
+  // Whether weights with these sums can stand without `raise_maxima`, in the whole warp. They could underflow in a row
+  // that has no maximum yet.
+  template <bool PENDING_SCALE>
+  INLINE bool allows(RowValues sums = {}) const {
+    const bool has_maxima =
+        PENDING_SCALE ? !is_large(fmaxf(fabsf(max_[0]), fabsf(max_[1]))) : fminf(max_[0], max_[1]) > -INF;
+    return __all_sync(WHOLE_WARP, (sums.of[0] + sums.of[1] <= LARGEST_SUM) & has_maxima);
   }
 
   INLINE void add(RowValues sums) {

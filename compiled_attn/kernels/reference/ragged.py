@@ -92,7 +92,7 @@ class _Padded:
             shape=(batch, heads, self.queries.longest, self.keys.longest),
         )
         layouts = (Layout.packed(self.dtype, x.shape) for x in (query, key, value))
-        self.problem = Problem._make([scores, *layouts, *problem[4:-1], None])
+        self.problem = Problem._make([scores, *layouts, *problem[4:]])._replace(ragged=None)
 
     def with_tile_map(self, device: torch.device) -> Tensors:
         return self.tensors | make_tile_map(self.problem.scores, self.tensors, device)

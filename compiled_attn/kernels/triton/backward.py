@@ -67,7 +67,7 @@ def triton_attention_query_gradient(
     if is_outside(first_query, sequence.queries):
         return
     scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
-    saved = _saved_for(saved, call, head.batch, sequence)
+    saved = saved_for(saved, call, head.batch, sequence)
     sizes, key_head = scoring.sizes, key_head_of(head, call.sizes)
     q = load_tile(saved.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
     grad_o = load_tile(saved.grad_out, head, first_query, sizes.queries, spec.queries, spec.value_dim)
@@ -82,7 +82,7 @@ def triton_attention_query_gradient(
             at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
             k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
             v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim, not CLEAR)
-            _, grad_scores = backward_tile(
+            _, _, grad_scores = backward_tile(
                 (q, grad_o), (k, v), normaliser, delta, at, first_query, first_key, scoring, not CLEAR, spec
             )
             total = tl.dot(grad_scores.to(k.dtype), k, total, input_precision=spec.precision)
@@ -101,7 +101,7 @@ def triton_attention_key_gradient(
     if is_outside(first_key, sequence.keys):
         return
     scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
-    saved = _saved_for(saved, call, key_head.batch, sequence)
+    saved = saved_for(saved, call, key_head.batch, sequence)
     sizes = scoring.sizes
     k = load_tile(saved.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim)
     v = load_tile(saved.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim)
@@ -146,7 +146,7 @@ def _add_queries(
     q = load_tile(saved.query, head, first_query, scoring.sizes.queries, ROWS, spec.head_dim, MIXED)
     grad_o = load_tile(saved.grad_out, head, first_query, scoring.sizes.queries, ROWS, spec.value_dim, MIXED)
     normaliser, delta = load_rows(saved.rows, head, i, scoring.sizes.queries, 0, MIXED)
-    weights, grad_scores = backward_tile(
+    _, weights, grad_scores = backward_tile(
         (k, v), (q, grad_o), normaliser, delta, at, first_query, first_key, scoring, MIXED, spec
     )
     value_total = tl.dot(weights.to(q.dtype), grad_o, totals[1], input_precision=spec.precision)
@@ -213,7 +213,7 @@ def _is_skipped(tile_map: Matrix, corner: Position, call: Scoring, spec: tl.cons
 def _load_gradient_tile(saved: Saved, corner: Position, call: Scoring, spec: tl.constexpr) -> tl.tensor:
     sequence = sequence_at(call, corner.batch)
     scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
-    saved = _saved_for(saved, call, corner.batch, sequence)
+    saved = saved_for(saved, call, corner.batch, sequence)
     sizes = scoring.sizes
     head, first_query, first_key = Head(corner.outer, corner.batch, corner.head), corner.i, corner.j
     key_head = key_head_of(head, sizes)
@@ -224,11 +224,11 @@ def _load_gradient_tile(saved: Saved, corner: Position, call: Scoring, spec: tl.
     i, j = first_query + tl.arange(0, spec.queries), first_key + tl.arange(0, spec.keys)
     at = Position(head.outer, head.batch, head.head, i[:, None], j[None, :])
     normaliser, delta = load_rows(saved.rows, head, i, sizes.queries, 1, True)
-    return backward_tile((q, grad_o), (k, v), normaliser, delta, at, first_query, first_key, scoring, True, spec)[1]
+    return backward_tile((q, grad_o), (k, v), normaliser, delta, at, first_query, first_key, scoring, True, spec)[2]
 
 
 @triton.jit
-def _saved_for(saved: Saved, call: Scoring, batch: tl.tensor, sequence: Sequence) -> Saved:
+def saved_for(saved: Saved, call: Scoring, batch: tl.tensor, sequence: Sequence) -> Saved:
     query, grad_out = from_row(saved.query, sequence.query_start), from_row(saved.grad_out, sequence.query_start)
     key, value = from_row(saved.key, sequence.key_start), from_row(saved.value, sequence.key_start)
     return Saved(query, key, value, grad_out, padded_rows(saved.rows, call.addressing, batch))

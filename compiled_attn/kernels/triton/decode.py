@@ -9,7 +9,7 @@ import triton.language as tl
 from compiled_attn.kernels.arguments import Addressing, Matrix, Parts, Results, Scoring, Strided
 from compiled_attn.kernels.triton.forward import exponentiate
 from compiled_attn.kernels.triton.parts import find_part
-from compiled_attn.kernels.triton.scores import INF, apply_variant
+from compiled_attn.kernels.triton.scores import INF, apply_variant, products_of
 from compiled_attn.kernels.triton.sequences import (
     cache_row,
     clamp,
@@ -71,12 +71,12 @@ def triton_attention_decode(
         page, slot = _places(addressing, row_of_cache, sequence.key_start + tl.minimum(j, end - 1))
         k = _load_cached(key, Head(head.outer, page, key_head), slot, spec.head_dim).to(q.dtype)
         v = _load_cached(value, Head(head.outer, page, key_head), slot, spec.value_dim).to(q.dtype)
-        products = tl.dot(q, k.T, input_precision=spec.precision) * key_factor
+        products = products_of(q, k, spec) * key_factor
         if value_query.data is not None:
             products += tl.dot(qv, v.T, input_precision=spec.precision) * (query_descale * value_descale)
         at = Position(head.outer, head.batch, head.head[:, None], i[:, None], j[None, :])
         scores = apply_variant(products, at, scoring, True, spec)
-        weights, row_max, correction = exponentiate(scores, row_max, scoring.scale, False)
+        weights, row_max, correction = exponentiate(scores, row_max)
         row_sum = row_sum * correction + tl.sum(weights, 1)
         total = tl.dot(weights.to(v.dtype), v, total * correction[:, None], input_precision=spec.precision)
 

@@ -22,6 +22,7 @@ from compiled_attn.kernels.triton.backward import (
     triton_attention_tensor_gradient,
 )
 from compiled_attn.kernels.triton.copy import triton_accumulate, triton_aligned_copy
+from compiled_attn.kernels.triton.delta import triton_attention_exact_delta
 from compiled_attn.kernels.triton.describe_tile_map import add_tile_lists, tile_map_layout
 from compiled_attn.kernels.triton.forward import triton_attention_forward
 from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_prepare_rows
@@ -66,6 +67,7 @@ def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     add_launch(program, triton_attention_key_gradient, problem, tiles, blocks, args, SCORE)
     fill_unused_gradients(program, problem)
 
+    add_exact_delta(program, task, config.query_gradient, saved)
     for slot in task.grad_slots:
         add_tensor_gradient(program, problem, config.tensor_gradient, saved, slot)
     return program
@@ -134,6 +136,17 @@ def add_row_preparation(
     program.launches.append(Launch(TritonKernel(triton_attention_prepare_rows), blocks, args))
 
 
+def add_exact_delta(program: Program, task: BackwardProblem, tiles: TritonTiles, saved: Saved, spare: int = 1) -> None:
+    """If a tensor that needs a gradient is broadcast along the queries or the keys. A matrix would pay too much."""
+    problem, scores = task.forward, task.forward.scores
+    if all({QUERY, KEY} <= scores.variant.differentiable_load(slot).sources for slot in task.grad_slots):
+        return
+    lists = add_tile_lists(program, scores, tiles.queries, tiles.keys)
+    args = saved, _add_forward_results(program, task), arguments.sinks(problem), lists
+    blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
+    add_launch(program, triton_attention_exact_delta, problem, tiles, blocks, args, GRAD, spare)
+
+
 def add_tensor_gradient(
     program: Program, problem: Problem, tiles: TritonTiles, saved: Saved, slot: int, spare: int = 1
 ) -> None:
@@ -194,23 +207,25 @@ def add_launch(
     spare: int = 1,
     **switches: bool,
 ) -> None:
-    """Appends the last two arguments of every attention kernel: its `Scoring` and its `Spec`."""
+    """Appends the last two arguments of every attention kernel: its `Scoring` and its `Spec`.
+
+    `differentiated` is the score, a load, or `GRAD` for the variant's result.
+    """
     variant = problem.scores.variant
     is_nvidia = problem.scores.device.is_nvidia
     nvidia_precision = "tf32x3" if problem.dtype == torch.float32 and not problem.allow_tf32 else "tf32"
     roots = {"mixed_score": variant.mixed_score, "clear_score": variant.clear_score}
     if differentiated is not None:
-        roots["mixed_gradient"] = gradient(variant.shown_score, differentiated)
-        roots["clear_gradient"] = gradient(variant.clear_score, differentiated)
+        for name, root in (("mixed_gradient", variant.shown_score), ("clear_gradient", variant.clear_score)):
+            roots[name] = GRAD if differentiated is GRAD else gradient(root, differentiated)
         switches["gradient_is_identity"] = roots["mixed_gradient"] is GRAD
-    switches.setdefault("folds_scale", problem.folds_scale)
     spec = Spec(
         queries=tiles.queries,
         keys=tiles.keys,
         head_dim=problem.head_dim,
         value_dim=problem.value_dim,
         precision=nvidia_precision if is_nvidia else "ieee",
-        only_hides=variant.shown_score is SCORE,
+        sums_differently=problem.sums_differently,
         aligns_ends=problem.ragged is not None and problem.ragged.aligns_ends,
         has_band=bool(variant.limits),
         has_tile_map=variant.masking is not None,

@@ -45,8 +45,7 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
         caches = _cache("key", problem.key), _cache("value", problem.value)
         args = matrix("query", problem.query), value_query, *caches, results, partial, arguments.sinks(problem), parts
         shape = TritonTiles(tiles.rows, tiles.keys, tiles.warps, tiles.stages)
-        switches = {"by_slots": by_slots, "folds_scale": False}
-        add_launch(program, triton_attention_decode, problem, shape, blocks, args, None, 1, **switches)
+        add_launch(program, triton_attention_decode, problem, shape, blocks, args, by_slots=by_slots)
 
     if not by_slots:
         return in_parts(problem, tiles, add_kernel)

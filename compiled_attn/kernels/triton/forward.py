@@ -5,7 +5,7 @@ import triton.language as tl
 
 from compiled_attn.kernels.arguments import Matrix, Results, Scoring
 from compiled_attn.kernels.triton.dropout import keep_mask
-from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, folds_scale, in_base_2
+from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, products_of
 from compiled_attn.kernels.triton.sequences import (
     first_statistic,
     from_row,
@@ -59,9 +59,9 @@ def triton_attention_forward(
             first_key = visited_tile(visits, step, not CLEAR, spec) * spec.keys
             at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
             k = load_tile(key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
-            scores = apply_variant(tl.dot(q, k.T, input_precision=spec.precision), at, scoring, not CLEAR, spec)
+            scores = apply_variant(products_of(q, k, spec), at, scoring, not CLEAR, spec)
 
-            weights, row_max, correction = exponentiate(scores, row_max, scoring.scale, folds_scale(not CLEAR, spec))
+            weights, row_max, correction = exponentiate(scores, row_max)
             row_sum = row_sum * correction + tl.sum(weights, 1)
             if scoring.dropout.seed is not None:
                 weights = tl.where(keep_mask(at, first_query, first_key, scoring), weights, 0.0)
@@ -77,15 +77,9 @@ def triton_attention_forward(
 
 
 @triton.jit
-def exponentiate(
-    scores: tl.tensor, old_max: tl.tensor, scale: tl.tensor, FOLD_SCALE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def exponentiate(scores: tl.tensor, old_max: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Weights relative to the rows' new maxima, those maxima, and the factor that brings earlier sums in line."""
-    tile_max = tl.max(scores, 1)
-    new_max = tl.maximum(old_max, tile_max * scale if FOLD_SCALE else tile_max)
+    new_max = tl.maximum(old_max, tl.max(scores, 1))
     base = tl.where(new_max == -INF, 0.0, new_max)
-    if FOLD_SCALE:
-        weights = tl.exp2(scores * (scale * LOG2_E) - in_base_2(base)[:, None])
-    else:  # subtracting first keeps a fill from overflowing
-        weights = tl.exp2((scores - base[:, None]) * LOG2_E)
+    weights = tl.exp2((scores - base[:, None]) * LOG2_E)  # subtracting first keeps large scores and fills exact
     return weights, new_max, tl.exp2((old_max - base) * LOG2_E)

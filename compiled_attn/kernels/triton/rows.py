@@ -1,6 +1,7 @@
-"""What every backward reads for each query: the `Normaliser`'s three numbers and delta, which is dO·O less grad_lse.
+"""What every backward reads for each query, as four vectors per head, in which each sequence is padded to whole tiles.
 
-They are stored as four vectors per head, in which each sequence is padded to whole tiles.
+They are the `Normaliser`'s two numbers; both in one logarithm, for the Hopper kernel, unless the maximum is large and
+left out; and delta, which is dO·O less grad_lse.
 """
 
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import Matrix, Scoring
-from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser, in_base_2
+from compiled_attn.kernels.triton.scores import INF, LOG2_E, Normaliser
 from compiled_attn.kernels.triton.sequences import (
     PADDED_ROWS,
     Sequence,
@@ -20,6 +22,8 @@ from compiled_attn.kernels.triton.sequences import (
     sequence_at,
 )
 from compiled_attn.kernels.triton.tiles import Head, head_at, load_tile, row_address
+
+LARGEST_FOLDED_MAX = tl.constexpr(arguments.LARGEST_FOLDED_MAX)
 
 
 class ForwardResults(NamedTuple):
@@ -75,10 +79,11 @@ def store_rows(
     tl.store(results.delta + row, delta, exists)
     row_max, log_sum = tl.load(results.row_max + row, exists, 0.0), tl.load(results.log_sum + row, exists, -INF)
     log2_sum = tl.where(log_sum == -INF, INF, log_sum * LOG2_E)
-    vectors = row_max, log2_sum, in_base_2(row_max) + log2_sum, delta
+    log2_total = tl.where(tl.abs(row_max) > LARGEST_FOLDED_MAX, 0.0, row_max) * LOG2_E + log2_sum
+    vectors = row_max, log2_sum, log2_total, delta
     for which in tl.static_range(4):
         tl.store(row_address(rows, head, tl.full([], which, tl.int32)) + i, vectors[which])
-    return Normaliser(vectors[0][:, None], vectors[1][:, None], vectors[2][:, None]), delta[:, None]
+    return Normaliser(row_max[:, None], log2_sum[:, None]), delta[:, None]
 
 
 @triton.jit
@@ -89,6 +94,5 @@ def load_rows(
     exists, padding = (i < tl.cdiv(queries, 16) * 16, 0.0) if MAY_OVERHANG else (None, None)
     row_max = tl.load(first, exists, padding).expand_dims(KEY_AXIS)
     log2_sum = tl.load(first + rows.row_stride, exists, padding).expand_dims(KEY_AXIS)
-    log2_total = tl.load(first + 2 * rows.row_stride, exists, padding).expand_dims(KEY_AXIS)
     delta = tl.load(first + 3 * rows.row_stride, exists, padding).expand_dims(KEY_AXIS)
-    return Normaliser(row_max, log2_sum, log2_total), delta
+    return Normaliser(row_max, log2_sum), delta

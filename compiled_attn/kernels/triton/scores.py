@@ -5,31 +5,44 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import Operands, Scoring
 from compiled_attn.kernels.triton.dropout import keep_mask
 from compiled_attn.kernels.triton.tiles import Position, is_inside
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
+PRODUCT_ERROR = tl.constexpr(2.0**-arguments.PRODUCT_BITS)
 
 
 class Normaliser(NamedTuple):
-    """A row's softmax denominator, ready for exp2. Logarithms are +inf in a row with no key, so that it weighs 0."""
+    """A row's softmax denominator, ready for exp2. The logarithm is +inf in a row with no key, which weighs 0."""
 
     row_max: Any
     log2_sum: Any
-    log2_total: Any  # both in one number, which loses the sum beside a fill
 
 
 @triton.jit
-def in_base_2(row_max: tl.tensor) -> tl.tensor:
-    """Stays finite for a sink of finfo.min, or a hidden score would then give -inf + inf."""
-    return tl.maximum(row_max, -1e38) * LOG2_E
+def products_of(
+    rows: tl.tensor, columns: tl.tensor, spec: tl.constexpr, KEYS_ARE_ROWS: tl.constexpr = False
+) -> tl.tensor:
+    """q·k, with the same bits either way round. Otherwise the backward would miss a large row maximum."""
+    if spec.precision == "tf32x3":
+        left, right = _tf32_terms(rows), _tf32_terms(columns.T)
+        FIRST: tl.constexpr = 0 if KEYS_ARE_ROWS else 1
+        rest = tl.dot(left[FIRST], right[1 - FIRST], input_precision="tf32")
+        rest = tl.dot(left[1 - FIRST], right[FIRST], rest, input_precision="tf32")
+        rest = tl.where(rest == rest, rest, 0.0)  # an infinity's second term is NaN
+        products = tl.dot(left[0], right[0], rest, input_precision="tf32")
+    else:
+        products = tl.dot(rows, columns.T, input_precision=spec.precision)
+    return products
 
 
-@triton.constexpr_function
-def folds_scale(mixed: bool, spec: Any) -> bool:
-    return spec.folds_scale and (spec.only_hides or not mixed)
+@triton.jit
+def _tf32_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    rounded = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    return rounded, x - rounded
 
 
 @triton.jit
@@ -50,8 +63,7 @@ def _evaluate(
 def apply_variant(
     products: tl.tensor, at: Position, scoring: Scoring, MIXED: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
-    """The scores; where `folds_scale`, still without their scale."""
-    scores = products if folds_scale(MIXED, spec) else products * scoring.scale
+    scores = products * scoring.scale
     if MIXED:
         scores = tl.where(
             is_inside(at, scoring.sizes, spec.has_band),
@@ -59,7 +71,8 @@ def apply_variant(
             -INF,
         )
     else:
-        scores = _evaluate(spec.clear_score, scores, None, at, scoring, spec)
+        # Adding 0 keeps a last product from fusing with the row's maximum, which a large score would then miss.
+        scores = _evaluate(spec.clear_score, scores, None, at, scoring, spec) + 0.0
     return tl.broadcast_to(scores, products.shape)
 
 
@@ -76,6 +89,17 @@ def _cancelling_product(rows: tl.tensor, columns: tl.tensor, spec: tl.constexpr)
 
 
 @triton.jit
+def _weights(
+    products: tl.tensor, normaliser: Normaliser, at: Position, scoring: Scoring, MIXED: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    lowered = apply_variant(products, at, scoring, MIXED, spec) - normaliser.row_max
+    if spec.sums_differently:  # a score that misses the maximum only by the order of its sum is the maximum
+        size = tl.minimum(tl.abs(products * scoring.scale), tl.abs(normaliser.row_max))
+        lowered = tl.where(tl.abs(lowered) < size * PRODUCT_ERROR, 0.0, lowered)
+    return tl.exp2(lowered * LOG2_E - normaliser.log2_sum)
+
+
+@triton.jit
 def backward_tile(
     own: tl.tuple,
     visited: tl.tuple,
@@ -87,17 +111,13 @@ def backward_tile(
     scoring: Scoring,
     MIXED: tl.constexpr,
     spec: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The weights that dropout kept, not yet scaled up, and the gradient of what `spec` differentiates.
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights, those that dropout kept, not yet scaled up, and the gradient of what `spec` differentiates.
 
     `own` gives the rows and `visited` the columns. One holds keys and values, the other queries and `grad_out`.
     """
-    products = tl.dot(own[0], visited[0].T, input_precision=spec.precision)
-    scores = apply_variant(products, at, scoring, MIXED, spec)
-    if folds_scale(MIXED, spec):
-        weights = tl.exp2(scores * (scoring.scale * LOG2_E) - normaliser.log2_total)
-    else:
-        weights = tl.exp2((scores - normaliser.row_max) * LOG2_E - normaliser.log2_sum)
+    products = products_of(own[0], visited[0], spec, KEYS_ARE_ROWS=at.i.shape[1] > 1)
+    weights = _weights(products, normaliser, at, scoring, MIXED, spec)
     grad_weights = _cancelling_product(own[1], visited[1], spec)
     kept = weights
     if scoring.dropout.seed is not None:
@@ -110,4 +130,4 @@ def backward_tile(
     elif not spec.gradient_is_identity:
         grad = _evaluate(spec.mixed_gradient, products * scoring.scale, grad, at, scoring, spec)
         grad = tl.where(is_inside(at, scoring.sizes, spec.has_band), grad, 0.0)
-    return kept, tl.broadcast_to(grad, products.shape)
+    return weights, kept, tl.broadcast_to(grad, products.shape)
