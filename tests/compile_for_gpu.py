@@ -69,9 +69,13 @@ def as_ragged(problem, features):
     if queries := 1 if "decode" in features else 32 if "draft" in features else None:
         query = query._replace(shape=(2, 8, queries, query.shape[-1]))
         scores = scores._replace(shape=(2, 8, queries, LENGTH))
+    if "batched" in features:  # packed queries beside a cache
+        tables["cu_seqlens_q"] = Layout.packed(torch.int32, (3,))
     if "qv" in features:
         tables["qv"] = Layout.packed(query.dtype, (*query.shape[:-1], problem.value_dim))
-    return problem._replace(scores=scores, query=query, key=key, value=value, ragged=Ragged(tables, True, 0))
+    return problem._replace(
+        scores=scores, query=query, key=key, value=value, ragged=Ragged(tables, True, 0, scores.shape[-2:])
+    )
 
 
 def programs_for(problem, kernel, deterministic):

@@ -5,6 +5,7 @@
 extern "C" {
 
 void (*on_launch)(const char* name, unsigned blocks, unsigned threads, unsigned shared_memory, void** parameters);
+uint32_t fault_word;
 
 int aoti_torch_device_type_cuda() { return 0; }
 int aoti_torch_get_current_device_index(int* index) { return *index = -1, 0; }
@@ -13,6 +14,7 @@ int aoti_torch_get_current_cuda_stream(int, void** stream) { return *stream = nu
 int cuCtxGetCurrent(void** context) { return *context = context, 0; }
 int cuModuleLoadData(void**, const char* image) { return std::memcmp(image, "\177ELF", 4); }
 int cuModuleGetFunction(const char** function, void*, const char* name) { return *function = name, 0; }
+int cuMemHostAlloc(void** memory) { return *memory = &fault_word, 0; }
 int cuFuncSetAttribute() { return 0; }
 int cuMemsetD8Async() { return on_launch("clear", 1, 0, 0, nullptr), 0; }
 

@@ -19,6 +19,7 @@ from graphs import Fused
 
 import compiled_attn
 from compiled_attn.kernels import device, memo
+from compiled_attn.kernels.faults import FAULT_BITS, Fault
 from compiled_attn.kernels.launch import HostCall, Pointer, Program, TensorMap
 from compiled_attn.kernels.packing import format_of, number_in, pack
 
@@ -106,6 +107,10 @@ def main(folder):
     assert package(*example(0, 40))[0].shape == (0, 4, 40, 64)
     with pytest.raises(RuntimeError):
         package(*example(2, 8193))
+    ctypes.c_uint32.in_dll(driver, "fault_word").value = Fault.PAGE_TABLE | 3 << FAULT_BITS
+    with pytest.raises(RuntimeError):
+        package(*example(0, 40))
+    package(*example(0, 40))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ragged import FP8, ints, paged, rotated, starts, unchecked, unpaged
+from ragged import FP8, ints, paged, rotated, starts
 from support import Backend, assert_as_accurate, eager_attention, widened
 from torch._inductor.utils import run_and_get_code
 
@@ -79,23 +79,6 @@ def test_wide_keys_are_rounded_into_eight_bits(backend, dtype):
         assert torch.equal(cache[:, :, 5:].float(), expected.to(dtype).float())
 
 
-def test_a_token_without_a_slot_of_its_own_is_dropped(backend):
-    q, k = draw(backend, 5, 1, 3, 16), draw(backend, 5, 1, 3, 16)
-    *caches, table = paged([draw(backend, 5, 1, 16, 16)] * 2, 8)
-    expected, wrong = unpaged(caches[0], table), table.clone()
-    wrong[1, 1], wrong[2, 0] = 10, -1
-    expected[0, :, 15], expected[1, :, 7], expected[2, :, 8], expected[3, :, 0] = (
-        k[0, :, 0],
-        k[1, :, 0],
-        k[2, :, 2],
-        k[3, :, 2],
-    )
-    with unchecked():
-        flash_kvcache(q, *caches, ints(backend, [15, 7, 6, -2, 2**31 - 1]), key=k, value=k, page_table=wrong)
-        flash_kvcache(q, *caches, 0, key=k, value=k, page_table=table, cache_batch_idx=ints(backend, [5, -1, 9, 9, 9]))
-    assert all(torch.equal(unpaged(cache, table), expected) for cache in caches)
-
-
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -114,7 +97,7 @@ def test_a_token_without_a_slot_of_its_own_is_dropped(backend):
         ({"rotary_cos": torch.ones(4, 4), "rotary_sin": torch.ones(4, 4)}, ValueError, "the rows of rotary_cos"),
         ({"sinks": torch.ones(3)}, ValueError, "sinks must have shape"),
         ({"bias": torch.ones(4)}, ValueError, "the keys' lengths must be between 0 and 4"),
-        ({"scheduler_metadata": torch.tensor([2, 1, 0])}, ValueError, "scheduler_metadata must come from"),
+        ({"scheduler_metadata": torch.tensor([2, 1, 0])}, ValueError, "must come from get_scheduler_metadata"),
         ({"out": torch.ones(2, 2, 1, 8)}, ValueError, "out must have the shape"),
     ],
     ids=lambda x: next(iter(x)) if isinstance(x, dict) else "",

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from ragged import FP8, eager_decode, eager_varlen, ints, paged, stale, starts, unchecked
+from ragged import FP8, eager_decode, eager_varlen, ints, paged, stale, starts
 from support import Backend, assert_as_accurate, assert_flash_matches, widened
 
 from compiled_attn import flash_kvcache
@@ -87,7 +87,15 @@ def test_cache_rows_and_left_padding(backend, queries, page_size):
 
 
 @pytest.mark.parametrize(
-    ("counts", "hints"), [((1, 0, 2), {"max_seqlen_q": 2}), ((70, 1, 5), {}), ((30, 1, 5), {"num_splits": 2})], ids=str
+    ("counts", "hints"),
+    [
+        ((1, 0, 2), {"max_seqlen_q": 2}),
+        ((70, 1, 5), {}),
+        ((30, 1, 5), {"num_splits": 2}),
+        ((30, 1, 2), {"max_seqlen_q": 1}),
+        ((30, 1, 2), {"max_seqlen_q": 2, "num_splits": 3}),
+    ],
+    ids=str,
 )
 def test_packed_queries(backend, counts, hints):
     _, k, v = inputs(backend)
@@ -182,26 +190,26 @@ def test_out(backend, transposed):
     assert torch.equal(out, flash_kvcache(q, k, v, 100))
 
 
-@pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize("page_size", [None, 16])
-def test_wrong_tables_are_clamped(backend, queries, page_size):
-    """Under compute-sanitizer, this also shows that nothing outside the tensors is read."""
-    q, *caches = inputs(backend, queries, (2, 2))
-    tables = {"cache_batch_idx": ints(backend, [-7, 1, 2**30]), "scheduler_metadata": ints(backend, [9, -1, 2**30, 0])}
+@pytest.mark.parametrize("options", [{"window_left": 21, "is_causal": True}, {"chunk_size": 45}], ids=str)
+@pytest.mark.parametrize(("queries", "page_size"), [(1, None), (2, 1), (3, 16), (70, None), (70, 16), (70, 4)])
+def test_what_no_query_sees_may_hold_anything(backend, queries, page_size, options):
+    (q, k, v), lengths = inputs(backend, queries, (2, 1), capacity=400), (397, 71, 290)
+    firsts = [length - queries for length in lengths]
+    firsts = [max(first - 21, 0) if "window_left" in options else first // 45 * 45 for first in firsts]
+    *caches, table = stale(k, lengths, firsts), stale(v, lengths, firsts), None
     if page_size:
         *caches, table = paged(caches, page_size)
-        tables["page_table"] = (table - 13) * 2**26
-    else:
-        tables["cache_leftpad"] = ints(backend, [-3, 2**31 - 1, 5])
-    with unchecked():
-        assert flash_kvcache(q, *caches, ints(backend, [2**31 - 1, -4, 500]), **tables).isfinite().all()
+        for row, first in zip(table, firsts, strict=True):
+            row[: first // page_size] = -1
+    assert_decodes(attend(q, *caches, ints(backend, lengths), page_table=table, **options), q, k, v, lengths, **options)
 
 
-def test_wrong_lengths_are_clamped_in_the_schedule(backend):
-    q, k, v = inputs(backend, heads=(2, 1), capacity=600)
-    with unchecked():
-        results = attend(q, k, v, ints(backend, [2**31 - 1, -4, 50]))
-    assert_decodes(results, q, k, v, (600, 0, 50))
+def test_an_int8_cache_needs_descales():
+    q, cache, descale = torch.ones(1, 1, 1, 16), torch.zeros(1, 1, 8, 16, dtype=torch.int8), torch.ones(1, 1)
+    for given, missing in (({}, "k_descale"), ({"k_descale": descale}, "v_descale")):
+        with pytest.raises(ValueError, match=f"needs {missing}"):
+            flash_kvcache(q, cache, cache, 0, key=q, value=q, **given)
+    assert not cache.any()
 
 
 @pytest.mark.gpu
@@ -211,7 +219,8 @@ def test_hopper_reads_every_column_of_rows_that_are_not_whole_lines(dtype, dims)
     with Backend.named("hopper-cuda-bfloat16").forced() as hopper:
         q, k, v = inputs(hopper, dims=dims)
         k, v = k.round(), v.round()
-        results = attend(q, k.to(dtype), v.to(dtype), ints(hopper, LENGTHS))
+        ones = torch.ones(3, 2, device="cuda") if dtype == torch.int8 else None
+        results = attend(q, k.to(dtype), v.to(dtype), ints(hopper, LENGTHS), k_descale=ones, v_descale=ones)
     assert_decodes(results, q, k, v, LENGTHS)
 
 

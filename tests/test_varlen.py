@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from ragged import eager_varlen, ints, starts, unchecked
+from ragged import eager_varlen, ints, starts
 from support import NEG_INF, Backend, assert_matches, outputs_and_gradients
 
 import compiled_attn
@@ -106,14 +106,11 @@ def test_few_queries_decode_and_still_have_a_backward(backend, splits):
     )
 
 
-@pytest.mark.parametrize("wrong", [[-5, 70, 2**30, 211], [100, 50, 0, -(2**31)], [2**31 - 1] * 4], ids=str)
-def test_wrong_starts_are_clamped(backend, wrong):
-    """Under compute-sanitizer, this also shows that nothing outside the tensors is touched."""
-    *tensors, _, _ = packed(backend, heads=(1, 1))
-    lengths = {"seqused_q": ints(backend, [2**30, -1, 99]), "seqused_k": ints(backend, [2**31 - 1, 7, -9])}
-    with unchecked():
-        results = outputs_and_gradients(flash_varlen, (*tensors, *[ints(backend, wrong)] * 2), lengths)
-    assert [x.shape for x in results.values()] == [x.shape for x in (tensors[0], *tensors)]
+@pytest.mark.parametrize("hints", [(0, 0), (2, 90), (140, 9), (3, 10**10)], ids=str)
+@pytest.mark.parametrize("splits", [0, 2])
+def test_lengths_are_only_hints(backend, hints, splits):
+    hinted = functools.partial(attend, max_seqlen_q=hints[0], max_seqlen_k=hints[1], num_splits=splits)
+    assert_matches(hinted, eager_varlen, *packed(backend, (37, 2, 3), (50, 70, 5), spare=1), is_causal=True)
 
 
 @pytest.mark.gpu
@@ -142,10 +139,10 @@ CPU = Backend.named("reference-cpu-float32")
     [
         ({"cu_seqlens_k": torch.tensor([0, 303])}, ValueError, r"cu_seqlens_k must have shape \(4\), got \(2,\)"),
         ({"cu_seqlens_q": torch.zeros(4)}, TypeError, "cu_seqlens_q must be torch.int32 or torch.int64"),
-        ({"cu_seqlens_q": torch.tensor([0, 80, 70, 211])}, ValueError, r"must never fall, got \[80, 70\] at 1"),
+        ({"cu_seqlens_q": torch.tensor([0, 80, 70, 211])}, ValueError, r"must never fall\), got 10 at \[1\]"),
         ({"cu_seqlens_k": torch.tensor([0, 1, 2, 304])}, ValueError, "cu_seqlens_k must be between 0 and 303"),
         ({"seqused_q": torch.tensor([1, 2, 3])}, ValueError, r"seqused_q must be between 0 and 1 .* got 2 at \[1\]"),
-        ({"max_seqlen_k": 139}, ValueError, r"between 0 and 139 \(max_seqlen_k"),
+        ({"bias": torch.zeros(139)}, ValueError, r"between 0 and 139 \(the size of attn_mask or bias"),
         ({"query": torch.zeros(1, 211, 2, 64)}, ValueError, r"query must have shape \(tokens, heads, dim\)"),
         ({"key": torch.zeros(303, 1, 64).half()}, TypeError, "key must be torch.float32"),
         ({"k_descale": torch.ones(3, 1)}, TypeError, "k_descale is for an 8-bit key"),

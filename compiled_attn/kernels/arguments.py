@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from compiled_attn.kernels.dropout import keep_scale, keep_threshold
+from compiled_attn.kernels.faults import FAULT_WORD
 from compiled_attn.kernels.launch import Constant, Integer, Pointer, Program
 from compiled_attn.kernels.problem import ALIGNMENT, Layout, Problem, Scores, capacity, ceil_div, padded_shape
-from compiled_attn.variant.band import evaluate_band
 from compiled_attn.variant.expression import KEY, QUERY
 from compiled_attn.variant.spelling import to_float32
 
@@ -80,10 +80,12 @@ class Addressing(NamedTuple):
     query_descale: Any
     key_descale: Any
     value_descale: Any
+    fault_word: Any  # see faults.py
     cache_rows: Any
     page_count: Any
     page_size: Any
     spare_slots: Any  # of `PADDED_ROWS`, after each sequence
+    chunk_size: Any  # 0 without chunks
     aligns_ends: Any
 
 
@@ -92,11 +94,14 @@ class Parts(NamedTuple):
 
     `schedule` is the running sum of their claims on those, in units of `2 ** -SCHEDULE_BITS`. A sequence claims its
     share of all keys, less 1.25 times the mean share. A sequence that has one part writes its results itself.
+
+    Parts have room for so many `queries`. The blocks of a sequence that has more share out its queries instead.
     """
 
     schedule: Any
     each: Any
     spare: Any
+    queries: Any
 
 
 class Results(NamedTuple):
@@ -149,23 +154,23 @@ def sizes(scores: Scores, group_size: int = 1, heads_per_section: int = 1) -> Si
 def scoring(problem: Problem, spare_slots: int = 1) -> Scoring:
     scores, seed = problem.scores, Pointer("seed" if problem.dropout_p else None, torch.int64)
     known = sizes(scores, problem.group_size, problem.heads_per_section)
-    if problem.ragged:  # wide enough that no sequence's shift brings an open end into view
-        reach = known.queries + known.keys
-        low, high = evaluate_band(scores.variant.limits, scores.ints, reach, reach)
+    if problem.ragged:
+        low, high = problem.ragged_band
         known = known._replace(band_low=low, band_high=high)
     aligns_ends = problem.ragged is not None and problem.ragged.aligns_ends
+    places = addressing(problem.tables, problem.query, problem.key)._replace(
+        spare_slots=spare_slots, chunk_size=problem.chunk_size, aligns_ends=Constant(int(aligns_ends))
+    )
     return Scoring(
         known,
         to_float32(problem.scale),
         Dropout(seed, keep_threshold(problem.dropout_p), keep_scale(problem.dropout_p)),
-        addressing(problem.tables, problem.query, problem.key, aligns_ends, spare_slots),
+        places,
         operands(scores),
     )
 
 
-def addressing(
-    tables: Mapping[str, Layout], query: Layout, key: Layout, aligns_ends: bool = False, spare_slots: int = 1
-) -> Addressing:
+def addressing(tables: Mapping[str, Layout], query: Layout, key: Layout) -> Addressing:
     lengths = "cache_seqlens" if "cache_seqlens" in tables else "seqused_k"
     key_batch = padded_shape(key.shape)[1]
     return Addressing(
@@ -176,11 +181,13 @@ def addressing(
         query_descale=table(tables, "q_descale"),
         key_descale=table(tables, "k_descale"),
         value_descale=table(tables, "v_descale"),
+        fault_word=Pointer(FAULT_WORD if tables else None, torch.int32),
         cache_rows=tables["page_table"].shape[0] if "page_table" in tables else key_batch,
         page_count=key_batch,
         page_size=key.shape[-2],
-        spare_slots=spare_slots,
-        aligns_ends=Constant(int(aligns_ends)),
+        spare_slots=1,
+        chunk_size=0,
+        aligns_ends=Constant(0),
     )
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from compiled_attn.kernels import choice, table_values
-from compiled_attn.kernels.calls import in_kernel_form, layouts_on, make_scores, name_slots
+from compiled_attn.kernels import choice, faults, table_values
+from compiled_attn.kernels.calls import in_kernel_form, layouts_on, make_scores, name_slots, traced_layouts
 from compiled_attn.kernels.device import Device, describe_device
 from compiled_attn.kernels.fallback import CompileError, warn_once
 from compiled_attn.kernels.launch import Program, Runner, Tensors
@@ -32,6 +32,7 @@ def tile_map(
 ) -> torch.Tensor:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
+    faults.raise_reported(device)
     named = name_slots(tensors)
     run = _tile_map_runner(named, variant, tuple(shape), tuple(ints), tuple(floats), device, choice.forced_kernel())
     return run(named, device)["tile_map"]
@@ -40,14 +41,17 @@ def tile_map(
 def append(given: Tensors, rotary_interleaved: bool, rotary_per_query: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The rotated queries, and the sequences' new lengths."""
     tensors, device = in_kernel_form(given), given["query"].device
+    faults.raise_reported(device)
     run = _append_runner(tensors, rotary_interleaved, rotary_per_query, choice.forced_kernel())
     if table_values.are_checked(device):
-        table_values.check_append(tensors, rotary_per_query)
+        task = AppendProblem(traced_layouts(tensors), rotary_interleaved, rotary_per_query, describe_device(device))
+        table_values.check(table_values.append_rules(task, tensors))
     results = run(tensors, device)
     return results["rotated"], results["lengths"]
 
 
 def merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    faults.raise_reported(outs.device)
     tensors = {"outs": outs.contiguous(), "lses": lses.contiguous()}
     results = _merge_runner(tensors, out_dtype, choice.forced_kernel())(tensors, outs.device)
     return results["out"], results["lse"]

@@ -15,11 +15,13 @@ from compiled_attn.kernels.problem import (
     Problem,
     Ragged,
     Scores,
+    capacity,
     sequence_count,
     statistic_dtype,
 )
 from compiled_attn.kernels.ragged_validation import TABLES, check_ragged
 from compiled_attn.kernels.validation import check_devices, check_extras, check_problem
+from compiled_attn.variant.expression import KEY, QUERY
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
 
@@ -119,9 +121,14 @@ def in_kernel_form(given: Tensors) -> Tensors:
         elif name == "sinks":
             tensors[name] = tensor.to(statistic_dtype(given["query"].dtype)).contiguous()
         elif name in TABLES and tensor.dtype in (torch.int32, torch.int64):
-            tensor = tensor.int()
+            tensor = narrowed(tensor)
             tensors[name] = tensor.contiguous() if tensor.ndim == 1 else tensor
     return tensors
+
+
+def narrowed(table: torch.Tensor) -> torch.Tensor:
+    """As int32. A value that does not fit stays wrong, where a cast could wrap it into range."""
+    return table.clamp(-1, 2**31 - 1).int() if table.dtype == torch.int64 else table
 
 
 def with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -160,14 +167,26 @@ def pose_problem(layouts: Mapping[str, Layout], options: Options | RaggedOptions
     query, key, value = layouts["query"], layouts["key"], layouts["value"]
     shape, ragged = (*query.shape[:-1], key.shape[-2]), None
     if isinstance(options, RaggedOptions):
-        shape = sequence_count(layouts, query), query.shape[1], options.max_queries, options.max_keys
-        ragged = Ragged(layouts, options.aligns_ends, options.num_splits)
+        queries, keys = _longest_possible(layouts, Variant.parse(options.variant))
+        shape = sequence_count(layouts, query), query.shape[1], queries, keys
+        hints = options.max_queries if "cu_seqlens_q" in layouts else queries, options.max_keys
+        expected = (torch.sym_max(torch.sym_min(*pair), 1) for pair in zip(hints, shape[2:], strict=True))
+        ragged = Ragged(layouts, options.aligns_ends, options.num_splits, tuple(expected))
         device = device._replace(multiprocessors=max(device.multiprocessors - options.sm_margin, 1))
     scores = make_scores(layouts, options.variant, shape, options.ints, options.floats, device)
     if ragged:
         scores = scores._replace(variant=scores.variant.unmapped)
     switches = "sinks" in layouts, options.heads_inner, options.allow_tf32
     return Problem(scores, query, key, value, options.scale, options.dropout_p, *switches, ragged)
+
+
+def _longest_possible(layouts: Mapping[str, Layout], variant: Variant) -> tuple[int, int]:
+    """No sequence has more queries or keys than there are rows, or than a mask or a bias covers."""
+    sizes = {QUERY: layouts["query"].shape[-2], KEY: capacity(layouts, layouts["key"])}
+    for node in variant.loads:
+        if layout := layouts.get(f"tensor{node.value}"):
+            sizes |= dict(zip(node.args, layout.shape, strict=False))
+    return sizes[QUERY], sizes[KEY]
 
 
 def make_problem(layouts: Mapping[str, Layout], options: Options | RaggedOptions, device: Device) -> Problem:

@@ -8,14 +8,23 @@ from typing import TypeVar
 
 import torch
 
-from compiled_attn.kernels import choice, table_values
-from compiled_attn.kernels.calls import Options, RaggedOptions, layouts_on, make_problem, slots_in, with_plain_rows
+from compiled_attn.kernels import choice, faults, table_values
+from compiled_attn.kernels.calls import (
+    Options,
+    RaggedOptions,
+    layouts_on,
+    make_problem,
+    slots_in,
+    traced_layouts,
+    traced_problem,
+    with_plain_rows,
+)
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.fallback import CompileError, warn_once
 from compiled_attn.kernels.launch import Program, Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.plan import Plan, Refusal, has_few_queries, plan, plan_after, plan_backward
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem
+from compiled_attn.kernels.problem import AppendProblem, BackwardProblem, Layout, Problem
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference import ragged as reference_ragged
 from compiled_attn.variant.expression import AXES, ZERO, Expr
@@ -26,8 +35,9 @@ Task = TypeVar("Task", Problem, BackwardProblem)
 def forward(tensors: Tensors, options: Options | RaggedOptions) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """(out, row_max, log_sum)."""
     run, device = _forward_runner(tensors, options, choice.forced_kernel()), tensors["query"].device
+    faults.raise_reported(device)
     if isinstance(options, RaggedOptions) and table_values.are_checked(device):
-        table_values.check_attention(tensors, options.max_queries, options.max_keys)
+        table_values.check(table_values.attention_rules(traced_problem(tensors, options), tensors))
     results = run(tensors, device)
     choice.remember_choice(results["log_sum"])
     return results["out"], results["row_max"], results["log_sum"]
@@ -37,7 +47,11 @@ def check_forward_after_append(tensors: Tensors, options: RaggedOptions, appende
     """Raises now what `forward` would raise once the cache has been written. `appended` are `append`'s tensors."""
     _forward_runner(tensors, options, choice.forced_kernel())
     if table_values.are_checked(tensors["query"].device):
-        table_values.check_attention(tensors, options.max_queries, options.max_keys, table_values.new_keys(appended))
+        problem, lengths = traced_problem(tensors, options), tensors["cache_seqlens"]
+        task = AppendProblem(traced_layouts(appended), False, False, problem.scores.device)
+        table_values.check(table_values.append_rules(task, appended))
+        afterwards = tensors | {"cache_seqlens": lengths + table_values.new_keys(task.batch, appended)}
+        table_values.check(table_values.attention_rules(problem, afterwards))
 
 
 def backward(
@@ -51,6 +65,7 @@ def backward(
     grad_slots: int,
 ) -> Tensors:
     """grad_query, grad_key, grad_value, grad_tensor<slot>, and delta: each row's dO·O less its grad_lse."""
+    faults.raise_reported(out.device)
     out, grad_out = with_plain_rows(out), with_plain_rows(grad_out)
     tensors.update(out=out, grad_out=grad_out, row_max=row_max.contiguous(), log_sum=log_sum.contiguous())
     if grad_lse is not None:

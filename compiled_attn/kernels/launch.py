@@ -15,10 +15,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.faults import FAULT_WORD, fault_word
 from compiled_attn.kernels.problem import Layout, padded_shape
 
 Tensors = dict[str, torch.Tensor]
 Runner = Callable[[Tensors, torch.device], Tensors]
+BoundLaunch = Callable[[Tensors], None]
 Path = tuple[int, ...]
 
 
@@ -77,7 +79,7 @@ class Cubin(NamedTuple):
 
 
 class Kernel(Protocol):
-    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
+    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> BoundLaunch:
         """A function that launches the kernel on the current stream."""
 
 
@@ -87,7 +89,7 @@ class HostCall:
 
     function: Callable[..., Any]
 
-    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> Callable[[Tensors], None]:
+    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> BoundLaunch:
         return lambda tensors: self.function(*[tensors[arg.tensor] for arg in args])
 
 
@@ -112,14 +114,14 @@ class Program:
         """Compiles and loads every kernel, so that none fails to after another has run."""
         with torch.cuda.device(self.device.ordinal) if self.device.type == "cuda" else contextlib.nullcontext():
             launches = [each.kernel.bind(each.blocks, each.args, self.device) for each in self.launches]
-        return functools.partial(self._run, launches)
+        return functools.partial(self._run, launches, {FAULT_WORD: fault_word(self.device.type)})
 
-    def _run(self, launches: Sequence[Callable[[Tensors], None]], inputs: Tensors, device: torch.device) -> Tensors:
+    def _run(self, launches: Sequence[BoundLaunch], fixed: Tensors, inputs: Tensors, device: torch.device) -> Tensors:
         """The inputs and all buffers, by name, once the launches are queued. An input takes its namesake's place."""
-        is_on_gpu, tensors = device.type == "cuda", inputs.copy()
+        is_on_gpu, tensors = device.type == "cuda", fixed | inputs
         if is_on_gpu and device.index not in (None, torch.cuda.current_device()):
             with torch.cuda.device(device):
-                return self._run(launches, inputs, device)
+                return self._run(launches, fixed, inputs, device)
         for name, layout in self.buffers.items():
             if name not in inputs:
                 tensors[name] = layout.empty_on_current_gpu() if is_on_gpu else layout.empty(device)

@@ -128,7 +128,7 @@ def _is_latent(problem: Problem) -> bool:
 def has_few_queries(problem: Problem) -> bool:
     """Whether it pays to pack heads into one tile and to split the keys."""
     scores = problem.scores
-    *leading, queries, keys = scores.shape
+    leading, (queries, keys) = scores.shape[:-2], problem.expected_lengths
     if problem.dropout_p:
         return False
     if problem.ragged and problem.ragged.splits > 1:

@@ -12,6 +12,7 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 from compiled_attn.kernels.device import Device
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import AXES, SCORE, Expr, is_direct
+from compiled_attn.variant.options import chunk_size_of
 from compiled_attn.variant.variant import Variant
 
 # Kernels see (outer, batch, head, row, column); tensors of lower rank count as padded on the left.
@@ -118,6 +119,7 @@ class Ragged(NamedTuple):
     tensors: Mapping[str, Layout]  # the op's, by name
     aligns_ends: bool  # each sequence adds its count of keys less that of queries to the variant's first int
     splits: int  # of each sequence's keys; 0 leaves it to the plan
+    expected_lengths: tuple[int, ...]  # of the longest queries and keys. The result is right even if these are wrong.
 
 
 class Problem(NamedTuple):
@@ -141,6 +143,28 @@ class Problem(NamedTuple):
 
     def has(self, name: str) -> bool:
         return name in self.tables
+
+    @property
+    def expected_lengths(self) -> tuple[int, ...]:
+        """The queries and the keys to plan for."""
+        return self.ragged.expected_lengths if self.ragged else self.scores.shape[-2:]
+
+    @property
+    def ragged_band(self) -> Band:
+        """So wide that no sequence's shift brings an open end into view."""
+        reach = self.scores.shape[-2] + self.scores.shape[-1]
+        return evaluate_band(self.scores.variant.limits, self.scores.ints, reach, reach)
+
+    @property
+    def chunk_size(self) -> int:
+        """Of a cache that is read in chunks, and otherwise 0."""
+        return chunk_size_of(self.scores.variant, self.scores.ints) if self.skips_first_keys else 0
+
+    @property
+    def skips_first_keys(self) -> bool:
+        """Whether a cache may begin with keys that no query sees, whose slots may then hold anything."""
+        reads_cache = self.ragged is not None and not self.has("cu_seqlens_k")
+        return reads_cache and any(limit.direction < 0 for limit in self.scores.variant.limits)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -179,7 +203,7 @@ class Problem(NamedTuple):
     @property
     def heads_per_section(self) -> Any:
         """How many query heads to work on at once, so that their keys and values stay in half of the L2 cache."""
-        key_head_bytes = self.scores.shape[-1] * (self.head_dim + self.value_dim) * self.dtype.itemsize
+        key_head_bytes = self.expected_lengths[1] * (self.head_dim + self.value_dim) * self.dtype.itemsize
         return torch.sym_max(self.scores.device.l2_cache // 2 // key_head_bytes, 1) * self.group_size
 
 

@@ -34,6 +34,8 @@ def check_ragged(tensors: Layouts, dropout_p: float, key: str = "key", value: st
             _expect(tensors, name, (batch, values.shape[1]), [torch.float32])
             if tensors[scaled].dtype not in _EIGHT_BITS:
                 raise TypeError(f"{name} is for an 8-bit {scaled}, got {tensors[scaled].dtype}")
+        elif tensors[scaled].dtype == torch.int8:
+            raise ValueError(f"an int8 {scaled} needs {name}, which says what its integers stand for, got None")
     if "seqused_q" in tensors and "cu_seqlens_q" not in tensors:
         raise ValueError("seqused_q needs packed queries, got no cu_seqlens_q")
     if "cu_seqlens_k" in tensors and (given := [name for name in _CACHE_TABLES if name in tensors]):

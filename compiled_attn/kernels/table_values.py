@@ -1,84 +1,140 @@
-"""Checks of the lengths and page numbers themselves. Kernels only clamp them, since reading one stalls a GPU's host."""
+"""The rules for the lengths and page numbers themselves, in torch's ops. GPU kernels apply them too; see faults.py.
+
+A sequence without queries, or without keys, is padding, and nothing else about it matters.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from compiled_attn import settings
+from compiled_attn.kernels.faults import REPORTED_LENGTH, Fault
 from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import capacity
+from compiled_attn.kernels.problem import AppendProblem, Problem, capacity
+from compiled_attn.kernels.reference.spans import Spans, first_seen_keys, spans_of
+
+
+class Rule(NamedTuple):
+    """Where it `matters`, each value is between 0 and `most`. The tensors broadcast, and have a row per sequence."""
+
+    fault: Fault
+    name: str
+    values: Tensor
+    most: Tensor | float
+    meaning: str  # of `most`
+    matters: Tensor | bool = True
+    misleads_all: bool = False  # if broken, no sequence's rows can be found
+
+    def is_broken(self) -> Tensor:
+        return ~((self.values >= 0) & (self.values <= self.most)) & self.matters
 
 
 def are_checked(device: torch.device) -> bool:
+    """Whether a call raises at once. On a GPU, that waits for it."""
     if device.type != "cuda":
-        return device.type == "cpu"
+        return device.type != "meta"
     return settings.is_checking() and not torch.cuda.is_current_stream_capturing()
 
 
-def check_attention(tensors: Tensors, max_queries: int, max_keys: int, added: Tensor | int = 0) -> None:
-    """`added` counts the keys that are yet to be appended."""
-    queries = _lengths(tensors, tensors["query"].shape[-2], "cu_seqlens_q", "seqused_q")
-    _within("the queries' lengths", queries, max_queries, "max_seqlen_q, or the size of a mask or bias")
-    if "cu_seqlens_k" in tensors:
-        keys = _lengths(tensors, tensors["key"].shape[-2], "cu_seqlens_k", "seqused_k")
-    else:
-        keys = _check_cache(tensors, tensors["key"], added)
-    _within("the keys' lengths", keys, max_keys, "max_seqlen_k, or the size of a mask or bias")
-    for name in ("q_descale", "k_descale", "v_descale"):
-        if name in tensors:
-            _within(name, tensors[name], torch.finfo(torch.float32).max, "the largest float")
-    if "scheduler_metadata" in tensors and (tensors["scheduler_metadata"].diff() < 0).any():
-        raise ValueError("scheduler_metadata must come from get_scheduler_metadata, got one that falls")
+def check(rules: Iterable[Rule]) -> None:
+    for rule in rules:
+        if len(wrong := rule.is_broken().nonzero()):
+            values, most = torch.broadcast_tensors(rule.values, torch.as_tensor(rule.most, device=wrong.device))
+            at = tuple(wrong[0].tolist())
+            limits = f"between 0 and {most[at]:.10g}" if most[at] else "0"
+            raise ValueError(f"{rule.name} must be {limits} ({rule.meaning}), got {values[at]:.10g} at {list(at)}")
 
 
-def new_keys(tensors: Tensors) -> Tensor:
-    return _lengths(tensors, tensors["key"].shape[-2], "cu_seqlens_k_new")
+def faults_of(rules: Iterable[Rule], batch: int, device: torch.device) -> Tensor:
+    """For each sequence, the first `Fault` or 0. The host reads no value."""
+    faults = torch.zeros(batch, dtype=torch.int32, device=device)
+    is_misled = torch.zeros((), dtype=torch.bool, device=device)
+    for rule in rules:
+        is_broken = broken.any(-1) if (broken := rule.is_broken()).ndim > 1 else broken
+        faults = torch.where((faults == 0) & is_broken, rule.fault.value, faults)
+        if rule.misleads_all:
+            is_misled = is_misled | is_broken.any()
+    return torch.where((faults == 0) & is_misled, Fault.REPORTED.value, faults)
 
 
-def check_append(tensors: Tensors, rotary_per_query: bool) -> None:
-    added = new_keys(tensors)
-    queries = _lengths(tensors, tensors["query"].shape[-2], "cu_seqlens_q")
-    _check_cache(tensors, tensors["key_cache"], added)
+def attention_rules(problem: Problem, tensors: Tensors) -> Iterator[Rule]:
+    queries, keys = spans_of(problem, tensors)
+    has_queries, (max_queries, max_keys) = queries.lengths > 0, problem.scores.shape[-2:]
+    yield from _packing_rules(tensors, "cu_seqlens_q", problem.query.shape[-2], "seqused_q")
+    yield from _packing_rules(tensors, "cu_seqlens_k", problem.key.shape[-2], "seqused_k", has_queries)
+    if "cache_seqlens" in tensors:
+        is_reported = tensors["cache_seqlens"] == REPORTED_LENGTH
+        yield Rule(Fault.REPORTED, "the faults of the append", is_reported.int(), 0, "none", has_queries)
+    if "cu_seqlens_k" not in tensors:
+        yield from _length_rules(tensors, tensors["key"], torch.zeros_like(keys.lengths), has_queries)
+    meaning = "the size of attn_mask or bias"
+    yield Rule(Fault.MASK_SIZE, "the queries' lengths", queries.lengths, max_queries, meaning)
+    yield Rule(Fault.MASK_SIZE, "the keys' lengths", keys.lengths, max_keys, meaning, has_queries)
+    unseen = first_seen_keys(problem, queries, keys)
+    yield from _cache_rules(tensors, tensors["key"], Spans(keys.starts + unseen, (keys.lengths - unseen) * has_queries))
+    if "scheduler_metadata" in tensors:
+        steps, meaning = tensors["scheduler_metadata"].diff(), "it must come from get_scheduler_metadata"
+        yield Rule(Fault.SCHEDULE, "the steps of scheduler_metadata", steps, 2**31 - 1, meaning, misleads_all=True)
+
+
+def append_rules(task: AppendProblem, tensors: Tensors) -> Iterator[Rule]:
+    query_rows, added = tensors["query"].shape[-2], new_keys(task.batch, tensors)
+    yield from _packing_rules(tensors, "cu_seqlens_q", query_rows)
+    yield from _packing_rules(tensors, "cu_seqlens_k_new", tensors["key"].shape[-2])
+    yield from _length_rules(tensors, tensors["key_cache"], added, added > 0)
+    yield from _cache_rules(tensors, tensors["key_cache"], Spans(tensors["cache_seqlens"], added))
     if "rotary_cos" in tensors:
         name = "rotary_seqlens" if "rotary_seqlens" in tensors else "cache_seqlens"
-        used = torch.maximum(added, queries if rotary_per_query else queries.clamp(max=1))
-        _within(name, tensors[name], len(tensors["rotary_cos"]) - used, "the rows of rotary_cos, less the new tokens")
+        queries = Spans.of(tensors, task.batch, query_rows, "cu_seqlens_q").lengths
+        used = torch.maximum(added, queries if task.rotary_per_query else queries.clamp(max=1))
+        most, meaning = tensors["rotary_cos"].shape[0] - used, "the rows of rotary_cos, less the new tokens"
+        yield Rule(Fault.ROTARY, name, tensors[name], most, meaning, used > 0)
 
 
-def _lengths(tensors: Tensors, rows: int, starts: str, used: str = "") -> Tensor:
-    if starts not in tensors:
-        return torch.full((), rows, device=tensors["query"].device)
-    _within(starts, tensors[starts], rows, "the packed rows")
-    if ((lengths := tensors[starts].diff()) < 0).any():
-        index = int((lengths < 0).nonzero()[0])
-        raise ValueError(f"{starts} must never fall, got {tensors[starts][index : index + 2].tolist()} at {index}")
+def new_keys(batch: int, tensors: Tensors) -> Tensor:
+    return Spans.of(tensors, batch, tensors["key"].shape[-2], "cu_seqlens_k_new").lengths
+
+
+def _packing_rules(
+    tensors: Tensors, name: str, rows: int, used: str = "", use_matters: Tensor | bool = True
+) -> Iterator[Rule]:
+    if name not in tensors:
+        return
+    fault, starts, ends = Fault[name.upper()], tensors[name][:-1].long(), tensors[name][1:].long()
+    yield Rule(fault, name, torch.stack([starts, ends], -1), rows, "the packed rows")
+    falls = (starts - ends).clamp(min=0)
+    yield Rule(fault, f"the falls of {name}", falls, 0, "it must never fall", misleads_all=True)
     if used in tensors:
-        _within(used, tensors[used], lengths, f"the sequence's rows in {starts}")
-    return tensors.get(used, lengths)
+        meaning = f"the sequence's rows in {name}"
+        yield Rule(Fault[used.upper()], used, tensors[used], ends - starts, meaning, use_matters)
 
 
-def _check_cache(tensors: Tensors, cache: Tensor, added: Tensor | int) -> Tensor:
-    """Returns the keys that each sequence has afterwards."""
-    pages, page_size = tensors.get("page_table"), cache.shape[-2]
-    room = capacity(tensors, cache)
-    lengths = tensors.get("cache_seqlens", torch.full((), room, device=cache.device))
-    _within("cache_seqlens", lengths, room - added, "the cache's length, less the new keys")
-    skips, ends = tensors.get("cache_leftpad", torch.zeros_like(lengths)), lengths + added
-    _within("cache_leftpad", skips, lengths, "cache_seqlens")
+def _length_rules(tensors: Tensors, cache: Tensor, added: Tensor, matters: Tensor) -> Iterator[Rule]:
+    """For sequences that are about to get `added` more keys."""
+    most = capacity(tensors, cache) - added
+    lengths = tensors.get("cache_seqlens", most)
+    yield Rule(Fault.CACHE_SEQLENS, "cache_seqlens", lengths, most, "the cache's length, less the new keys", matters)
+    if "cache_leftpad" in tensors:
+        matters = matters & (lengths + added > 0)
+        yield Rule(Fault.CACHE_LEFTPAD, "cache_leftpad", tensors["cache_leftpad"], lengths, "cache_seqlens", matters)
+
+
+def _cache_rules(tensors: Tensors, cache: Tensor, slots: Spans) -> Iterator[Rule]:
+    """For what reading or writing these slots needs."""
+    pages, is_used = tensors.get("page_table"), slots.lengths > 0
     if (rows := tensors.get("cache_batch_idx")) is not None:
-        _within("cache_batch_idx", rows, len(cache if pages is None else pages) - 1, "the last row")
+        last = (cache if pages is None else pages).shape[0] - 1
+        yield Rule(Fault.CACHE_BATCH_IDX, "cache_batch_idx", rows, last, "the last row", is_used)
+        pages = None if pages is None else pages[rows.clamp(0, last)]
     if pages is not None:
-        firsts = torch.arange(pages.shape[-1], device=cache.device) * page_size
-        is_used = (firsts < ends[..., None]) & (firsts + page_size > skips[..., None])
-        _within("page_table", (pages if rows is None else pages[rows]) * is_used, len(cache) - 1, "the last page")
-    return ends - skips
-
-
-def _within(name: str, values: Tensor, most: Tensor | float, meaning: str) -> None:
-    values, bounds = torch.broadcast_tensors(torch.atleast_1d(values), torch.as_tensor(most, device=values.device))
-    if len(wrong := (~((values >= 0) & (values <= bounds))).nonzero()):
-        at = tuple(wrong[0].tolist())
-        raise ValueError(
-            f"{name} must be between 0 and {bounds[at]:.10g} ({meaning}), got {values[at]:.10g} at {list(at)}"
-        )
+        firsts = torch.arange(pages.shape[-1], device=cache.device) * cache.shape[-2] - slots.starts[:, None]
+        is_needed = is_used[:, None] & (firsts < slots.lengths[:, None]) & (firsts + cache.shape[-2] > 0)
+        yield Rule(Fault.PAGE_TABLE, "page_table", pages, cache.shape[0] - 1, "the last page", is_needed)
+    for name in ("q_descale", "k_descale", "v_descale"):
+        if name in tensors:
+            most = torch.finfo(torch.float32).max
+            yield Rule(Fault.DESCALE, name, tensors[name], most, "the largest float", is_used[:, None])

@@ -35,12 +35,10 @@ TRITON_ELSEWHERE = {
 
 
 def workload(problem: Problem, direction: str = "forward") -> str:
-    variant, band = problem.scores.variant, problem.scores.band
-    queries, keys = problem.scores.shape[-2:]
-    if problem.has("cu_seqlens_k"):  # their bounds may be far too high
-        lengths = (ceil_div(x.shape[-2], problem.scores.shape[0]) for x in (problem.query, problem.key))
-        queries, keys = lengths
-        band = evaluate_band(variant.limits, problem.scores.ints, queries, keys)
+    variant, (queries, keys) = problem.scores.variant, problem.expected_lengths
+    if problem.has("cu_seqlens_k"):  # most may be far shorter than the longest
+        queries, keys = (ceil_div(x.shape[-2], problem.scores.shape[0]) for x in (problem.query, problem.key))
+    band = evaluate_band(variant.limits, problem.scores.ints, queries, keys)
     if problem.dropout_p:
         return "heavy"
     if any(node.op == "load" and {QUERY, KEY} <= node.sources for node in variant.clear_score.sources):
@@ -89,7 +87,7 @@ def triton_config(problem: Problem) -> TritonConfig:
 
 def decode_rows(problem: Problem) -> int:
     """Of one sequence and key head."""
-    return problem.scores.shape[-2] * problem.group_size
+    return problem.expected_lengths[0] * problem.group_size
 
 
 def hopper_decode(problem: Problem) -> DecodeTiles:

@@ -29,8 +29,8 @@ def _check_bounds(problem: Problem) -> None:
     scores, rows = problem.scores, (problem.query.shape[-2], capacity(problem.tables, problem.key))
     if any(count >= bounds.MAX_SIZE for count in rows):
         raise ValueError(f"there must be fewer than {bounds.MAX_SIZE} rows of queries and of keys, got {rows}")
-    if any(size < 0 for size in scores.shape) or not (problem.has("cu_seqlens_q") or scores.shape[-2] == rows[0]):
-        raise ValueError(f"max_queries and max_keys must bound the sequences, got {scores.shape[-2:]}")
+    if not (problem.has("cu_seqlens_q") or scores.shape[-2] == rows[0]):
+        raise ValueError(f"a mask or a bias must have a row for each of {rows[0]} queries, got {scores.shape[-2]}")
     if not (scores.ints and all(dict(x.weights).get(0) == x.direction for x in scores.variant.limits)):
         raise ValueError("the first of a ragged call's ints must be the position of its first query")
 

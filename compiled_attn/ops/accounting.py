@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import register_flop_formula
 
 from compiled_attn.kernels.calls import traced_problem
-from compiled_attn.kernels.reference.ragged import spans_of
+from compiled_attn.kernels.reference.spans import spans_of
 from compiled_attn.ops import core, ragged
 from compiled_attn.ops.registration import library
 from compiled_attn.ops.slots import SAVED
@@ -44,7 +44,7 @@ def _ragged_scores(*args: Any) -> int:
     tensors, options = ragged.separate(args)
     problem = traced_problem(tensors, options)
     if any(x.is_meta or isinstance(x, torch._subclasses.FakeTensor) for x in tensors.values()):
-        return math.prod(problem.scores.shape)
+        return math.prod([*problem.scores.shape[:2], *problem.expected_lengths])
     queries, keys = spans_of(problem, tensors)
     return problem.scores.shape[1] * int((queries.lengths * keys.lengths).sum())
 

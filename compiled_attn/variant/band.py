@@ -29,7 +29,7 @@ class Band(NamedTuple):
 
 def split_band(score: Expr) -> tuple[tuple[Limit, ...], Expr]:
     """The limits outside which `score` is -inf, and `score` as it reads inside them."""
-    found = {condition: limits for condition in _required_conditions(score) if (limits := _limits(condition))}
+    found = {condition: limits for condition in required_conditions(score) if (limits := _limits(condition))}
     inside = substitute(score, dict.fromkeys(found, TRUE))
     return tuple(limit for limits in found.values() for limit in limits), inside
 
@@ -55,7 +55,7 @@ def evaluate_band(limits: Sequence[Limit], ints: Sequence[int], queries: int, ke
     return Band(low, high) if low <= high else Band(-queries, -queries)
 
 
-def _required_conditions(score: Expr) -> Iterator[Expr]:
+def required_conditions(score: Expr) -> Iterator[Expr]:
     """Conditions without which `score` is -inf."""
     seen, values, conditions = set(), [score], []
     while values:

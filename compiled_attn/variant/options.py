@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from compiled_attn.variant.band import required_conditions
 from compiled_attn.variant.expression import AXES, HIDDEN, KEY, QUERY, SCORE, TRUE, ZERO, Expr, load, scalar
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
@@ -38,6 +40,7 @@ _MASK, _BIAS, _SLOPES = range(3)
 FIRST_QUERY, _WINDOW_LEFT, _WINDOW_RIGHT, _CHUNK_SIZE = (scalar(slot, Kind.INT) for slot in range(4))
 # floats: (softcap, 1 / softcap), so that the kernels need not divide.
 _SOFTCAP, _INVERSE_SOFTCAP = (scalar(slot, Kind.FLOAT) for slot in range(2))
+_SAME_CHUNK = ((QUERY + FIRST_QUERY) // _CHUNK_SIZE).apply("eq", KEY // _CHUNK_SIZE)
 
 
 @functools.cache
@@ -61,8 +64,13 @@ def variant_for(present: Present) -> Variant:
     if present.window_right:
         visible &= j <= i + _WINDOW_RIGHT
     if present.chunk_size:
-        visible &= (i // _CHUNK_SIZE).apply("eq", j // _CHUNK_SIZE)
+        visible &= _SAME_CHUNK
     return Variant.of(visible.where(score, HIDDEN))
+
+
+def chunk_size_of(variant: Variant, ints: Sequence[int]) -> int:
+    """0 unless the variant shows each query only its own chunk."""
+    return ints[_CHUNK_SIZE.value] if _SAME_CHUNK in required_conditions(variant.score) else 0
 
 
 def _load(slot: int, tensor: Broadcast) -> Expr:

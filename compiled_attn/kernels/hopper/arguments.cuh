@@ -64,13 +64,14 @@ struct Addressing {
   const int* key_rows;
   Table<int> pages;
   Table<float> query_descale, key_descale, value_descale;
-  int cache_rows, page_count, page_size, spare_slots;
+  volatile int* fault_word;
+  int cache_rows, page_count, page_size, spare_slots, chunk_size;
   i64 aligns_ends;
 };
 
 struct Parts {
   const int* schedule;
-  int each, spare;
+  int each, spare, queries;
 };
 
 template <typename T>

@@ -3,7 +3,7 @@
 // A block takes one part of one key head's keys, for a tile whose rows are the queries of all the heads that share it.
 // Its warps take those keys in turn, straight into registers, and meet only at the end. Scores have keys for rows, so
 // that a product is as narrow as 8 queries.
-#include "sequences.cuh"
+#include "faults.cuh"
 #include "warp_tiles.cuh"
 
 constexpr int ROW_TILES = TILE_ROWS / WARP_ROWS, KEY_TILES = TILE_KEYS / WARP_KEYS;
@@ -64,12 +64,13 @@ class FirstPart {
 struct Work {
   Head key_head;
   int part, split, splits;  // its part among all, and among its sequence's
-  int first_row;
+  int first_row, row_step = 0;  // the step to its next tile, if it has more than one
   Sequence sequence;
 
   INLINE explicit Work(const Arguments& args) {
     const Sizes& sizes = args.scoring.sizes;
-    const u32 key_heads = sizes.heads / sizes.group_size, tiles = ceil_div(sizes.queries * sizes.group_size, TILE_ROWS);
+    const u32 key_heads = sizes.heads / sizes.group_size;
+    const u32 tiles = ceil_div(args.parts.queries * sizes.group_size, TILE_ROWS);
     const int sequences = sizes.outer * sizes.batch;
     const FirstPart first(args);
     part = blockIdx.x / tiles / key_heads;
@@ -78,7 +79,13 @@ struct Work {
     key_head = {index / sizes.batch, index % sizes.batch, int(blockIdx.x / tiles % key_heads)};
     first_row = blockIdx.x % tiles * TILE_ROWS;
     sequence = sequence_at(args.scoring.addressing, sizes, {0, key_head.batch, key_head.head * sizes.group_size});
+    if (PACKS_QUERIES && sequence.query.length > args.parts.queries && exists()) {  // see `Parts`
+      first_row += split * tiles * TILE_ROWS, row_step = splits * tiles * TILE_ROWS;
+      split = 0, splits = 1;
+    }
   }
+
+  INLINE bool exists() const { return split >= 0 && split < splits; }
 
   INLINE int rows(const Sizes& sizes) const {
     return min(sequence.query.length * sizes.group_size - first_row, TILE_ROWS);
@@ -118,6 +125,8 @@ class Warp {
     }
   }
 
+  INLINE bool met_wrong_page() const { return met_wrong_page_; }
+
   INLINE void share(Shared& shared) const {
     const int warp = threadIdx.x / 32;
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
@@ -144,7 +153,7 @@ class Warp {
   // Returns the first key of the block's part, and notes its end.
   INLINE int find_keys() {
     const Sizes& sizes = scoring_.sizes;
-    const int first = max(work_.position(sizes, 0).i + sizes.band_low, 0);
+    const int first = max(work_.position(sizes, 0).i + sizes.band_low, first_seen_key(scoring_));
     const int end = min(work_.position(sizes, TILE_ROWS - 1).i + sizes.band_high + 1, sizes.keys);
     const u32 steps = ceil_div(max(end - first, 0), TILE_KEYS), each = steps / work_.splits,
               rest = steps % work_.splits;
@@ -177,6 +186,7 @@ class Warp {
       const Head head = {work_.key_head.outer, IS_RAGGED ? places_[half].page : work_.key_head.batch,
                          work_.key_head.head};
       tiles[half / 2].load(half % 2, cache.row(head, places_[half].row), first_key + 8 * half + lane_row() < end_);
+      met_wrong_page_ |= places_[half].is_clamped;
     }
   }
 
@@ -230,6 +240,7 @@ class Warp {
   const Work& work_;
   const Scoring& scoring_;
   int end_;
+  bool met_wrong_page_ = false;
   Place places_[2 * KEY_TILES];  // of the keys to load next
   CachedTile<HEAD_DIM> keys_[KEY_TILES];
   CachedTile<VALUE_DIM> values_[KEY_TILES];
@@ -248,14 +259,14 @@ INLINE void store(const Arguments& args, const Work& work, Position at, int colu
     *reinterpret_cast<u32*>(args.results.out.row(head, row) + column) = Element::pack(out.x, out.y);
     if (column == 0) args.results.row_max[index] = row_max, args.results.log_sum[index] = log_sum;
   } else {
-    const i64 index = (i64(work.part) * call.sizes.heads + at.head) * call.sizes.queries + at.i;
+    const i64 index = (i64(work.part) * call.sizes.heads + at.head) * args.parts.queries + at.i;
     *reinterpret_cast<float2*>(args.partial.out + index * VALUE_DIM + column) = out;
     if (column == 0) args.partial.row_max[index] = row_max, args.partial.log_sum[index] = log_sum;
   }
 }
 
 // A thread joins the warps' results for two columns at a time.
-INLINE void join(const Shared& shared, const Arguments& args, const Work& work) {
+INLINE void join(const Shared& shared, const Arguments& args, const Work& work, bool is_faulty) {
   const int pairs = work.rows(args.scoring.sizes) * (VALUE_DIM / 2);
   for (int pair = threadIdx.x; pair < pairs; pair += 32 * WARPS) {
     const int row = pair / (VALUE_DIM / 2), column = pair % (VALUE_DIM / 2) * 2;
@@ -264,7 +275,7 @@ INLINE void join(const Shared& shared, const Arguments& args, const Work& work) 
     float highest = sink;
     UNROLL for (int warp = 0; warp < WARPS; ++warp) highest = fmaxf(highest, shared.row_max[warp][row]);
     const float base = highest == -INF ? 0.f : highest;
-    float sum = __expf(sink - base);
+    float sum = is_faulty ? INF - INF : __expf(sink - base);
     float2 out = {};
     UNROLL for (int warp = 0; warp < WARPS; ++warp) {
       const float weight = __expf(shared.row_max[warp][row] - base);
@@ -276,17 +287,32 @@ INLINE void join(const Shared& shared, const Arguments& args, const Work& work) 
   }
 }
 
+INLINE void attend_tile(Shared& shared, const Arguments& args, const Work& work) {
+  constexpr bool FINDS_FAULTS = IS_RAGGED && !PACKS_QUERIES;  // packed queries have a later launch for that
+  const auto& scoring = localised(args.scoring, work.sequence);
+  int fault = FINDS_FAULTS ? cache_fault(args.scoring.addressing, args.scoring.sizes, work.key_head) : 0;
+  Warp warp(args, work, scoring);
+  warp.attend();
+  warp.share(shared);
+  if constexpr (FINDS_FAULTS && IS_PAGED) {
+    if (__syncthreads_or(warp.met_wrong_page()) && !fault) fault = PAGE_TABLE_FAULT;
+  } else {
+    __syncthreads();
+  }
+  if (fault && threadIdx.x == 0) report(args.scoring.addressing, fault, work.key_head.batch);
+  join(shared, args, work, fault);
+}
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENTS)
     hopper_attention_decode(const __grid_constant__ Arguments args) {
   static_assert(sizeof(Shared) == SHARED_BYTES);
   extern __shared__ __align__(16) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const Work work(args);
-  if (work.split < 0 || work.split >= work.splits || work.rows(args.scoring.sizes) <= 0) return;
-  const auto& scoring = localised(args.scoring, work.sequence);
-  Warp warp(args, work, scoring);
-  warp.attend();
-  warp.share(shared);
-  __syncthreads();
-  join(shared, args, work);
+  Work work(args);
+  if (!work.exists()) return;
+  for (; work.rows(args.scoring.sizes) > 0; work.first_row += work.row_step) {
+    attend_tile(shared, args, work);
+    if (!PACKS_QUERIES || work.row_step == 0) return;
+    __syncthreads();
+  }
 }

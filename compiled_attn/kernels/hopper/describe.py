@@ -27,7 +27,7 @@ from compiled_attn.kernels.triton.describe import (
 )
 from compiled_attn.kernels.triton.describe_serving import NO_SCHEDULE, UNMADE_SCHEDULE, add_schedule, in_parts
 from compiled_attn.kernels.triton.describe_tile_map import NO_COUNTER, add_tile_lists
-from compiled_attn.kernels.triton.unused import fill_unused_gradients, fill_unused_results
+from compiled_attn.kernels.triton.finish import finish_gradients, finish_results
 from compiled_attn.variant.expression import BATCH, HEAD
 
 # With fewer, blocks stand idle while the longest items finish.
@@ -57,7 +57,7 @@ def forward(problem: Problem, tiles: HopperTiles) -> Program:
         add_tensor_maps(program, scores, staging),
     )
     program.launches.append(Launch(kernel, blocks, args))
-    fill_unused_results(program, problem)
+    finish_results(program, problem)
     return program
 
 
@@ -71,7 +71,10 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
         args = *inputs, results, partial, arguments.sinks(problem), parts, unmade, arguments.scoring(problem)
         program.launches.append(Launch(kernels.decode_kernel(problem, tiles), blocks, args))
 
-    return in_parts(problem, tiles, add_kernel)
+    program = in_parts(problem, tiles, add_kernel)
+    if problem.has("cu_seqlens_q"):  # otherwise the kernel finds the faults itself
+        finish_results(program, problem)
+    return program
 
 
 def backward(task: BackwardProblem, passes: Sequence[HopperPass], triton: TritonConfig) -> Program:
@@ -100,7 +103,7 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass], triton: Triton
         args = query_sums, target, scoring.sizes, scoring.addressing, padded_queries, scoring.scale
         pieces = math.prod(sums.shape) // (WARPGROUP_ROWS * columns)
         program.launches.append(Launch(kernels.query_gradient_kernel(problem, passes[0]), pieces, args))
-    fill_unused_gradients(program, problem)
+    finish_gradients(program, problem)
     spare = scoring.addressing.spare_slots
     add_exact_delta(program, task, triton.query_gradient, saved, spare)
     for slot in task.grad_slots:
@@ -159,7 +162,7 @@ def _members(problem: Problem, own_rows: int) -> int:
     scores, group = problem.scores, problem.group_size
     items = scores.shape[-3] * arguments.tile_count(problem, own_rows, by_key=True)
     most = items / (_ENOUGH_ITEMS_PER_BLOCK * scores.device.multiprocessors)
-    if scores.shape[-2] <= own_rows:  # the parts would cost more to store than to compute
+    if problem.expected_lengths[0] <= own_rows:  # the parts would cost more to store than to compute
         return group
     return max(count for count in range(1, group + 1) if group % count == 0 and count <= max(most, 1))
 

@@ -57,6 +57,8 @@ class Consumer {
     if constexpr (HOLDS_QUERIES) queries_.release(leads_warpgroup());
     const int first_key = work_.first_row_of(0);
     work_.mixed > 0 ? weigh_first<true>(first_key) : weigh_first<false>(first_key);
+    // A weight of 0 would not hide a NaN. Each warp clears them all, so that none waits for another.
+    if (SKIPS_FIRST_KEYS && work_.unseen_keys > 0) channels_.values.receive().clear_rows(work_.unseen_keys);
 
     int visit = 1;
     NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(work_.first_row_of(visit));

@@ -50,8 +50,9 @@ INLINE void transpose(const ValueTile& values, TransposedValues& transposed, int
 
 INLINE void transpose_values(Shared& shared, int transposer) {
   Channels channels(shared);
-  for (int visits; (visits = take_work(channels.work).visits) != Work::NONE_LEFT;) {
-    NO_UNROLL for (int visit = 0; visit < visits; ++visit) {
+  for (Work work; (work = take_work(channels.work)).visits != Work::NONE_LEFT;) {
+    if (SKIPS_FIRST_KEYS && work.visits > 0) channels.values.receive().clear_rows(work.unseen_keys);
+    NO_UNROLL for (int visit = 0; visit < work.visits; ++visit) {
       transpose(channels.values.receive(), channels.transposed.reserve(), transposer);
       share_with_async_units();
       channels.transposed.publish().arrive_if(leads_warp());

@@ -9,6 +9,7 @@ import torch
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import LARGEST_FOLDED_MAX, PADDED_ROWS, PRODUCT_BITS, ROW_VECTORS, SCHEDULE_BITS
 from compiled_attn.kernels.dropout import PHILOX_ROUNDS
+from compiled_attn.kernels.faults import FAULT_BITS, REPORTED_LENGTH, Fault
 from compiled_attn.kernels.hopper import generate
 from compiled_attn.kernels.hopper.runtime import CudaKernel
 from compiled_attn.kernels.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
@@ -95,6 +96,10 @@ def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
         "SCHEDULE_BITS": SCHEDULE_BITS,
         "IS_PAGED": problem.has("page_table"),
         "IS_BFLOAT16": problem.dtype == torch.bfloat16,
+        "PACKS_QUERIES": problem.has("cu_seqlens_q"),
+        "FAULT_BITS": FAULT_BITS,
+        "REPORTED_LENGTH": REPORTED_LENGTH,
+        **{f"{fault.name}_FAULT": fault.value for fault in Fault},
     }
     mixed = scores.variant.mixed_score
     generated = generate.header(
@@ -199,6 +204,7 @@ def _call_constants(problem: Problem) -> dict[str, int]:
         "HEAD_DIM": problem.head_dim,
         "VALUE_DIM": problem.value_dim,
         "IS_RAGGED": problem.ragged is not None,
+        "SKIPS_FIRST_KEYS": problem.skips_first_keys,
         "HAS_DESCALES": problem.key.dtype.itemsize == 1,
         "PADDED_ROWS": PADDED_ROWS,
         "WINDOW_ROWS": WINDOW_ROWS,

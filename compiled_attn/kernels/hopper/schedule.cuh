@@ -28,6 +28,7 @@ struct Work {
   const int* listed;       // with a tile map, the tiles in order
   int first, first_clear;  // without, the band's first tile and the first of its clear ones
   Sequence sequence;
+  int unseen_keys;  // at the start of the first tile
 
   INLINE int first_row_of(int visit) const {
     if constexpr (HAS_TILE_MAP) return __ldg(listed + visit) * VISIT_ROWS;
@@ -55,6 +56,7 @@ INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<cons
   Work work = {head, tile * OWN_ROWS};
   if constexpr (IS_RAGGED) work.sequence = sequence_at(call.addressing, call.sizes, head);
   const Sizes sizes = localised(call, work.sequence).sizes;
+  const int first_seen = first_seen_key(localised(call, work.sequence));
   if constexpr (HAS_TILE_MAP) {
     const int* const list = tile_lists.row(head, tile);
     work.mixed = list[0];
@@ -64,12 +66,13 @@ INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<cons
     const int own_length = OWNS_KEYS ? sizes.keys : sizes.queries, length = OWNS_KEYS ? sizes.queries : sizes.keys;
     const int low = OWNS_KEYS ? -sizes.band_high : sizes.band_low, high = OWNS_KEYS ? -sizes.band_low : sizes.band_high;
     const int top = work.first_row, bottom = min(top + OWN_ROWS, own_length) - 1;
-    work.first = max(top + low, 0) / VISIT_ROWS;
+    work.first = max(top + low, first_seen) / VISIT_ROWS;
     const int end = max(ceil_div(min(bottom + high + 1, length), VISIT_ROWS), work.first);
-    work.first_clear = min(ceil_div(max(bottom + low, 0), VISIT_ROWS), end);
+    work.first_clear = min(ceil_div(max(bottom + low, first_seen), VISIT_ROWS), end);
     const int clear = max(min(top + high + 1, length) / VISIT_ROWS - work.first_clear, 0);
     work.visits = end - work.first;
     work.mixed = work.visits - clear;
+    if constexpr (SKIPS_FIRST_KEYS) work.unseen_keys = max(first_seen - work.first * VISIT_ROWS, 0);
   }
   // Surplus queries only fill rows that nobody stores. Surplus keys would reach the queries' gradient.
   if (OWNS_KEYS && work.first_row + OWN_ROWS > sizes.keys) work.mixed = work.visits;

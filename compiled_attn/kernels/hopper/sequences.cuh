@@ -1,4 +1,5 @@
 // Where a sequence lies, if sequences are packed or cached. It follows triton/sequences.py, and clamps as that does.
+// What needed clamping is a fault, which faults.cuh or a later launch finds.
 #pragma once
 #include "generated.cuh"
 
@@ -84,6 +85,17 @@ INLINE decltype(auto) localised(const ScoringWith<Operands>& call, const Sequenc
   }
 }
 
+// Of a localised call: the first key that any query sees. Slots and page numbers before it may hold anything.
+template <typename Operands>
+INLINE int first_seen_key(const ScoringWith<Operands>& scoring) {
+  if constexpr (SKIPS_FIRST_KEYS) {
+    const int chunk = scoring.addressing.chunk_size, first_query = max(scoring.operands.ints[0], 0);
+    return max(scoring.sizes.band_low, chunk ? first_query / chunk * chunk : 0);
+  } else {
+    return 0;
+  }
+}
+
 // Which head this is among those of the queries' tensor.
 INLINE i64 stored_index(const Addressing& addressing, const Sizes& sizes, Head head) {
   return IS_RAGGED && addressing.query.starts ? head.head : sizes.flat_index(head);
@@ -92,12 +104,14 @@ INLINE i64 stored_index(const Addressing& addressing, const Sizes& sizes, Head h
 // Where a key of a paged cache is.
 struct Place {
   int page, row;
+  bool is_clamped = false;
 };
 
 INLINE Place place_in_pages(const Addressing& addressing, const Sequence& sequence, int j) {
   const u32 slot = sequence.key_row(j), page_size = addressing.page_size;
-  return {clamp(addressing.pages(sequence.cache_row, slot / page_size), 0, addressing.page_count - 1),
-          int(slot % page_size)};
+  const int listed = addressing.pages(sequence.cache_row, slot / page_size);
+  const int page = clamp(listed, 0, addressing.page_count - 1);
+  return {page, int(slot % page_size), page != listed};
 }
 
 // Coordinates for TMA.

@@ -45,6 +45,17 @@ struct alignas(1024) SharedTile {
     }
   }
 
+  // One warp zeroes the first rows of a tile that has arrived. The swizzle stays within a row.
+  INLINE void clear_rows(int rows) const {
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      NO_UNROLL for (int chunk = threadIdx.x % 32; chunk < rows * 8; chunk += 32) {
+        asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(shared_address(slabs[slab]) + chunk * 16) : "memory");
+      }
+    }
+    __syncwarp();
+    share_with_async_units();
+  }
+
   // A warpgroup writes 64 rows.
   INLINE void store(int first_row, const PackedFragment<COLUMNS>& fragment) {
     UNROLL for (int column = 0; column < COLUMNS; column += MMA_DEPTH) {

@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from compiled_attn.kernels import faults, table_values
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import AppendProblem, statistic_dtype
 from compiled_attn.kernels.reference.spans import Spans, cache_places
 
 
 def append(task: AppendProblem, tensors: Tensors, device: torch.device) -> Tensors:
+    """A sequence with a fault gets no token."""
     query, lengths = tensors["query"], tensors["cache_seqlens"]
     rotated = task.results["rotated"].empty(device)
     if task.batch == 0:
@@ -20,10 +22,13 @@ def append(task: AppendProblem, tensors: Tensors, device: torch.device) -> Tenso
         turned = _rotate(task, tensors, _by_token(query), sequence, place * task.rotary_per_query)
         rotated.copy_(_rounded(turned, query.dtype).unflatten(0, (query.shape[0], query.shape[2])).transpose(1, 2))
 
+    found = table_values.faults_of(table_values.append_rules(task, tensors), task.batch, device)
+    if torch._guards.detect_fake_mode() is None:
+        faults.report(found)
     spans, sequence, place, is_used = _tokens(task, tensors, tensors["key"], "cu_seqlens_k_new")
     if 0 not in (*tensors["key"].shape, *tensors["key_cache"].shape, *tensors.get("page_table", query).shape):
         first, row, is_valid = cache_places(tensors, tensors["key_cache"], sequence, lengths[sequence] + place)
-        is_valid = is_valid & is_used
+        is_valid = is_valid & is_used & (found == 0)[sequence]
         # A token that has no slot repeats one that has, so that the write's size does not depend on any value.
         source = torch.where(is_valid, torch.arange(is_valid.shape[0], device=device), is_valid.int().argmax())
         for name in ("key", "value"):
@@ -34,7 +39,8 @@ def append(task: AppendProblem, tensors: Tensors, device: torch.device) -> Tenso
                 new = new / descale[sequence][..., None]
             index = first[source], slice(None), row[source]
             cache[index] = _rounded(torch.where(is_valid.any(), new[source], cache[index].to(new.dtype)), cache.dtype)
-    return {"rotated": rotated, "lengths": (lengths + spans.lengths).clamp(max=2**31 - 1).to(torch.int32)}
+    new_lengths = torch.where(found == 0, lengths + spans.lengths, faults.REPORTED_LENGTH)
+    return {"rotated": rotated, "lengths": new_lengths.to(torch.int32)}
 
 
 def _tokens(task: AppendProblem, tensors: Tensors, rows: Tensor, starts: str) -> tuple[Spans, Tensor, Tensor, Tensor]:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from compiled_attn.kernels import faults, table_values
 from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, capacity, statistic_dtype
+from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, statistic_dtype
 from compiled_attn.kernels.reference import attention, differentiable, whole
 from compiled_attn.kernels.reference.dropout import dropped
-from compiled_attn.kernels.reference.spans import Spans, cache_places
+from compiled_attn.kernels.reference.spans import Spans, cache_places, first_seen_keys, spans_of
 from compiled_attn.kernels.reference.tile_map import make_tile_map
 from compiled_attn.variant.expression import BATCH, HIDDEN, KEY, QUERY, load, substitute
 from compiled_attn.variant.options import FIRST_QUERY
@@ -26,12 +30,13 @@ _QUERY_SLOT, _KEY_SLOT = TENSOR_SLOTS - 2, TENSOR_SLOTS - 1
 class _Side:
     """Moves rows between a tensor's own arrangement and (sequence, head, row)."""
 
-    def __init__(self, spans: Spans, longest: int, is_packed: bool, tighten: bool) -> None:
+    def __init__(self, spans: Spans, longest: int, is_packed: bool, tighten: bool, first_seen: Any = 0) -> None:
         self.spans, self.is_packed = spans._replace(lengths=spans.lengths.clamp(max=longest)), is_packed
         self.longest = int(self.spans.lengths.max()) if tighten and len(spans.lengths) else longest
         place = torch.arange(self.longest, device=spans.starts.device)
         self.sequences = torch.arange(spans.starts.shape[0], device=place.device)[:, None]
-        self.rows, self.exists = spans.starts[:, None] + place, place < self.spans.lengths[:, None]
+        self.rows = spans.starts[:, None] + place
+        self.exists = (place >= first_seen) & (place < self.spans.lengths[:, None])
 
     def pad(self, tensor: Tensor, dtype: torch.dtype, tables: Tensors, fill: float = 0) -> Tensor:
         """What lies outside a sequence may be NaN, so it is replaced."""
@@ -54,22 +59,14 @@ class _Side:
         return padded.reshape(shape)
 
 
-def spans_of(problem: Problem, tensors: Tensors) -> tuple[Spans, Spans]:
-    """Of the queries and of the keys."""
-    batch, lengths = problem.scores.shape[0], "cache_seqlens" if problem.has("cache_seqlens") else "seqused_k"
-    return (
-        Spans.of(tensors, batch, problem.query.shape[2], "cu_seqlens_q", "seqused_q"),
-        Spans.of(tensors, batch, capacity(problem.tables, problem.key), "cu_seqlens_k", lengths, "cache_leftpad"),
-    )
-
-
 class _Padded:
     def __init__(self, problem: Problem, tensors: Tensors, tighten: bool) -> None:
         assert problem.ragged is not None
         batch, heads, max_queries, max_keys = problem.scores.shape
         query_spans, key_spans = spans_of(problem, tensors)
         self.queries = _Side(query_spans, max_queries, problem.has("cu_seqlens_q"), tighten)
-        self.keys = _Side(key_spans, max_keys, problem.has("cu_seqlens_k"), tighten)
+        first_seen = first_seen_keys(problem, query_spans, key_spans)[:, None]
+        self.keys = _Side(key_spans, max_keys, problem.has("cu_seqlens_k"), tighten, first_seen)
         self.dtype = statistic_dtype(problem.dtype)
 
         def descaled(name: str, side: _Side, descale: str) -> Tensor:
@@ -104,6 +101,16 @@ class _Padded:
             "log_sum": self.queries.unpad(log_sum[..., None], problem.row_statistic, -math.inf),
         }
 
+    def poisoned(self, results: Tensors, found: Tensor) -> Tensors:
+        """With NaN in the rows of each sequence that has a fault."""
+        if found.shape[0] == 0:
+            return results
+        is_faulty = (found != 0)[:, None, None]
+        if self.queries.is_packed:
+            is_faulty = (found != 0)[self.queries.spans.owners(results["out"].shape[2])[0]]
+        masks = {"out": is_faulty[..., None], "row_max": is_faulty, "log_sum": is_faulty}
+        return {name: torch.ops.aten.copy(x, x.masked_fill(masks[name], math.nan)) for name, x in results.items()}
+
 
 def _within_sequences(variant: Variant, aligns_ends: bool) -> Variant:
     queries, keys = (load(slot, Kind.INT, [BATCH]) for slot in (_QUERY_SLOT, _KEY_SLOT))
@@ -112,14 +119,32 @@ def _within_sequences(variant: Variant, aligns_ends: bool) -> Variant:
 
 
 def forward(problem: Problem, tensors: Tensors, device: torch.device) -> Tensors:
-    padded = _Padded(problem, tensors, tighten=device.type == "cpu")
-    return padded.results(problem, **attention.forward(padded.problem, padded.with_tile_map(device), device))
+    padded = _Padded(problem, tensors, _is_worth_tightening(problem, device))
+    results = padded.results(problem, **attention.forward(padded.problem, padded.with_tile_map(device), device))
+    if table_values.are_checked(device):
+        return results
+    faults.report(found := faults_in(problem, tensors))
+    return padded.poisoned(results, found)
+
+
+def faults_in(problem: Problem, tensors: Tensors) -> Tensor:
+    rules = table_values.attention_rules(problem, tensors)
+    return table_values.faults_of(rules, problem.scores.shape[0], tensors["query"].device)
+
+
+def _is_worth_tightening(problem: Problem, device: torch.device) -> bool:
+    """Reading the longest lengths stalls a GPU's host. But where the hints are right, padding would cost far more."""
+    if device.type != "cuda":
+        return device.type != "meta"
+    is_hinted = any(map(operator.lt, problem.expected_lengths, problem.scores.shape[-2:]))
+    return is_hinted and not torch.cuda.is_current_stream_capturing()
 
 
 def whole_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, ...]:
     """As `whole.forward`."""
     padded = _Padded(problem, tensors, tighten=False)
-    return tuple(padded.results(problem, *whole.forward(padded.problem, padded.tensors)).values())
+    results = padded.results(problem, *whole.forward(padded.problem, padded.tensors))
+    return tuple(padded.poisoned(results, faults_in(problem, tensors)).values())
 
 
 def differentiable_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
@@ -131,18 +156,22 @@ def differentiable_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, 
 
 
 def signed_weights(problem: Problem, tensors: Tensors) -> Tensor:
-    """The softmax of the padded scores, without a sink, and negated where dropout drops."""
-    padded = _Padded(problem, tensors, tighten=False)
+    """The softmax of the padded scores, without a sink, and negated where dropout drops.
+
+    It is as large as the expected lengths. Unless traced, it reads the longest ones, which stalls a GPU's host.
+    """
+    padded = _Padded(problem, tensors, tighten=torch._guards.detect_fake_mode() is None)
     everything = whole.everything(padded.problem)
     scores = whole.scores_of(padded.problem, padded.tensors, everything)
     weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
     if problem.dropout_p:
         weights = torch.where(dropped(padded.problem, tensors["seed"], everything), -weights, weights)
-    return weights[0]
+    (queries, keys), (expected_queries, expected_keys) = weights.shape[-2:], problem.expected_lengths
+    return F.pad(weights[0], (0, expected_keys - keys, 0, expected_queries - queries))
 
 
 def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> Tensors:
-    problem, padded = task.forward, _Padded(task.forward, tensors, tighten=device.type == "cpu")
+    problem, padded = task.forward, _Padded(task.forward, tensors, _is_worth_tightening(task.forward, device))
     given = padded.with_tile_map(device)
     given |= {name: padded.queries.pad(tensors[name], padded.dtype, {}) for name in ("out", "grad_out")}
     for name in {"row_max", "log_sum", "grad_lse"} & tensors.keys():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import capacity
+from compiled_attn.kernels.problem import Problem, capacity
 
 
 class Spans(NamedTuple):
@@ -36,6 +36,26 @@ class Spans(NamedTuple):
         sequence = ((self.starts <= row[:, None]).sum(-1) - 1).clamp(min=0)
         place = row - self.starts[sequence]
         return sequence, place, (place >= 0) & (place < self.lengths[sequence])
+
+
+def spans_of(problem: Problem, tensors: Tensors) -> tuple[Spans, Spans]:
+    """Of the queries and of the keys."""
+    batch, lengths = problem.scores.shape[0], "cache_seqlens" if problem.has("cache_seqlens") else "seqused_k"
+    return (
+        Spans.of(tensors, batch, problem.query.shape[2], "cu_seqlens_q", "seqused_q"),
+        Spans.of(tensors, batch, capacity(problem.tables, problem.key), "cu_seqlens_k", lengths, "cache_leftpad"),
+    )
+
+
+def first_seen_keys(problem: Problem, queries: Spans, keys: Spans) -> Tensor:
+    """Slots and page numbers before these may hold anything."""
+    assert problem.ragged is not None
+    if not problem.skips_first_keys:
+        return torch.zeros_like(keys.lengths)
+    first_query = (keys.lengths - queries.lengths).clamp(min=0) * problem.ragged.aligns_ends
+    first = (first_query + problem.ragged_band.low).clamp(min=0)
+    has_chunks = not isinstance(chunk := problem.chunk_size, int) or chunk > 0
+    return torch.maximum(first, first_query // chunk * chunk) if has_chunks else first
 
 
 def between(values: Tensor, low: Tensor, high: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Writes new keys and values into a cache, and rotates them and the queries. A token with no valid slot is dropped."""
+"""Writes new keys and values into a cache, and rotates them and the queries. A token with a fault is not written."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,20 @@ import triton.language as tl
 
 from compiled_attn.kernels.arguments import Addressing, Matrix, Side, Sizes, Strided, Table
 from compiled_attn.kernels.triton.decode import cached_address
+from compiled_attn.kernels.triton.faults import (
+    CACHE_SEQLENS_FAULT,
+    CHUNK,
+    CU_SEQLENS_K_NEW_FAULT,
+    CU_SEQLENS_Q_FAULT,
+    REPORTED_LENGTH,
+    ROTARY_FAULT,
+    cache_fault,
+    falls,
+    first_of,
+    length_fault,
+    report,
+    starts_fault,
+)
 from compiled_attn.kernels.triton.sequences import cache_row, clamp, entry, find_slot, is_outside, span
 from compiled_attn.kernels.triton.tiles import Head, padded_width, row_address
 
@@ -39,7 +53,11 @@ def triton_cache_append(
     index = tl.program_id(0)
     if index < sizes.batch:
         added = span(new, index, new.rows)[1]
-        tl.store(lengths + index, tl.minimum(tl.load(addressing.key.lengths + index), 2**31 - 1 - added) + added)
+        fault = _tokens_fault(index, 0, added, new, rotary, addressing, sizes, CHUNK, spec)
+        report(addressing.fault_word, fault, index)
+        length = tl.load(addressing.key.lengths + index) + added
+        is_misled = falls(new.starts, sizes.batch) | falls(addressing.query.starts, sizes.batch)
+        tl.store(lengths + index, tl.where((fault != 0) | is_misled, REPORTED_LENGTH, length))
     if index < sizes.keys:
         _append(keys, values, index, new, rotary, addressing, sizes, spec)
     if index < sizes.queries:
@@ -49,6 +67,33 @@ def triton_cache_append(
             tile = _rotated(queries.source, head, row, rotary, place * spec.per_query, spec.head_dim, spec.pairs, spec)
             column = tl.arange(0, tile.shape[1])[None, :]
             _store(row_address(queries.target, head, row)[:, None] + column, tile, column < spec.head_dim)
+
+
+@triton.jit
+def _tokens_fault(
+    batch: tl.tensor,
+    place: tl.tensor,
+    count: tl.tensor,
+    new: Side,
+    rotary: Rotary,
+    addressing: Addressing,
+    sizes: Sizes,
+    PAGES_AT_ONCE: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """Of a sequence, but for the pages of only `count` of its new tokens, from `place` on."""
+    added, queries = span(new, batch, new.rows)[1], span(addressing.query, batch, addressing.query.rows)[1]
+    fault = starts_fault(addressing.query, batch, CU_SEQLENS_Q_FAULT)
+    fault = first_of(fault, True, starts_fault(new, batch, CU_SEQLENS_K_NEW_FAULT))
+    fault = first_of(fault, added > 0, length_fault(addressing.key, batch, added, CACHE_SEQLENS_FAULT))
+    first = clamp(tl.load(addressing.key.lengths + batch), 0, addressing.key.rows) + place
+    end = tl.minimum(first + count, addressing.key.rows)
+    fault = first_of(fault, True, cache_fault(addressing, sizes, batch, first, end, PAGES_AT_ONCE))
+    if spec.pairs > 0:
+        used = tl.maximum(added, queries if spec.per_query else tl.minimum(queries, 1))
+        position = tl.load(rotary.offsets + batch)
+        fault = first_of(fault, (used > 0) & is_outside(position, rotary.positions - used + 1), ROTARY_FAULT)
+    return fault
 
 
 @triton.jit
@@ -76,11 +121,10 @@ def _append(
     batch, place, row = _token(new, index, sizes.batch)
     page, slot = cache_row(addressing, batch), tl.load(addressing.key.lengths + batch).to(tl.int64) + place
     is_dropped = is_outside(place, span(new, batch, new.rows)[1])
-    is_dropped |= is_outside(page, addressing.cache_rows) | is_outside(slot, addressing.key.rows)
+    is_dropped |= _tokens_fault(batch, tl.maximum(place, 0), 1, new, rotary, addressing, sizes, 1, spec) != 0
     if addressing.pages.data is not None:  # noqa: SIM102 (Triton settles only the outer test while compiling)
         if is_dropped == 0:
             page, slot = entry(addressing.pages, page, slot // addressing.page_size), slot % addressing.page_size
-            is_dropped = is_outside(page, addressing.page_count)
     key_heads = sizes.heads // sizes.group_size
     for first in range(0, tl.where(is_dropped, 0, key_heads), spec.heads):
         head = Head(tl.zeros_like(batch), batch, tl.minimum(first + tl.arange(0, spec.heads), key_heads - 1))

@@ -160,13 +160,18 @@ def triton_attention_tensor_gradient(
     """Sums the gradient of one of the variant's loads over the axes along which it is broadcast.
 
     Along each axis, either programs own a tile each, or each program sums over all; the other count is 1. With
-    `shares_batch`, they take the batch's members in turn.
+    `shares_batch`, they take the batch's members in turn, and with `follows_sequence`, a packed sequence's tiles.
     """
     sizes = scoring.sizes
     own = _unravel(tl.program_id(0), owned)
     if spec.shares_batch:
         batch = tl.cdiv(summed.batch - own.batch, owned.batch)
         summed = Grid(summed.outer, batch, summed.head, summed.query_tile, summed.key_tile)
+    if spec.follows_sequence:
+        sequence = sequence_at(scoring, own.batch)
+        query_tiles = tl.cdiv(tl.cdiv(sequence.queries, spec.queries) - own.query_tile, owned.query_tile)
+        key_tiles = tl.cdiv(tl.cdiv(sequence.keys, spec.keys) - own.key_tile, owned.key_tile)
+        summed = Grid(summed.outer, summed.batch, summed.head, tl.maximum(query_tiles, 1), tl.maximum(key_tiles, 1))
 
     # Hidden tiles are skipped only at the two ends, since a branch in the loop would keep its loads from overlapping.
     start = tl.zeros_like(own.batch)
@@ -188,7 +193,8 @@ def triton_attention_tensor_gradient(
     i = own.query_tile * spec.queries + tl.arange(0, spec.queries)[:, None]
     j = own.key_tile * spec.keys + tl.arange(0, spec.keys)[None, :]
     if not spec.varies_by_key:
-        tl.store(row_address(sums, head, i), tl.sum(total, 1, keep_dims=True), i < sizes.queries)
+        exists = i < sizes.queries if spec.has_sum_for_each_query else None
+        tl.store(row_address(sums, head, i), tl.sum(total, 1, keep_dims=True), exists)
     elif not spec.varies_by_query:
         tl.store(row_address(sums, head, own.query_tile) + j, tl.sum(total, 0, keep_dims=True), j < sizes.keys)
     else:
@@ -199,7 +205,8 @@ def triton_attention_tensor_gradient(
 def _tile_at(step: tl.tensor, own: Grid, owned: Grid, summed: Grid, spec: tl.constexpr) -> Position:
     """The corner of the tile that a program sums at `step`."""
     other = _unravel(step, summed)
-    i, j = (own.query_tile + other.query_tile) * spec.queries, (own.key_tile + other.key_tile) * spec.keys
+    i = (own.query_tile + other.query_tile * owned.query_tile) * spec.queries
+    j = (own.key_tile + other.key_tile * owned.key_tile) * spec.keys
     return Position(own.outer + other.outer, own.batch + other.batch * owned.batch, own.head + other.head, i, j)
 
 

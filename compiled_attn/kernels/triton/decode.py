@@ -16,6 +16,7 @@ from compiled_attn.kernels.triton.sequences import (
     descale,
     entry,
     find_slot,
+    first_seen_key,
     first_statistic,
     is_outside,
     local_sizes,
@@ -41,53 +42,58 @@ def triton_attention_decode(
     group, addressing = call.sizes.group_size, call.addressing
     key_heads = call.sizes.heads // group
     key_head = tl.program_id(0) % key_heads
-    part, flat, tile, split, splits = _own_work(tl.program_id(0) // key_heads, parts, call, spec)
+    part, flat, first_tile, split, splits = _own_work(tl.program_id(0) // key_heads, parts, call, spec)
     sequence = sequence_at(call, flat % call.sizes.batch)
-    if is_outside(tile * spec.queries, sequence.queries * group) | is_outside(split, splits):
+    if is_outside(first_tile * spec.queries, sequence.queries * group) | is_outside(split, splits):
         return
     scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
-    row = tile * spec.queries + tl.arange(0, spec.queries)
-    head, i = Head(flat // call.sizes.batch, flat % call.sizes.batch, key_head * group + row % group), row // group
-    exists = i < sequence.queries
-    q = _load_queries(query, head, sequence.query_start + i, exists, spec.head_dim)
-    if value_query.data is not None:
-        qv = _load_queries(value_query, head, sequence.query_start + i, exists, spec.value_dim)
-    query_descale = descale(addressing.query_descale, head.batch, key_head)
-    key_factor = query_descale * descale(addressing.key_descale, head.batch, key_head)
-    value_descale = descale(addressing.value_descale, head.batch, key_head)
-
-    row_max = tl.full([spec.queries], -INF, tl.float32)
-    if sinks is not None:
-        row_max = tl.where(split == 0, tl.load(sinks + head.head), -INF)
-    row_sum = tl.where(row_max == -INF, 0.0, 1.0)
-    total = tl.zeros([spec.queries, padded_width(spec.value_dim)], tl.float32)
-
-    first = tl.maximum(tl.min(i) + scoring.sizes.band_low, 0)
-    end = tl.minimum(tl.minimum(tl.max(i) + 1, sequence.queries) + scoring.sizes.band_high, sequence.keys)
-    steps = tl.cdiv(tl.maximum(end - first, 0), spec.keys).to(tl.int64)
-    row_of_cache = clamp(cache_row(addressing, head.batch), 0, addressing.cache_rows - 1)
-    for step in range((steps * split // splits).to(tl.int32), (steps * (split + 1) // splits).to(tl.int32)):
-        j = first + step * spec.keys + tl.arange(0, spec.keys)
-        page, slot = _places(addressing, row_of_cache, sequence.key_start + tl.minimum(j, end - 1))
-        k = _load_cached(key, Head(head.outer, page, key_head), slot, spec.head_dim).to(q.dtype)
-        v = _load_cached(value, Head(head.outer, page, key_head), slot, spec.value_dim).to(q.dtype)
-        products = products_of(q, k, spec) * key_factor
+    tiles, tile_step = tl.cdiv(sequence.queries * group, spec.queries), tl.cdiv(parts.queries * group, spec.queries)
+    if sequence.queries > parts.queries:  # see `Parts`
+        first_tile, tile_step = first_tile + split * tile_step, splits * tile_step
+        split, splits = tl.zeros_like(split), tl.full([], 1, tl.int32)
+    for tile in tl.range(first_tile, tiles, tile_step, disable_licm=True):
+        row = tile * spec.queries + tl.arange(0, spec.queries)
+        head, i = Head(flat // call.sizes.batch, flat % call.sizes.batch, key_head * group + row % group), row // group
+        exists = i < sequence.queries
+        q = _load_queries(query, head, sequence.query_start + i, exists, spec.head_dim)
         if value_query.data is not None:
-            products += tl.dot(qv, v.T, input_precision=spec.precision) * (query_descale * value_descale)
-        at = Position(head.outer, head.batch, head.head[:, None], i[:, None], j[None, :])
-        scores = apply_variant(products, at, scoring, True, spec)
-        weights, row_max, correction = exponentiate(scores, row_max)
-        row_sum = row_sum * correction + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * correction[:, None], input_precision=spec.precision)
+            qv = _load_queries(value_query, head, sequence.query_start + i, exists, spec.value_dim)
+        query_descale = descale(addressing.query_descale, head.batch, key_head)
+        key_factor = query_descale * descale(addressing.key_descale, head.batch, key_head)
+        value_descale = descale(addressing.value_descale, head.batch, key_head)
 
-    total *= (value_descale / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
-    found = total, tl.where(row_max == -INF, 0.0, row_max), tl.log(row_sum)
-    if splits == 1:
-        out = row_address(results.out, head, sequence.query_start + i)
-        _store(results, out, first_statistic(call, head, sequence) + i, found, exists, spec.value_dim)
-    elif partial.out is not None:
-        index = (part.to(tl.int64) * call.sizes.heads + head.head) * call.sizes.queries + i
-        _store(partial, partial.out + index * spec.value_dim, index, found, exists, spec.value_dim)
+        row_max = tl.full([spec.queries], -INF, tl.float32)
+        if sinks is not None:
+            row_max = tl.where(split == 0, tl.load(sinks + head.head), -INF)
+        row_sum = tl.where(row_max == -INF, 0.0, 1.0)
+        total = tl.zeros([spec.queries, padded_width(spec.value_dim)], tl.float32)
+
+        first = tl.maximum(tl.min(i) + scoring.sizes.band_low, first_seen_key(addressing, scoring.sizes))
+        end = tl.minimum(tl.minimum(tl.max(i) + 1, sequence.queries) + scoring.sizes.band_high, sequence.keys)
+        steps = tl.cdiv(tl.maximum(end - first, 0), spec.keys).to(tl.int64)
+        row_of_cache = clamp(cache_row(addressing, head.batch), 0, addressing.cache_rows - 1)
+        for step in range((steps * split // splits).to(tl.int32), (steps * (split + 1) // splits).to(tl.int32)):
+            j = first + step * spec.keys + tl.arange(0, spec.keys)
+            page, slot = _places(addressing, row_of_cache, sequence.key_start + tl.minimum(j, end - 1))
+            k = _load_cached(key, Head(head.outer, page, key_head), slot, spec.head_dim).to(q.dtype)
+            v = _load_cached(value, Head(head.outer, page, key_head), slot, spec.value_dim).to(q.dtype)
+            products = products_of(q, k, spec) * key_factor
+            if value_query.data is not None:
+                products += tl.dot(qv, v.T, input_precision=spec.precision) * (query_descale * value_descale)
+            at = Position(head.outer, head.batch, head.head[:, None], i[:, None], j[None, :])
+            scores = apply_variant(products, at, scoring, True, spec)
+            weights, row_max, correction = exponentiate(scores, row_max)
+            row_sum = row_sum * correction + tl.sum(weights, 1)
+            total = tl.dot(weights.to(v.dtype), v, total * correction[:, None], input_precision=spec.precision)
+
+        total *= (value_descale / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
+        found = total, tl.where(row_max == -INF, 0.0, row_max), tl.log(row_sum)
+        if splits == 1:
+            out = row_address(results.out, head, sequence.query_start + i)
+            _store(results, out, first_statistic(call, head, sequence) + i, found, exists, spec.value_dim)
+        elif partial.out is not None:
+            index = (part.to(tl.int64) * call.sizes.heads + head.head) * parts.queries + i
+            _store(partial, partial.out + index * spec.value_dim, index, found, exists, spec.value_dim)
 
 
 @triton.jit
@@ -108,7 +114,7 @@ def _own_work(index: tl.tensor, parts: Parts, call: Scoring, spec: tl.constexpr)
         flat, slot = find_slot(call.addressing.query, index // group, call.sizes.batch, spec.queries, 1)
         part, tile, split, splits = flat, slot * group + index % group, tl.zeros_like(flat), tl.full([], 1, tl.int32)
     else:
-        tiles = tl.cdiv(call.sizes.queries * group, spec.queries)
+        tiles = tl.cdiv(parts.queries * group, spec.queries)
         part, tile = index // tiles, index % tiles
         flat, split, splits = find_part(parts, part, call.sizes)
     return part, flat, tile, split, splits

@@ -24,11 +24,11 @@ from compiled_attn.kernels.triton.backward import (
 from compiled_attn.kernels.triton.copy import triton_accumulate, triton_aligned_copy
 from compiled_attn.kernels.triton.delta import triton_attention_exact_delta
 from compiled_attn.kernels.triton.describe_tile_map import add_tile_lists, tile_map_layout
+from compiled_attn.kernels.triton.finish import finish_gradients, finish_results
 from compiled_attn.kernels.triton.forward import triton_attention_forward
 from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_prepare_rows
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
-from compiled_attn.kernels.triton.unused import fill_unused_gradients, fill_unused_results
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import AXES, BATCH, GRAD, KEY, QUERY, SCORE, Expr
 
@@ -46,7 +46,7 @@ def forward(problem: Problem, tiles: TritonTiles) -> Program:
     )
     blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
     add_launch(program, triton_attention_forward, problem, tiles, blocks, args)
-    fill_unused_results(program, problem)
+    finish_results(program, problem)
     return program
 
 
@@ -65,7 +65,7 @@ def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     args = saved, add_gradient(program, problem, "key"), add_gradient(program, problem, "value"), lists
     blocks = problem.key.shape[-3] * arguments.tile_count(problem, tiles.keys, by_key=True)
     add_launch(program, triton_attention_key_gradient, problem, tiles, blocks, args, SCORE)
-    fill_unused_gradients(program, problem)
+    finish_gradients(program, problem)
 
     add_exact_delta(program, task, config.query_gradient, saved)
     for slot in task.grad_slots:
@@ -158,7 +158,12 @@ def add_tensor_gradient(
         kept, dtype = node.args, layout.dtype
     else:  # a tensor this small would give too few programs, and sums per head are small too
         kept, dtype = (*AXES[:3], KEY if KEY in node.args else QUERY), torch.float32
-    *leading, queries, keys = shape = padded_shape(scores.shape)
+    *leading, queries, keys = padded_shape(scores.shape)
+    # Tiles for the longest possible sequence would be mostly empty, so each program goes on as far as its own has any.
+    follows_sequence = problem.ragged is not None and not {QUERY, KEY} <= node.sources
+    if follows_sequence and QUERY not in node.args:
+        queries = round_up(problem.expected_lengths[0], tiles.queries)
+    shape = *leading, queries, keys
     counts = (*leading, ceil_div(queries, tiles.queries), ceil_div(keys, tiles.keys))
     owned = Grid._make(count if axis in kept else 1 for axis, count in zip(AXES, counts, strict=True))
     summed = Grid._make(Constant(1) if axis in kept else count for axis, count in zip(AXES, counts, strict=True))
@@ -181,6 +186,8 @@ def add_tensor_gradient(
         node,
         spare,
         shares_batch=BATCH not in kept,
+        follows_sequence=follows_sequence,
+        has_sum_for_each_query=not follows_sequence or QUERY in node.args,
         varies_by_query=QUERY in kept,
         varies_by_key=KEY in kept,
     )
@@ -227,6 +234,7 @@ def add_launch(
         precision=nvidia_precision if is_nvidia else "ieee",
         sums_differently=problem.sums_differently,
         aligns_ends=problem.ragged is not None and problem.ragged.aligns_ends,
+        skips_first_keys=problem.skips_first_keys,
         has_band=bool(variant.limits),
         has_tile_map=variant.masking is not None,
         **switches,

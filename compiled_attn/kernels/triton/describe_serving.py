@@ -11,20 +11,22 @@ import torch
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, Parts, Results, Scoring, Side, Sizes, Strided, matrix
 from compiled_attn.kernels.device import Device
+from compiled_attn.kernels.faults import FAULT_WORD
 from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
 from compiled_attn.kernels.problem import ALIGNMENT, AppendProblem, Layout, Problem, ceil_div
 from compiled_attn.kernels.tiles import DecodeTiles, TritonTiles
 from compiled_attn.kernels.triton.append import Copy, Rotary, triton_cache_append
 from compiled_attn.kernels.triton.decode import triton_attention_decode
 from compiled_attn.kernels.triton.describe import add_launch
+from compiled_attn.kernels.triton.finish import finish_results
 from compiled_attn.kernels.triton.parts import triton_merge, triton_schedule
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec
-from compiled_attn.kernels.triton.unused import fill_unused_results
 
 # A shorter part costs more to start and to merge than it gains.
 _FEWEST_KEYS_IN_PART = 256
 NO_SCHEDULE, UNMADE_SCHEDULE = Pointer(None, torch.int32), Pointer("schedule", torch.int32, aligned=True)
+_GIVEN_SCHEDULE = Pointer("scheduler_metadata", torch.int32)
 _NO_ROW_MAX = Pointer(None, torch.float32)
 _NO_PARTIAL = Results._make([Pointer(None, torch.float32)] * 3)
 
@@ -36,7 +38,7 @@ AddKernel = Callable[[Program, int, Results, Results, Parts], None]
 def decode(problem: Problem, tiles: DecodeTiles) -> Program:
     tables, splits = problem.tables, problem.ragged.splits if problem.ragged else 0
     # Tiles for the longest sequence would be mostly empty in the others.
-    by_slots = "cu_seqlens_q" in tables and splits < 2 and problem.scores.shape[-2] >= tiles.rows
+    by_slots = "cu_seqlens_q" in tables and splits < 2 and problem.expected_lengths[0] >= tiles.rows
 
     def add_kernel(program: Program, blocks: int, results: Results, partial: Results, parts: Parts) -> None:
         if parts.schedule == UNMADE_SCHEDULE:
@@ -47,18 +49,19 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
         shape = TritonTiles(tiles.rows, tiles.keys, tiles.warps, tiles.stages)
         add_launch(program, triton_attention_decode, problem, shape, blocks, args, by_slots=by_slots)
 
-    if not by_slots:
-        return in_parts(problem, tiles, add_kernel)
-    program = Program(problem.scores.device)
-    blocks = problem.query.shape[1] * arguments.tile_count(problem, tiles.rows)
-    add_kernel(program, blocks, arguments.add_results(program, problem), _NO_PARTIAL, Parts(NO_SCHEDULE, 1, 0))
-    fill_unused_results(program, problem)
+    if by_slots:
+        program, whole = Program(problem.scores.device), Parts(NO_SCHEDULE, 1, 0, problem.scores.shape[-2])
+        blocks = problem.query.shape[1] * arguments.tile_count(problem, tiles.rows)
+        add_kernel(program, blocks, arguments.add_results(program, problem), _NO_PARTIAL, whole)
+    else:
+        program = in_parts(problem, tiles, add_kernel)
+    finish_results(program, problem)
     return program
 
 
 def in_parts(problem: Problem, tiles: DecodeTiles, add_kernel: AddKernel) -> Program:
     """Splits the keys until blocks fill the GPU, and merges what those give."""
-    *leading, heads, queries, _ = problem.scores.shape
+    (*leading, heads, _, _), (queries, _) = problem.scores.shape, problem.expected_lengths
     program, sequences = Program(problem.scores.device), math.prod(leading)
     results, scoring = arguments.add_results(program, problem), arguments.scoring(problem)
     blocks_per_part = problem.key.shape[-3] * ceil_div(queries * problem.group_size, tiles.rows)
@@ -73,22 +76,22 @@ def in_parts(problem: Problem, tiles: DecodeTiles, add_kernel: AddKernel) -> Pro
         _add_merge(program, partial, results, parts, side, sizes, problem.value_dim, are_many=parts.each >= 8)
     else:
         add_kernel(program, count * blocks_per_part, results, _NO_PARTIAL, parts)
-    fill_unused_results(program, problem)
     return program
 
 
 def _add_parts(program: Program, problem: Problem, scoring: Scoring, wanted: int) -> Parts:
     """`wanted` parts would fill the GPU."""
+    queries, keys = problem.expected_lengths
     if problem.ragged and problem.ragged.splits > 0:
-        return Parts(NO_SCHEDULE, problem.ragged.splits, 0)
+        return Parts(NO_SCHEDULE, problem.ragged.splits, 0, queries)
     side, sequences = scoring.addressing.key, math.prod(problem.scores.shape[:-3])
-    most = _visible_keys(scoring.sizes) // _FEWEST_KEYS_IN_PART
+    most = _visible_keys(scoring.sizes._replace(queries=queries, keys=keys)) // _FEWEST_KEYS_IN_PART
     each = torch.sym_max(torch.sym_min(wanted // sequences, most), 1)
     if not (side.starts.tensor or side.lengths.tensor) or sequences < 2 or most < 2:
-        return Parts(NO_SCHEDULE, each, 0)
+        return Parts(NO_SCHEDULE, each, 0, queries)
     if problem.has("scheduler_metadata"):
-        return Parts(Pointer("scheduler_metadata", torch.int32), each, wanted)
-    return Parts(program.allocate("schedule", Layout.packed(torch.int32, (sequences + 1,))), each, wanted)
+        return Parts(_GIVEN_SCHEDULE, each, wanted, queries)
+    return Parts(program.allocate("schedule", Layout.packed(torch.int32, (sequences + 1,))), each, wanted, queries)
 
 
 def add_schedule(program: Program, problem: Problem) -> None:
@@ -110,9 +113,8 @@ def merge(outs: Layout, out_dtype: torch.dtype, device: Device) -> Program:
     results = Results(out, _NO_ROW_MAX, program.allocate("lse", Layout.packed(torch.float32, shape)))
     partial = Results(Pointer("outs", outs.dtype, outs.starts_aligned), _NO_ROW_MAX, Pointer("lses", torch.float32))
     sizes = Sizes(outer=1, batch=1, heads=1, queries=rows, keys=0)
-    _add_merge(
-        program, partial, results, Parts(NO_SCHEDULE, count, 0), arguments.side({}, rows, ""), sizes, width, False
-    )
+    parts = Parts(NO_SCHEDULE, count, 0, rows)
+    _add_merge(program, partial, results, parts, arguments.side({}, rows, ""), sizes, width, are_many=False)
     return program
 
 
@@ -128,9 +130,10 @@ def _add_merge(
 ) -> None:
     """With many parts for each sequence there are few rows, and a program reads all of one's parts at once."""
     at_once, rows, columns = (64, 1, 32) if are_many else (4, 4, 64 if width <= 64 else 128)
-    blocks = sizes.outer * sizes.batch * ceil_div(sizes.heads * sizes.queries, rows) * ceil_div(width, columns)
+    blocks = sizes.outer * sizes.batch * ceil_div(sizes.heads * parts.queries, rows) * ceil_div(width, columns)
     spec = Spec(width=width, parts=at_once, rows=rows, columns=columns)
-    args = partial, results, parts, queries, sizes, Constant(spec)
+    word = Pointer(FAULT_WORD if parts.schedule == _GIVEN_SCHEDULE else None, torch.int32)
+    args = partial, results, parts, queries, sizes, word, Constant(spec)
     program.launches.append(Launch(TritonKernel(triton_merge), blocks, args))
 
 

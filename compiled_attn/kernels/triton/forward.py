@@ -7,6 +7,7 @@ from compiled_attn.kernels.arguments import Matrix, Results, Scoring
 from compiled_attn.kernels.triton.dropout import keep_mask
 from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, products_of
 from compiled_attn.kernels.triton.sequences import (
+    first_seen_key,
     first_statistic,
     from_row,
     is_outside,
@@ -67,6 +68,8 @@ def triton_attention_forward(
                 weights = tl.where(keep_mask(at, first_query, first_key, scoring), weights, 0.0)
 
             v = load_tile(value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim, not CLEAR)
+            if spec.skips_first_keys:  # a weight of 0 would not hide a NaN
+                v = tl.where(first_seen_key(call.addressing, sizes) > at.j.T, tl.zeros_like(v), v)
             total = tl.dot(weights.to(v.dtype), v, total * correction[:, None], input_precision=spec.precision)
 
     factor = scoring.dropout.keep_scale / tl.where(row_sum == 0, 1.0, row_sum)

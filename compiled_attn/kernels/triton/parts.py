@@ -5,6 +5,7 @@ import triton.language as tl
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import Parts, Results, Side, Sizes
+from compiled_attn.kernels.triton.faults import NAN, SCHEDULE_FAULT, falls, report
 from compiled_attn.kernels.triton.scores import INF
 from compiled_attn.kernels.triton.sequences import clamp, span
 from compiled_attn.kernels.triton.tiles import Head, row_address
@@ -56,18 +57,25 @@ def find_part(parts: Parts, part: tl.tensor, sizes: Sizes) -> tuple[tl.tensor, t
 
 @triton.jit
 def triton_merge(
-    partial: Results, results: Results, parts: Parts, queries: Side, sizes: Sizes, spec: tl.constexpr
+    partial: Results, results: Results, parts: Parts, queries: Side, sizes: Sizes, word: tl.tensor, spec: tl.constexpr
 ) -> None:
-    """`partial` is contiguous, by part, head and query. Where a `row_max` is absent, `log_sum` includes it."""
-    rows, chunks = sizes.heads * sizes.queries, tl.cdiv(spec.width, spec.columns)
+    """`partial` is contiguous, by part, head and query. Where a `row_max` is absent, `log_sum` includes it.
+
+    With the fault `word`, the schedule is the caller's. One that falls has misled every sequence's blocks.
+    """
+    rows, chunks = sizes.heads * parts.queries, tl.cdiv(spec.width, spec.columns)
     tile, tiles = tl.program_id(0) // chunks, tl.cdiv(rows, spec.rows)
     sequence, row = tile // tiles, tile % tiles * spec.rows + tl.arange(0, spec.rows)
     begin, end = first_part(parts, sequence), first_part(parts, sequence + 1)
-    if (end - begin == 1) & (parts.schedule is not None):
+    start, length = span(queries, sequence % sizes.batch, sizes.queries)
+    is_misled = tl.zeros([], tl.int1)
+    if word is not None:
+        is_misled = falls(parts.schedule, sizes.batch)
+        report(word, tl.where(is_misled, SCHEDULE_FAULT, 0), sequence)
+    if (is_misled == 0) & (((end - begin == 1) & (parts.schedule is not None)) | (length > parts.queries)):
         return
     column = tl.program_id(0) % chunks * spec.columns + tl.arange(0, spec.columns)
-    head, i = Head(sequence // sizes.batch, sequence % sizes.batch, row // sizes.queries), row % sizes.queries
-    start, length = span(queries, head.batch, sizes.queries)
+    head, i = Head(sequence // sizes.batch, sequence % sizes.batch, row // parts.queries), row % parts.queries
     exists, in_width = (row < rows) & (i < length), column < spec.width
 
     row_max, row_sum = tl.full([spec.rows], -INF, tl.float32), tl.zeros([spec.rows], tl.float32)
@@ -88,6 +96,7 @@ def triton_merge(
         total = total * correction[:, None] + tl.sum(weights[:, :, None] * outs, 0)
         row_max, row_sum = new_max, row_sum * correction + tl.sum(weights, 0)
 
+    row_sum = tl.where(is_misled, NAN, row_sum)
     total /= tl.where(row_sum == 0, 1.0, row_sum)[:, None]
     tl.store(row_address(results.out, head, start + i)[:, None] + column, total, exists[:, None] & in_width)
     index = (sequence.to(tl.int64) * (queries.starts is None) * sizes.heads + head.head) * queries.rows + start + i

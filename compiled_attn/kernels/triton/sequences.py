@@ -1,4 +1,4 @@
-"""Where a program's sequence lies, if sequences are packed or cached. Whatever a table holds is clamped.
+"""Where a program's sequence lies, if sequences are packed or cached. Tables are clamped, and checked in faults.py.
 
 Packed sequences need no list of their tiles. Sequence `b` gets the slots from `start // rows + b` on, which leaves room
 for its last tile, and a program finds its slot's sequence by bisection.
@@ -57,6 +57,14 @@ def local_sizes(call: Scoring, sequence: Sequence) -> Sizes:
         sizes.outer, sizes.batch, sizes.heads, sequence.queries, sequence.keys,
         sizes.band_low + shift, sizes.band_high + shift, sizes.group_size, sizes.heads_per_section,
     )  # fmt: skip
+
+
+@triton.jit
+def first_seen_key(addressing: Addressing, sizes: Sizes) -> tl.tensor:
+    """For local sizes. Slots and page numbers before it may hold anything."""
+    first_query = tl.maximum(sizes.keys - sizes.queries, 0) * addressing.aligns_ends
+    chunk = first_query // tl.maximum(addressing.chunk_size, 1) * addressing.chunk_size
+    return tl.maximum(sizes.band_low, chunk)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from compiled_attn.kernels import driver
+from compiled_attn.kernels.faults import FAULT_WORD
 from compiled_attn.kernels.launch import Cubin, HostCall, Launch, Pointer, Program, TensorMap
 from compiled_attn.kernels.packing import format_of, number_in, pack
 from compiled_attn.lowering.aoti.assumptions import dtype_code, float_code
@@ -22,7 +23,7 @@ class LaunchPrinter:
 
     def program(self, program: Program, variables: Mapping[str, str], results: Sequence[str]) -> Lines:
         """`variables` has the C++ name of each input. The buffers named in `results` are returned."""
-        variables = {**variables, **{name: f"new_{name}" for name in program.buffers}}
+        variables = {FAULT_WORD: "FaultWord()", **variables, **{name: f"new_{name}" for name in program.buffers}}
         lines = [
             f"Tensor new_{name} = gpu.empty({_braced(x.shape)}, {_braced(x.strides)}, {dtype_code(x.dtype)});"
             for name, x in program.buffers.items()

@@ -10,6 +10,7 @@
 #include <initializer_list>
 #include <map>
 #include <mutex>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -64,6 +65,29 @@ void check_driver(CUresult status, const char* name) {
     static auto* const function = driver_function<decltype(name)>(QUOTED(name)); \
     check_driver(function(__VA_ARGS__), #name);                                  \
   } while (false)
+
+// The word of kernels/faults.py, which kernels write. It lasts as long as the process, since CUDA graphs may.
+class FaultWord {
+ public:
+  static int64_t address() { return int64_t(word()); }
+
+  // Raises, once, what a kernel has found. `messages` are by fault, and each wants the sequence's number.
+  static void raise_reported(const std::map<uint32_t, const char*>& messages, int fault_bits) {
+    if (const uint32_t found = __atomic_exchange_n(word(), 0, __ATOMIC_RELAXED)) {
+      fail(messages.at(found % (1 << fault_bits)) + std::to_string(found >> fault_bits) + ".");
+    }
+  }
+
+ private:
+  static uint32_t* word() {
+    static uint32_t* const word = [] {
+      void* memory;
+      CALL_DRIVER(cuMemHostAlloc, &memory, sizeof(uint32_t), CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+      return new (memory) uint32_t(0);
+    }();
+    return word;
+  }
+};
 
 class Gpu;
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compiled_attn.kernels import choice
+from compiled_attn.kernels import choice, faults
 from compiled_attn.kernels.calls import in_kernel_form, make_problem, make_scores, name_slots, pose_problem, separate
 from compiled_attn.kernels.device import Device
 from compiled_attn.kernels.dispatch import choose_plan, describe_forward
@@ -86,10 +86,13 @@ class Shim:
             self._cases[op][conditions] = print_body()
 
     def source(self) -> str:
-        lines = ['#include "runtime.h"', *block("namespace", self._printer.kernel_definitions())]
+        messages = (f"{{{x.value}, {quoted(f'{rule}. {faults.AFTERMATH} ')}}}" for x, rule in faults.RULES.items())
+        table = f"const std::map<uint32_t, const char*> fault_messages = {{{', '.join(messages)}}};"
+        lines = ['#include "runtime.h"', *block("namespace", [table, *self._printer.kernel_definitions()])]
         for op, cases in self._cases.items():
             names = _tensor_names(op)
-            body = ["const Gpu gpu;", *(f"const Tensor {name}({name}_handle);" for name in names)]
+            body = ["const Gpu gpu;", f"FaultWord::raise_reported(fault_messages, {faults.FAULT_BITS});"]
+            body += [f"const Tensor {name}({name}_handle);" for name in names]
             for conditions, case in cases.items():
                 body += block("if (" + " &&\n      ".join(conditions) + ")", case)
             given = ", ".join(f"{{{quoted(name)}, &{name}}}" for name in names)

@@ -1,0 +1,152 @@
+"""The last launch of a packed or cached call. It fills the rows that no sequence uses, and makes faults loud."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from compiled_attn.kernels import arguments
+from compiled_attn.kernels.arguments import Scoring, Side
+from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
+from compiled_attn.kernels.problem import Problem, ceil_div
+from compiled_attn.kernels.triton.faults import (
+    CHUNK,
+    NAN,
+    cache_fault,
+    falls,
+    falls_at,
+    first_of,
+    report,
+    spans_fault,
+)
+from compiled_attn.kernels.triton.runtime import TritonKernel
+from compiled_attn.kernels.triton.sequences import (
+    find_slot,
+    first_seen_key,
+    is_outside,
+    local_sizes,
+    sequence_at,
+    span,
+)
+from compiled_attn.kernels.triton.spec import Spec
+from compiled_attn.kernels.triton.tiles import Head, padded_width, row_address
+
+_ROWS = 64
+
+
+class Target(NamedTuple):
+    matrix: Any
+    fill: Any
+
+
+def finish_results(program: Program, problem: Problem) -> None:
+    _add_launch(program, problem, {"out": 0.0, "row_max": 0.0, "log_sum": -math.inf}, reports=True)
+
+
+def finish_gradients(program: Program, problem: Problem) -> None:
+    """The forward has reported any fault."""
+    _add_launch(program, problem, {"grad_query": 0.0, "delta": 0.0})
+    _add_launch(program, problem, {"grad_key": 0.0, "grad_value": 0.0}, by_key=True)
+
+
+def _add_launch(
+    program: Program, problem: Problem, fills: dict[str, float], by_key: bool = False, reports: bool = False
+) -> None:
+    if not problem.ragged:
+        return
+    targets, widths = [], []
+    for name, fill in fills.items():
+        layout = program.buffers[name]
+        if len(layout.shape) < len(problem.query.shape):
+            layout = layout._replace(shape=(*layout.shape, 1), strides=(*layout.strides, 1))
+        targets.append(Target(arguments.matrix(name, layout, layout.shape[-1] > 1), fill))
+        widths.append(layout.shape[-1])
+    call = arguments.scoring(problem)._replace(dropout=(), operands=())
+    if not reports:
+        call = call._replace(addressing=call.addressing._replace(fault_word=Pointer(None, torch.int32)))
+    heads, rows = (problem.key if by_key else problem.query).shape[1:3]
+    shares = ceil_div(problem.tables["page_table"].shape[1], CHUNK.value) if problem.has("page_table") else 1
+    blocks = problem.scores.shape[0] * shares + (ceil_div(rows, _ROWS) if problem.has("cu_seqlens_q") else 0)
+    args = tuple(targets), heads, shares, call, Constant(Spec(rows=_ROWS, widths=tuple(widths), by_key=by_key))
+    program.launches.append(Launch(TritonKernel(triton_finish_rows), blocks, args))
+
+
+@triton.jit
+def triton_finish_rows(
+    targets: tl.tuple, heads: tl.tensor, shares: tl.tensor, call: Scoring, spec: tl.constexpr
+) -> None:
+    """The first programs check a sequence each, and one of the `shares` of its pages. The others take packed rows."""
+    side, checks = call.addressing.key if spec.by_key else call.addressing.query, call.sizes.batch * shares
+    if tl.program_id(0) < checks:
+        _check_sequence(targets, heads, side, tl.program_id(0) // shares, tl.program_id(0) % shares, call, spec)
+    elif side.starts is not None:
+        _fill_unused(targets, heads, side, (tl.program_id(0) - checks) * spec.rows, call, spec)
+
+
+@triton.jit
+def _check_sequence(
+    targets: tl.tuple,
+    heads: tl.tensor,
+    side: Side,
+    batch: tl.tensor,
+    share: tl.tensor,
+    call: Scoring,
+    spec: tl.constexpr,
+) -> None:
+    addressing, sequence = call.addressing, sequence_at(call, batch)
+    first = sequence.key_start + first_seen_key(addressing, local_sizes(call, sequence))
+    end = sequence.key_start + sequence.keys
+    if addressing.pages.data is not None:
+        first_page = share * CHUNK
+        last_page = tl.minimum(first_page + CHUNK, addressing.key.rows // addressing.page_size)
+        first = tl.maximum(first, first_page * addressing.page_size)
+        end = tl.minimum(end, last_page * addressing.page_size)
+    fault = spans_fault(addressing, call.sizes, batch)
+    fault = first_of(fault, sequence.queries > 0, cache_fault(addressing, call.sizes, batch, first, end))
+    if fault != 0:
+        report(addressing.fault_word, fault, batch)
+        start, length = span(side, batch, side.rows)
+        if falls_at(addressing.query, batch) | falls_at(addressing.key, batch):
+            start, length = tl.zeros_like(start), tl.zeros_like(length) + side.rows
+        for first_row in range(start, start + length, spec.rows):
+            row = first_row + tl.arange(0, spec.rows)
+            _fill(targets, heads, batch, row, row < start + length, row >= 0, spec)
+
+
+@triton.jit
+def _fill_unused(
+    targets: tl.tuple, heads: tl.tensor, side: Side, first_row: tl.tensor, call: Scoring, spec: tl.constexpr
+) -> None:
+    """Where a check writes too, both write NaN."""
+    addressing, sequences, row = call.addressing, call.sizes.batch, first_row + tl.arange(0, spec.rows)
+    batch, place = find_slot(side, row, sequences, 1, 0)
+    is_unused = (row < side.rows) & is_outside(place, span(side, batch, side.rows)[1])
+    if tl.max(is_unused.to(tl.int32)) > 0:
+        is_faulty = spans_fault(addressing, call.sizes, batch) != 0
+        is_faulty |= falls(addressing.query.starts, sequences) | falls(addressing.key.starts, sequences)
+        _fill(targets, heads, tl.zeros_like(first_row), row, is_unused, is_faulty, spec)
+
+
+@triton.jit
+def _fill(
+    targets: tl.tuple,
+    heads: tl.tensor,
+    batch: tl.tensor,
+    row: tl.tensor,
+    is_filled: tl.tensor,
+    is_faulty: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    for head in range(heads):
+        for index in tl.static_range(len(targets)):
+            at = Head(tl.zeros_like(batch), batch, tl.zeros_like(batch) + head)
+            values = tl.where(is_faulty, NAN, targets[index].fill)
+            _store(row_address(targets[index].matrix, at, row), values, is_filled, spec.widths[index])
+
+
+@triton.jit
+def _store(rows: tl.tensor, values: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr) -> None:
+    column = tl.arange(0, padded_width(WIDTH))[None, :]
+    tl.store(rows[:, None] + column, values[:, None], exists[:, None] & (column < WIDTH))
