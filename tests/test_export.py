@@ -264,7 +264,20 @@ def small_step_example():
     return torch.randn(3, 3, 2, 1, 8), torch.randn(2, 6, 2, 4, 8), *(x.int() for x in tables)
 
 
-def test_a_cpu_package_needs_nothing_of_ours(tmp_path):
+def assert_refuses_wrong_tables(package, args, capture):
+    *dense, x, caches, lengths, table, starts = args
+    wrong = {
+        "a place for each new token": (lengths + 8, table, starts),
+        "page_table must name": (torch.full_like(lengths, 5), table.index_fill(1, torch.tensor(0), -1), starts),
+        "cu_seqlens_q must": (lengths, table, starts * 2),
+    }
+    for message, tables in wrong.items():
+        with pytest.raises(RuntimeError) as raised:
+            package(*dense, x, caches.clone(), *tables)
+        assert message in f"{raised.value} {capture.readouterr().err}"  # some versions of torch only print it
+
+
+def test_a_cpu_package_needs_nothing_of_ours(tmp_path, capfd):
     inputs, sizes = [(*example(*each), *small_step_example()) for each in ((2, 40), (1, 133))], dynamic_sizes()
     program = torch.export.export(Deployed(), inputs[0], dynamic_shapes=(sizes, sizes, (None,) * 5))
     # For a quick build. Precompiled headers pay only from the second package on.
@@ -274,6 +287,7 @@ def test_a_cpu_package_needs_nothing_of_ours(tmp_path):
         "cpp.simdlen": 0,
     }
     path = compiled_attn.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2", inductor_configs=configs)
+    assert_refuses_wrong_tables(load_package(path), inputs[0], capfd)
     loading = f"sys.modules['compiled_attn'] = None\nmodel = torch._inductor.aoti_load_package('{path}')"
     runs = run_elsewhere(tmp_path, f"import torch._inductor.codecache\n{loading}", inputs)
     for ((dense, served), afterwards), args in zip(runs, inputs, strict=True):
@@ -289,12 +303,32 @@ def test_serving_lowers_to_ordinary_ops(is_decomposed):
     assert_serves(plain.module())
 
 
+@pytest.mark.parametrize("is_decomposed", [False, True])
+def test_a_runtime_gets_tables_of_32_bits_that_did_not_wrap(is_decomposed):
+    x, caches, lengths, *rest = serving_example(2, 5)
+    program = torch.export.export(Server(), (x, caches, lengths.long(), *rest))
+    program = program.run_decompositions({}) if is_decomposed else program
+    kept = lower(program, why_no_gain, lambda *_: NotImplemented, lambda *_: True)
+    with pytest.raises(ValueError, match=f"cache_seqlens must be .* got {2**31 - 1}"):
+        kept.module()(x, caches, lengths.long() + 2**32, *rest)
+    calls = [node for node in kept.graph.nodes if "compiled_attn" in str((node.target, node.args[:1]))]
+    assert torch.int64 not in {x.meta["val"].dtype for node in calls for x in node.all_input_nodes}
+
+
 @pytest.mark.gpu
 def test_a_gpu_package_serves(tmp_path):
     path = compiled_attn.aoti_compile_and_package(
         export_server("cuda", torch.bfloat16), package_path=f"{tmp_path}/m.pt2"
     )
-    assert_serves(load_package(path), "cuda", torch.bfloat16)
+    package, args = load_package(path), serving_example(3, 1, "cuda", torch.bfloat16)
+    assert_serves(package, "cuda", torch.bfloat16)
+
+    args[3][1] = -1
+    torch.cuda._sleep(10**9)  # or a later op of this very run might find the fault
+    assert package(*args)[0].isnan().flatten(1).all(1).tolist() == [False, True, False]
+    with pytest.raises(RuntimeError):
+        package(*args)
+    assert_serves(package, "cuda", torch.bfloat16)
 
 
 def test_the_shim_launches_what_python_would(tmp_path):

@@ -16,6 +16,11 @@ ON_GPU = [
 ]
 IN_16_BITS = ["reference-cpu-bfloat16", "triton-cpu-float16", *(x for x in ON_GPU if "32" not in x.values[0])]
 
+
+def only_output(*args, **options):
+    return eager_attention(*args, **options)[0]
+
+
 LARGE_OPTIONS = {
     "plain": lambda b, keys: {},
     "causal": lambda b, keys: {"is_causal": True, "align": "bottom_right"},
@@ -33,9 +38,36 @@ def test_huge_logits_give_one_hot_rows(backend, size, queries, dim, name):
     query[:, :, 1::3] /= size**2  # ordinary rows among the others
     inputs, options = (query, key, backend.randn(1, 2, 300, dim)), LARGE_OPTIONS[name](backend, 300)
     got = outputs_and_gradients(flash, inputs, options)
-    want = outputs_and_gradients(lambda *x: eager_attention(*x, **options)[0], [*map(widened, inputs)], {})
+    want = outputs_and_gradients(functools.partial(only_output, **options), [*map(widened, inputs)], {})
     tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
     torch.testing.assert_close(got, want, check_dtype=False, atol=tolerance, rtol=tolerance)
+
+
+def test_a_large_bias_is_no_mask(backend):
+    """Gaussian attention: the bias alone would hide the last keys, and the products make up for it."""
+    points = torch.zeros(96, 16).index_copy(1, torch.tensor([0]), torch.arange(160.0, 256)[:, None])
+    query, value = backend.put(points), backend.randn(96, 16)
+    for dtype in {torch.float32, torch.float16 if backend.dtype == torch.float16 else torch.float32}:
+        bias = backend.put(-points.square().sum(-1), dtype=dtype)
+        for options in ({"attn_mask": bias}, {"bias": bias}):
+            got = outputs_and_gradients(flash, (query, query, value), options | {"scale": 2.0})
+            exact = {name: widened(x) for name, x in options.items()} | {"scale": 2.0}
+            want = outputs_and_gradients(only_output, [*map(widened, (query, query, value))], exact)
+            torch.testing.assert_close(got, want, check_dtype=False, atol=0.04, rtol=0.02)
+
+
+@pytest.mark.parametrize("fill", [-65504.0, -1e5])
+@pytest.mark.parametrize("softcap", [None, 1e6])
+def test_a_product_beats_a_near_fill_in_tiles_of_its_own(backend, fill, softcap):
+    query, key, value = (backend.put(torch.zeros(rows, 16), grad=True) for rows in (20, 600, 600))
+    with torch.no_grad():
+        query[:, 0], key[-1, 0], value[-1] = 512, 256, 1
+    mask = backend.put(
+        torch.where(torch.arange(600) < 100, 0, fill), dtype=torch.float16 if fill > -1e5 else torch.float32
+    )
+    out = flash(query, key, value, mask, scale=1.0, softcap=softcap)
+    assert (out == 1).all()
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), value)[0][-1], torch.full_like(value[-1], 20))
 
 
 SUMMED = {
@@ -59,7 +91,7 @@ def only_options(attend, *inputs):
 @pytest.mark.parametrize("backend", IN_16_BITS, indirect=True)
 def test_gradients_that_are_summed_along_the_keys(backend, name):
     (query, *others), length = values_with_a_mean(backend)
-    oracle = only_options(lambda *args, **options: eager_attention(*args, **options)[0], *others)
+    oracle = only_options(only_output, *others)
     for attend in (flash, through_ring(2)):
         assert_matches(only_options(attend, *others), oracle, query.detach(), **SUMMED[name](backend, length))
 

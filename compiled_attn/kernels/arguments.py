@@ -15,6 +15,7 @@ from compiled_attn.kernels.dropout import keep_scale, keep_threshold
 from compiled_attn.kernels.faults import FAULT_WORD
 from compiled_attn.kernels.launch import Constant, Integer, Pointer, Program
 from compiled_attn.kernels.problem import ALIGNMENT, Layout, Problem, Scores, capacity, ceil_div, padded_shape
+from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.expression import KEY, QUERY
 from compiled_attn.variant.spelling import to_float32
 
@@ -227,7 +228,8 @@ def sinks(problem: Problem) -> Pointer:
 
 def operands(scores: Scores) -> Operands:
     tensors = [() if layout is None else _strided(scores, slot, layout) for slot, layout in enumerate(scores.tensors)]
-    return Operands(tuple(tensors), scores.ints, tuple(map(to_float32, scores.floats)))
+    ints = (0 if isinstance(x, int) and abs(x) >= MAX_SIZE else x for x in scores.ints)  # no kernel reads those
+    return Operands(tuple(tensors), tuple(ints), tuple(map(to_float32, scores.floats)))
 
 
 def _is_read_in_vectors(scores: Scores, slot: int) -> bool:

@@ -21,8 +21,10 @@ from compiled_attn.kernels.problem import (
 )
 from compiled_attn.kernels.ragged_validation import TABLES, check_ragged
 from compiled_attn.kernels.validation import check_devices, check_extras, check_problem
+from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.expression import KEY, QUERY
-from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
+from compiled_attn.variant.masking import largest_safe_product
+from compiled_attn.variant.variant import TENSOR_SLOTS, Variant, pieces
 
 
 class Inputs(NamedTuple):
@@ -160,7 +162,26 @@ def make_scores(
     device: Device,
 ) -> Scores:
     slots = tuple(layouts.get(f"tensor{slot}") for slot in range(TENSOR_SLOTS))
-    return Scores(Variant.parse(variant), shape, slots, ints, floats, device)
+    parsed = Variant.parse(variant)
+    if _has_near_fills(parsed, slots) and largest_safe_product(parsed.mixed_score, floats):
+        parsed = parsed.with_near_fills
+    wide = [slot for slot in parsed.computed_ints if slot < len(ints) and _is_wide(ints[slot])]
+    if wide:
+        parsed = parsed.with_wide_ints(wide, len(ints))
+        ints = (*ints, *(piece for slot in wide for piece in pieces(ints[slot])))
+    return Scores(parsed, shape, slots, ints, floats, device)
+
+
+def _has_near_fills(variant: Variant, slots: Sequence[Layout | None]) -> bool:
+    """Any other dtype has room for a far fill, and so is spared a look at the products."""
+    if variant.masking is None or variant.masking.filled is None:
+        return False
+    masks = (layout for slot, layout in enumerate(slots) if layout and slot in variant.mask_slots)
+    return variant.has_near_constant or any(layout.dtype == torch.float16 for layout in masks)
+
+
+def _is_wide(value: Any) -> bool:
+    return isinstance(value, int) and abs(value) >= MAX_SIZE
 
 
 def pose_problem(layouts: Mapping[str, Layout], options: Options | RaggedOptions, device: Device) -> Problem:

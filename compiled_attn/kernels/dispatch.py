@@ -21,12 +21,14 @@ from compiled_attn.kernels.calls import (
 )
 from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.fallback import CompileError, warn_once
+from compiled_attn.kernels.indices import index_check
 from compiled_attn.kernels.launch import Program, Runner, Tensors
 from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.plan import Plan, Refusal, has_few_queries, plan, plan_after, plan_backward
 from compiled_attn.kernels.problem import AppendProblem, BackwardProblem, Layout, Problem
 from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.kernels.reference import ragged as reference_ragged
+from compiled_attn.kernels.reference.indices import with_index_check
 from compiled_attn.variant.expression import AXES, ZERO, Expr
 
 Task = TypeVar("Task", Problem, BackwardProblem)
@@ -109,9 +111,11 @@ def _forward_runner(tensors: Tensors, options: Options | RaggedOptions, kernel: 
 
 
 def _prepare_forward(problem: Problem, found: Plan) -> Runner:
-    if found.kernel == "reference":
-        return functools.partial((reference_ragged if problem.ragged else reference).forward, problem)
-    return describe_forward(problem, found).compiled()
+    run: Runner = functools.partial((reference_ragged if problem.ragged else reference).forward, problem)
+    if found.kernel != "reference":
+        run = describe_forward(problem, found).compiled()
+    check = index_check(problem.scores)
+    return with_index_check(check, run, is_checked_by_run=found.kernel != "reference") if check else run
 
 
 @by_layouts

@@ -12,6 +12,7 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 from compiled_attn.kernels.device import Device
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import AXES, SCORE, Expr, is_direct
+from compiled_attn.variant.masking import largest_safe_product
 from compiled_attn.variant.options import chunk_size_of
 from compiled_attn.variant.variant import Variant
 
@@ -99,6 +100,13 @@ class Scores(NamedTuple):
     @property
     def band(self) -> Band:
         return evaluate_band(self.variant.limits, self.ints, *self.shape[-2:])
+
+    @property
+    def largest_product(self) -> float:
+        """The size of scale·q·k beyond which the tile map hides too much."""
+        return (
+            largest_safe_product(self.variant.mixed_score, self.floats) if self.variant.hides_near_fills else math.inf
+        )
 
     def view(self, node: Expr) -> Layout | None:
         """What a load reads, with the scores' axes and size 1 where it is broadcast. None for anything else."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn import settings
-from compiled_attn.kernels.faults import REPORTED_LENGTH, Fault
+from compiled_attn.kernels.faults import REPORTED_LENGTH, RULES, Fault
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import AppendProblem, Problem, capacity
 from compiled_attn.kernels.reference.spans import Spans, first_seen_keys, spans_of
@@ -47,6 +47,16 @@ def check(rules: Iterable[Rule]) -> None:
             at = tuple(wrong[0].tolist())
             limits = f"between 0 and {most[at]:.10g}" if most[at] else "0"
             raise ValueError(f"{rule.name} must be {limits} ({rule.meaning}), got {values[at]:.10g} at {list(at)}")
+
+
+def assert_in_graph(rules: Iterable[Rule]) -> None:
+    """For a runtime that has only torch's ops. A GPU then fails as it does for an index of torch's own."""
+    for rule in rules:
+        is_kept, message = ~rule.is_broken().any(), RULES[rule.fault]
+        if is_kept.is_cpu:  # there the other assertion may throw inside a parallel loop, which ends the process
+            torch.ops.aten._assert_scalar(is_kept.item(), message)
+        else:
+            torch._assert_async(is_kept, message)
 
 
 def faults_of(rules: Iterable[Rule], batch: int, device: torch.device) -> Tensor:

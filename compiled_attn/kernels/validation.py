@@ -9,7 +9,7 @@ import torch
 from compiled_attn.kernels.problem import RANK, Layout, Problem, Scores, capacity, padded_shape, statistic_dtype
 from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.variant import bounds
-from compiled_attn.variant.expression import AXES, Expr
+from compiled_attn.variant.expression import AXES, Expr, is_direct
 from compiled_attn.variant.primitives import Kind
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -33,6 +33,8 @@ def _check_bounds(problem: Problem) -> None:
         raise ValueError(f"a mask or a bias must have a row for each of {rows[0]} queries, got {scores.shape[-2]}")
     if not (scores.ints and all(dict(x.weights).get(0) == x.direction for x in scores.variant.limits)):
         raise ValueError("the first of a ragged call's ints must be the position of its first query")
+    if scores.ints[0] != 0 or not all(map(is_direct, scores.variant.loads)):
+        raise ValueError("a ragged call's positions must start at 0, and its variant must not gather")
 
 
 def _check_inputs(problem: Problem) -> None:
@@ -83,11 +85,11 @@ def check_scores(scores: Scores, slots: Collection[int]) -> None:
     """Checks the sizes, the scalars, and the tensors in `slots` against the variant."""
     if len(scores.shape) > RANK or any(size >= bounds.MAX_SIZE for size in scores.shape):
         raise ValueError(f"scores must have at most {RANK} dims, each below {bounds.MAX_SIZE}, got {scores.shape}")
-    if not all(-bounds.MAX_SIZE < value < bounds.MAX_SIZE for value in scores.ints):
-        raise ValueError(f"ints must be below {bounds.MAX_SIZE} in magnitude, got {scores.ints}")
     for node in scores.variant.scalars:
         if node.value >= len(scores.ints if node.kind is Kind.INT else scores.floats):
             raise ValueError(f"the variant reads {node!r}, which was not given")
+    if not all(-bounds.MAX_SIZE < scores.ints[slot] < bounds.MAX_SIZE for slot in scores.variant.computed_ints):
+        raise ValueError(f"a package's dynamic ints must be below {bounds.MAX_SIZE} in magnitude, got {scores.ints}")
     for node in scores.variant.loads:
         if node.value in slots:
             _check_load(scores, node)

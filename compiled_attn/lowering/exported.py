@@ -7,11 +7,13 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch.fx import Graph
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch.fx import Graph, Node
 
-from compiled_attn.kernels.calls import Options, RaggedOptions, name_slots, options_of, traced_problem
+from compiled_attn.kernels.calls import Options, RaggedOptions, name_slots, narrowed, options_of, traced_problem
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import Problem
+from compiled_attn.kernels.ragged_validation import TABLES
 from compiled_attn.kernels.reference import whole
 from compiled_attn.kernels.reference.merge import merge
 from compiled_attn.kernels.reference.ragged import whole_forward
@@ -19,6 +21,7 @@ from compiled_attn.lowering import hook
 from compiled_attn.lowering.appends import KeepsHelpers, open_appends
 from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.lowering.names import check_names
+from compiled_attn.lowering.read import example_of
 from compiled_attn.lowering.sizes import as_shape
 from compiled_attn.ops import core, ragged
 from compiled_attn.ops.registration import COMPOSITES
@@ -54,6 +57,7 @@ def lower(
             _drop_formalities(module.graph)
             if hook.is_on():
                 fuse_attention(module.graph, objection)
+            _narrow_tables(module.graph)
             open_appends(module.graph, keeps_helpers)
             module.recompile()
     program = program.run_decompositions(decompositions(lower_forward, keeps_helpers))
@@ -135,6 +139,25 @@ def _drop_formalities(graph: Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=target):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def _narrow_tables(graph: Graph) -> None:
+    """A package can only cast an int64 table, which could wrap a wrong value into range."""
+
+    def narrow(name: str, table: Any) -> Any:
+        if name not in TABLES or not isinstance(table, Node) or (example := example_of(table)).dtype != torch.int64:
+            return table
+        result = graph.call_function(narrowed, (table,))
+        result.meta["val"] = narrowed(example)
+        return result
+
+    for node in graph.nodes:
+        op: Any = node.args[0] if node.target is auto_functionalized_v2 else node.target
+        if getattr(op, "namespace", None) == "compiled_attn":
+            names = (argument.name for argument in op._schema.arguments)
+            with graph.inserting_before(node):
+                node.args = tuple(map(narrow, names, node.args))
+                node.kwargs = {name: narrow(name, value) for name, value in node.kwargs.items()}
 
 
 def _refuse_backward(*args: Any) -> NoReturn:

@@ -58,8 +58,8 @@ def flash_varlen(
         cu_seqlens_k: Likewise.
         seqused_q: `(B,)`: how many of each sequence's rows are in use.
         seqused_k: Likewise.
-        max_seqlen_q: No sequence has more queries. With a low bound, the kernels for decoding run.
-        max_seqlen_k: No sequence has more keys.
+        max_seqlen_q: A hint: the most queries of a sequence. If it is low, the kernels for decoding run.
+        max_seqlen_k: A hint: the most keys of a sequence.
         attn_mask: Broadcasts to `(B, H, longest queries, longest keys)`, as `bias` does.
         deterministic: Makes this call's gradients bit-equal from run to run.
 
@@ -133,7 +133,7 @@ def flash_kvcache(
         page_table: `(B, pages per sequence)`.
         cache_batch_idx: `(B,)`: each sequence's row of the cache, or of `page_table`.
         cache_leftpad: `(B,)`: slots to ignore at each sequence's start. `cache_seqlens` counts them, positions do not.
-        max_seqlen_q: No packed sequence has more queries. With a low bound, the kernels for decoding run.
+        max_seqlen_q: A hint: the most queries of a packed sequence. If it is low, the kernels for decoding run.
         rotary_cos: `(positions, pairs)`. Turns the first `2 * pairs` columns of `query` and `key`.
         rotary_sin: Likewise.
         rotary_seqlens: `(B,)`: the first new token's row of `rotary_cos`; `cache_seqlens` by default.

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-# Lengths and run-time integers stay below this, so that a sum of several still fits in 32 bits.
+# Lengths stay below this, so that a sum of several still fits in 32 bits. Larger run-time integers come in pieces.
 MAX_SIZE = 2**28
 
 
@@ -46,9 +46,10 @@ def infer_bounds(op: str, args: Sequence[Bounds]) -> Bounds:
     elif op == "abs":
         values = [0, *map(abs, args[0])]
     elif op == "floordiv":
-        values = [0, *args[0]] if args[1].low > 0 else [0, *args[0], *(-end for end in args[0])]
+        corners = [a // b for a, b in itertools.product(*args)] if args[1].low > 0 else None
+        values = corners or [0, *args[0], *(-end for end in args[0])]
     elif op == "mod":
-        values = [0, *args[1]]
+        values = [0, min(args[1].low + 1, 0), max(args[1].high - 1, 0)]
     elif op == "where":
         values = [*args[1], *args[2]]
     else:

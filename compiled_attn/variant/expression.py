@@ -186,7 +186,8 @@ def _simplify(op: str, a: Expr, *others: Expr) -> Expr | None:
     if op in ("and", "or") and (a.is_constant() or b.is_constant()):
         known, other = (a, b) if a.is_constant() else (b, a)
         return other if known.value == (op == "and") else known
-    if op in ("lt", "le") and a.kind is Kind.INT:
+    # A run-time integer's bounds only choose the width of its arithmetic. A call may widen that, and no more.
+    if op in ("lt", "le") and a.kind is Kind.INT and not any(x.op == "scalar" for x in a.sources | b.sources):
         holds = PRIMITIVES[op].fold
         assert holds is not None
         if (always := holds(a.bounds.high, b.bounds.low)) == holds(a.bounds.low, b.bounds.high):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiled_attn.variant.expression import HIDDEN, SCORE, TRUE, Expr, constant, substitute, transform, walk, with_args
@@ -11,6 +13,11 @@ from compiled_attn.variant.primitives import FILL, Kind
 
 _NOTHING = constant(0.0, Kind.FLOAT)
 _UNKNOWN = constant(float("nan"), Kind.FLOAT)  # fails every comparison, so it neither hides nor keeps a key
+# A fill at or below this, such as -1e9, is taken to hide its key: float32 has no digits left there for a softmax.
+# One between this and `FILL` is near, and hides its key only where the products are shown to be too small to lift it.
+FAR_FILL = -9e8
+# How far a product may move a score, so that a near fill stays 2,000 below a kept key.
+_SAFE_REACH = -FILL / 4 - 1000
 _BOUNDED = ("tanh", "sigmoid", "sin", "cos")
 
 
@@ -23,7 +30,7 @@ class Masking(NamedTuple):
     kept: Expr | None  # its score is of ordinary size
 
 
-def split_masks(score: Expr) -> tuple[Masking | None, Expr]:
+def split_masks(score: Expr, fill: float = FAR_FILL) -> tuple[Masking | None, Expr]:
     """The masks of `score`, if it has any, and `score` as it reads where they are clear."""
     masks = [node for node in walk(score) if _is_mask(node)]
     if not masks:
@@ -36,8 +43,36 @@ def split_masks(score: Expr) -> tuple[Masking | None, Expr]:
     # A bias cannot lift a key from -inf. It can make a finite fill the best of its row, so there it is read too.
     finite = any(node.op == "mask" or node.args[2] is not HIDDEN for node in masks)
     shift = _shift(score, with_biases=finite)
-    filled, kept = (shift <= FILL, shift > FILL / 2) if finite else (None, None)
+    filled, kept = (shift <= fill, shift > fill / 2) if finite else (None, None)
     return Masking(clear, shift.apply("eq", HIDDEN), filled, kept), substitute(score, when_clear)
+
+
+def largest_safe_product(score: Expr, floats: Sequence[float]) -> float:
+    """The size of the raw score up to which near fills hide their keys. It is 0 if none can be given."""
+    # For each node: its distance from its shift is at most `gain * |raw score| + offset`.
+    reaches: dict[Expr, tuple[float, float]] = {}
+    for node in (node for node in walk(score) if node.kind is Kind.FLOAT and SCORE in node.sources):
+        gains, offsets = ([reaches[arg][which] for arg in node.args if arg in reaches] for which in (0, 1))
+        if node is SCORE or node.op in _BOUNDED:
+            reaches[node] = (1, 0) if node is SCORE else (0, 1)
+        elif node.op in ("add", "add_half", "sub"):
+            reaches[node] = sum(gains), sum(offsets)
+        elif node.op in ("minimum", "maximum", "neg", "where") and gains:
+            reaches[node] = max(gains), max(offsets)
+        elif factor := _factor(node, floats):
+            reaches[node] = gains[0] * factor, offsets[0] * factor
+        else:
+            return 0
+    gain, offset = reaches.get(score, (0, 0))
+    return 0 if offset >= _SAFE_REACH else (_SAFE_REACH - offset) / gain if gain else math.inf
+
+
+def _factor(node: Expr, floats: Sequence[float]) -> float | None:
+    """The size of the number by which `node` multiplies its other argument, if it is such a product."""
+    number = node.args[-1] if SCORE in node.args[0].sources else node.args[0]
+    is_given = number.op == "scalar" and number.value < len(floats)
+    size = abs(number.value if number.is_constant() else floats[number.value] if is_given else 0)
+    return size if node.op == "mul" else 1 / size if node.op == "div" and number is node.args[1] and size else None
 
 
 def _is_mask(node: Expr) -> bool:

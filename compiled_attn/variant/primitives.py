@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-# An addend at or below this hides its key from every row that keeps some other key. It is just above float16's minimum.
+# An addend at or below this may be a mask's fill. It is just above float16's minimum.
 FILL = -60000.0
+# From here down, float16 has only multiples of 32. float32 has only those too, beside `_ROUNDER`.
+_COARSE_HALVES, _ROUNDER = -32768.0, 1.5 * 2**28
 
 
 class Kind(enum.Enum):
@@ -47,8 +49,10 @@ class Primitive:
 
 
 def _add_half(score: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
-    """Autograd must see an add even where the score is replaced."""
-    return torch.where((addend <= FILL) & (score > FILL), score - score.detach(), score) + addend
+    """Autograd must see an add even where the sum is rounded."""
+    total = score + addend
+    rounding = ((total / 32).round() * 32 - total).detach()
+    return total + torch.where((addend <= FILL) & (total <= _COARSE_HALVES) & (total > -_ROUNDER), rounding, 0)
 
 
 def _to_winner(grad: Any, first_wins: Any, second_wins: Any) -> tuple[Any, Any]:
@@ -97,8 +101,11 @@ PRIMITIVES: dict[str, Primitive] = {
 
     # Identity. Marks an addend as a mask, mostly zeros and fills, so that it earns a tile map.
     "mask": Primitive(_FLOAT, lambda a: a, "{0}", "{0}", lambda g, y, a: (g,), lambda a: a),
-    # Adds a float16 value. A fill swallows the score in float16 and would not in float32, so it replaces the score.
-    "add_half": Primitive(_FLOATS, _add_half, f"tl.where(({{1}} <= {FILL}) & ({{0}} > {FILL}), {{1}}, {{0}} + {{1}})",
-                          f"{{1}} <= {FILL}f && {{0}} > {FILL}f ? {{1}} : {{0}} + {{1}}", lambda g, y, a, b: (g, g)),
+    # Adds a float16 value. A fill swallows an ordinary score in float16, so there the sum is rounded as in float16.
+    "add_half": Primitive(_FLOATS, _add_half,
+                          f"tl.where(({{1}} <= {FILL}) & ({{0}} + {{1}} <= {_COARSE_HALVES}), "
+                          f"{{0}} + {{1}} - {_ROUNDER} + {_ROUNDER}, {{0}} + {{1}})",
+                          f"{{1}} <= {FILL}f && {{0}} + {{1}} <= {_COARSE_HALVES}f ? "
+                          f"{{0}} + {{1}} - {_ROUNDER}f + {_ROUNDER}f : {{0}} + {{1}}", lambda g, y, a, b: (g, g)),
 }
 # fmt: on

@@ -85,7 +85,7 @@ class Printer(abc.ABC):
     def give(self, name: str) -> str: ...
 
     def address(self, node: Expr, indices: list[str], tensor: str) -> str:
-        """The address of a load. A computed index is clamped, so that a wrong one stays inside the tensor."""
+        """The address of a load. A computed index is clamped, so that a wrong one is reported and no worse."""
         terms = [f"{tensor}.data"]
         for dim, (index, name) in enumerate(zip(node.args, indices, strict=True)):
             if index is not ZERO:

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Sequence
 
 from compiled_attn.variant.band import split_band, where_shown
-from compiled_attn.variant.expression import Expr, is_direct, walk
-from compiled_attn.variant.masking import split_masks
-from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.bounds import MAX_SIZE
+from compiled_attn.variant.expression import Expr, is_direct, scalar, substitute, walk
+from compiled_attn.variant.masking import FAR_FILL, Masking, split_masks
+from compiled_attn.variant.primitives import FILL, Kind
 from compiled_attn.variant.text import from_text, to_text
 
 # The ops have this many optional tensor arguments for a variant to load from.
 TENSOR_SLOTS = 8
+_PIECE = MAX_SIZE // 2
+
+
+def pieces(value: int) -> tuple[int, int, int]:
+    """Of an int64, each below `MAX_SIZE`."""
+    return value // _PIECE**2, value // _PIECE % _PIECE, value % _PIECE
 
 
 class Variant:
@@ -30,6 +38,7 @@ class Variant:
         self.masking, self.clear_score = split_masks(self.mixed_score)
         # A score of -inf has no weight, and so no gradient. Derivatives need not look at the masks that cause one.
         self.shown_score = where_shown(self.mixed_score)
+        self.hides_near_fills = False
 
     def __repr__(self) -> str:
         return f"Variant({self.text!r})"
@@ -47,14 +56,45 @@ class Variant:
     def unmapped(self) -> Variant:
         """The same for a call that has no tile map, where masks are arithmetic like any other."""
         variant = copy.copy(self)
-        variant.masking, variant.clear_score = None, self.mixed_score
+        variant.masking, variant.clear_score, variant.hides_near_fills = None, self.mixed_score, False
+        return variant
+
+    @functools.cached_property
+    def with_near_fills(self) -> Variant:
+        """The same, with a tile map that holds only while the products are small; see `largest_safe_product`."""
+        variant = copy.copy(self)
+        variant.mask_sources = self.mask_sources  # which settle the map's shape
+        variant.masking, variant.hides_near_fills = split_masks(self.mixed_score, FILL)[0], True
+        return variant
+
+    @functools.cached_property
+    def has_near_constant(self) -> bool:
+        return any(node.is_fill() and node.value > FAR_FILL for node in walk(self.mixed_score))
+
+    @property
+    def computed_ints(self) -> list[int]:
+        """The slots of those that kernels compute with. The others only shape the band."""
+        return sorted(node.value for node in self.mixed_score.sources if node.op == "scalar" and node.kind is Kind.INT)
+
+    def with_wide_ints(self, slots: Sequence[int], first_piece: int) -> Variant:
+        """The same for ints beyond `MAX_SIZE` in these slots. It reads their `pieces`, from a slot on."""
+        wholes = {}
+        for index, slot in enumerate(slots):
+            high, middle, low = (scalar(first_piece + 3 * index + piece, Kind.INT) for piece in range(3))
+            wholes[scalar(slot, Kind.INT)] = (high * _PIECE + middle) * _PIECE + low
+        variant = copy.copy(self)  # with the same band, which the host works out
+        for name in ("score", "mixed_score", "clear_score", "shown_score"):
+            setattr(variant, name, substitute(getattr(self, name), wholes))
+        variant.loads = [node for node in walk(variant.score) if node.op == "load"]
+        if self.masking:
+            variant.masking = Masking._make(None if x is None else substitute(x, wholes) for x in self.masking)
         return variant
 
     @functools.cached_property
     def mask_sources(self) -> frozenset[Expr]:
         """The axes, scalars and loads on which the tile map depends, apart from the band."""
-        conditions = [condition for condition in self.masking or () if condition is not None]
-        return frozenset().union(*(condition.sources for condition in conditions))
+        conditions = (*self.masking, *(split_masks(self.mixed_score, FILL)[0] or ())) if self.masking else ()
+        return frozenset().union(*(condition.sources for condition in conditions if condition is not None))
 
     @functools.cached_property
     def mask_slots(self) -> frozenset[int]:

@@ -72,7 +72,7 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
         program.launches.append(Launch(kernels.decode_kernel(problem, tiles), blocks, args))
 
     program = in_parts(problem, tiles, add_kernel)
-    if problem.has("cu_seqlens_q"):  # otherwise the kernel finds the faults itself
+    if problem.has("cu_seqlens_q") or not problem.ragged:  # the kernel itself finds the faults of any other cache
         finish_results(program, problem)
     return program
 
@@ -190,7 +190,7 @@ def _add_schedule(
     # A mask is read only in mixed tiles, but one that differs from head to head is most likely a bias.
     biases = [node for node, load in staging.loads.items() if load.rows > 1 and (load.when_clear or HEAD in node.args)]
     batches_first = not problem.ragged and any(BATCH not in node.args for node in biases)
-    lists = add_tile_lists(program, scores, own, step, by_key, counter)
+    lists = add_tile_lists(program, problem, own, step, by_key, counter)
     return blocks, (lists, counter, items, finale, members, batches_first)
 
 

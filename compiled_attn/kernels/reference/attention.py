@@ -13,6 +13,7 @@ from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, statistic_dtype
 from compiled_attn.kernels.reference.blocks import Block, Evaluator, operand_view, padded, split_scores, trim_keys
 from compiled_attn.kernels.reference.dropout import dropped
+from compiled_attn.kernels.tile_map import MIXED
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import GRAD, SCORE, Expr
 
@@ -28,6 +29,9 @@ class _Blocks:
         self.evaluate = Evaluator(problem.scores, tensors, self.dtype, device)
         self.query = padded(tensors["query"]).to(self.dtype) * problem.scale
         self.key, self.value = (padded(tensors[name]).to(self.dtype) for name in ("key", "value"))
+        if (largest := problem.scores.largest_product) < math.inf and self.query.numel() and self.key.numel():
+            is_safe = self.query.norm(dim=-1).amax() * self.key.norm(dim=-1).amax() < largest
+            self.tensors = tensors | {"tile_map": tensors["tile_map"].where(is_safe, MIXED)}
 
     def __iter__(self) -> Iterator[tuple[Block, list[slice]]]:
         for whole_rows in split_scores(self.problem.scores.shape, self.problem.group_size, self.device):

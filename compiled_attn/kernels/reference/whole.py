@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels.dropout import keep_scale
+from compiled_attn.kernels.indices import index_check
 from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import Problem, padded_shape, statistic_dtype
 from compiled_attn.kernels.reference.blocks import Block, Evaluator, padded
@@ -57,7 +58,11 @@ def scores_of(problem: Problem, tensors: Tensors, block: Block) -> Tensor:
 def apply_variant(problem: Problem, tensors: Tensors, block: Block, raw: Tensor) -> Tensor:
     """`raw` and the result broadcast to the block's shape."""
     evaluate = Evaluator(problem.scores, tensors, raw.dtype, raw.device)
-    return torch.broadcast_tensors(evaluate(problem.scores.variant.score, block, {SCORE: raw}), raw)[0]
+    scores = torch.broadcast_tensors(evaluate(problem.scores.variant.score, block, {SCORE: raw}), raw)[0]
+    if check := index_check(problem.scores):
+        is_outside = Evaluator(check.scores, tensors, raw.dtype, raw.device)(check.is_outside, block, {})
+        scores = scores.masked_fill(is_outside, float("nan"))
+    return scores
 
 
 def as_output(problem: Problem, out: Tensor) -> Tensor:

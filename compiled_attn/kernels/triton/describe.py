@@ -42,7 +42,7 @@ def forward(problem: Problem, tiles: TritonTiles) -> Program:
         *_inputs(problem),
         arguments.add_results(program, problem),
         arguments.sinks(problem),
-        add_tile_lists(program, problem.scores, tiles.queries, tiles.keys),
+        add_tile_lists(program, problem, tiles.queries, tiles.keys),
     )
     blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
     add_launch(program, triton_attention_forward, problem, tiles, blocks, args)
@@ -55,13 +55,13 @@ def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     program = Program(scores.device)
     tiles = config.query_gradient
     saved = add_saved(program, task, [tiles.queries])
-    lists = add_tile_lists(program, scores, tiles.queries, tiles.keys)
+    lists = add_tile_lists(program, problem, tiles.queries, tiles.keys)
     args: tuple[Any, ...] = saved, _add_forward_results(program, task), add_gradient(program, problem, "query"), lists
     blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
     add_launch(program, triton_attention_query_gradient, problem, tiles, blocks, args, SCORE)
 
     tiles = config.key_gradient
-    lists = add_tile_lists(program, scores, tiles.keys, tiles.queries, by_key=True)
+    lists = add_tile_lists(program, problem, tiles.keys, tiles.queries, by_key=True)
     args = saved, add_gradient(program, problem, "key"), add_gradient(program, problem, "value"), lists
     blocks = problem.key.shape[-3] * arguments.tile_count(problem, tiles.keys, by_key=True)
     add_launch(program, triton_attention_key_gradient, problem, tiles, blocks, args, SCORE)
@@ -141,7 +141,7 @@ def add_exact_delta(program: Program, task: BackwardProblem, tiles: TritonTiles,
     problem, scores = task.forward, task.forward.scores
     if all({QUERY, KEY} <= scores.variant.differentiable_load(slot).sources for slot in task.grad_slots):
         return
-    lists = add_tile_lists(program, scores, tiles.queries, tiles.keys)
+    lists = add_tile_lists(program, problem, tiles.queries, tiles.keys)
     args = saved, _add_forward_results(program, task), arguments.sinks(problem), lists
     blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
     add_launch(program, triton_attention_exact_delta, problem, tiles, blocks, args, GRAD, spare)
@@ -175,7 +175,8 @@ def add_tensor_gradient(
         dtype = dtype if shares == 1 else torch.float32
     sums = Layout.packed(dtype, sizes)
     program.allocate(f"sums{slot}", sums)
-    states = NO_MATRIX if scores.variant.masking is None else matrix("tile_map", tile_map_layout(scores), aligned=False)
+    trusts_map = scores.variant.masking is not None and scores.largest_product == math.inf
+    states = matrix("tile_map", tile_map_layout(scores), aligned=False) if trusts_map else NO_MATRIX
     add_launch(
         program,
         triton_attention_tensor_gradient,

@@ -10,15 +10,23 @@ import torch
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, Sizes, matrix
 from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
-from compiled_attn.kernels.problem import Layout, Scores, ceil_div
+from compiled_attn.kernels.problem import Layout, Problem, Scores, ceil_div
 from compiled_attn.kernels.tile_map import BLOCK, MIN_BLOCKS, tile_map_shape
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
-from compiled_attn.kernels.triton.tile_map import triton_boolean_tile_map, triton_tile_lists, triton_tile_map
+from compiled_attn.kernels.triton.tile_map import (
+    ProductBound,
+    triton_boolean_tile_map,
+    triton_largest_norms,
+    triton_tile_lists,
+    triton_tile_map,
+)
+from compiled_attn.variant.spelling import to_float32
 
 NO_COUNTER = Pointer(None, torch.int32)
 
 _KEYS_IN_WORDS = 1024
+_NORM_ROWS, _MOST_NORMS = 64, 1024
 
 
 def tile_map(scores: Scores) -> Program:
@@ -60,24 +68,39 @@ def _mask_in_words(scores: Scores) -> Matrix | None:
 
 
 def add_tile_lists(
-    program: Program, scores: Scores, own: int, step: int, by_key: bool = False, counter: Pointer = NO_COUNTER
+    program: Program, problem: Problem, own: int, step: int, by_key: bool = False, counter: Pointer = NO_COUNTER
 ) -> Matrix:
     """For each tile of `own` queries, lists the tiles of `step` keys to visit; with `by_key`, the other way round.
 
     The same launch zeroes `counter`, which saves one.
     """
-    if scores.variant.masking is None:
+    if (scores := problem.scores).variant.masking is None:
         return NO_MATRIX
+    products = _add_product_bound(program, problem)
     states = tile_map_layout(scores)
     own_length, length = reversed(scores.shape[-2:]) if by_key else scores.shape[-2:]
     layout = Layout.packed(torch.int32, (*states.shape[:3], ceil_div(own_length, own), 2 + ceil_div(length, step)))
     name = f"lists{len(program.launches)}"
     program.allocate(name, layout)
     lists = matrix(name, layout, aligned=False)
-    spec = Spec(own=own, step=step, by_key=by_key, chunk=32)
-    args = matrix("tile_map", states, aligned=False), lists, counter, _tile_map_sizes(scores), Constant(spec)
+    spec = Spec(own=own, step=step, by_key=by_key, chunk=32, most_norms=_MOST_NORMS)
+    args = matrix("tile_map", states, aligned=False), lists, counter, products, _tile_map_sizes(scores), Constant(spec)
     program.launches.append(Launch(TritonKernel(triton_tile_lists), math.prod(layout.shape[:-1]), args))
     return lists
+
+
+def _add_product_bound(program: Program, problem: Problem) -> ProductBound:
+    scores = problem.scores
+    if scores.largest_product == math.inf or not problem.scale:
+        return ProductBound(Pointer(None, torch.float32), 0, 0.0)
+    count = torch.sym_min(math.prod(scores.shape[:-2]) * ceil_div(sum(scores.shape[-2:]), _NORM_ROWS), _MOST_NORMS)
+    if "norms" not in program.buffers:
+        norms = program.allocate("norms", Layout.packed(torch.float32, (count, 2)))
+        inputs = matrix("query", problem.query), matrix("key", problem.key)
+        spec = Spec(rows=_NORM_ROWS, head_dim=problem.head_dim)
+        args = *inputs, norms, arguments.sizes(scores, problem.group_size), Constant(spec)
+        program.launches.append(Launch(TritonKernel(triton_largest_norms), count, args))
+    return ProductBound(Pointer("norms", torch.float32), count, to_float32(scores.largest_product / abs(problem.scale)))
 
 
 def tile_map_layout(scores: Scores) -> Layout:

@@ -1,4 +1,4 @@
-"""The last launch of a packed or cached call. It fills the rows that no sequence uses, and makes faults loud."""
+"""A call's last launch, if it has tables. It fills the rows that no sequence uses, and makes faults loud."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,11 +8,14 @@ import triton
 import triton.language as tl
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import Scoring, Side
+from compiled_attn.kernels.arguments import Operands, Scoring, Side, Sizes
+from compiled_attn.kernels.faults import FAULT_WORD
+from compiled_attn.kernels.indices import index_check
 from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
 from compiled_attn.kernels.problem import Problem, ceil_div
 from compiled_attn.kernels.triton.faults import (
     CHUNK,
+    INDEX_FAULT,
     NAN,
     cache_fault,
     falls,
@@ -30,10 +33,11 @@ from compiled_attn.kernels.triton.sequences import (
     sequence_at,
     span,
 )
-from compiled_attn.kernels.triton.spec import Spec
-from compiled_attn.kernels.triton.tiles import Head, padded_width, row_address
+from compiled_attn.kernels.triton.spec import Spec, jit_expression
+from compiled_attn.kernels.triton.tiles import Head, Position, head_at, padded_width, row_address
 
 _ROWS = 64
+_INDEX_ROWS, _INDEX_KEYS = 16, 256
 
 
 class Target(NamedTuple):
@@ -42,7 +46,17 @@ class Target(NamedTuple):
 
 
 def finish_results(program: Program, problem: Problem) -> None:
-    _add_launch(program, problem, {"out": 0.0, "row_max": 0.0, "log_sum": -math.inf}, reports=True)
+    fills = {"out": 0.0, "row_max": 0.0, "log_sum": -math.inf}
+    _add_launch(program, problem, fills, reports=True)
+    if check := index_check(problem.scores):
+        targets, widths = _targets(program, problem, fills)
+        *leading, queries, _ = check.scores.shape
+        condition = jit_expression(check.is_outside, problem.scores.device.is_nvidia)
+        spec = Spec(rows=_INDEX_ROWS, keys=_INDEX_KEYS, widths=widths, is_outside=condition)
+        sizes = arguments.sizes(problem.scores), arguments.sizes(check.scores)
+        args = targets, *sizes, arguments.operands(check.scores), Pointer(FAULT_WORD, torch.int32), Constant(spec)
+        blocks = math.prod(leading) * ceil_div(queries, _INDEX_ROWS)
+        program.launches.append(Launch(TritonKernel(triton_check_indices), blocks, args))
 
 
 def finish_gradients(program: Program, problem: Problem) -> None:
@@ -51,11 +65,8 @@ def finish_gradients(program: Program, problem: Problem) -> None:
     _add_launch(program, problem, {"grad_key": 0.0, "grad_value": 0.0}, by_key=True)
 
 
-def _add_launch(
-    program: Program, problem: Problem, fills: dict[str, float], by_key: bool = False, reports: bool = False
-) -> None:
-    if not problem.ragged:
-        return
+def _targets(program: Program, problem: Problem, fills: dict[str, float]) -> tuple[tuple[Target, ...], tuple[int, ...]]:
+    """And their widths."""
     targets, widths = [], []
     for name, fill in fills.items():
         layout = program.buffers[name]
@@ -63,13 +74,22 @@ def _add_launch(
             layout = layout._replace(shape=(*layout.shape, 1), strides=(*layout.strides, 1))
         targets.append(Target(arguments.matrix(name, layout, layout.shape[-1] > 1), fill))
         widths.append(layout.shape[-1])
+    return tuple(targets), tuple(widths)
+
+
+def _add_launch(
+    program: Program, problem: Problem, fills: dict[str, float], by_key: bool = False, reports: bool = False
+) -> None:
+    if not problem.ragged:
+        return
+    targets, widths = _targets(program, problem, fills)
     call = arguments.scoring(problem)._replace(dropout=(), operands=())
     if not reports:
         call = call._replace(addressing=call.addressing._replace(fault_word=Pointer(None, torch.int32)))
     heads, rows = (problem.key if by_key else problem.query).shape[1:3]
     shares = ceil_div(problem.tables["page_table"].shape[1], CHUNK.value) if problem.has("page_table") else 1
     blocks = problem.scores.shape[0] * shares + (ceil_div(rows, _ROWS) if problem.has("cu_seqlens_q") else 0)
-    args = tuple(targets), heads, shares, call, Constant(Spec(rows=_ROWS, widths=tuple(widths), by_key=by_key))
+    args = targets, heads, shares, call, Constant(Spec(rows=_ROWS, widths=widths, by_key=by_key))
     program.launches.append(Launch(TritonKernel(triton_finish_rows), blocks, args))
 
 
@@ -83,6 +103,33 @@ def triton_finish_rows(
         _check_sequence(targets, heads, side, tl.program_id(0) // shares, tl.program_id(0) % shares, call, spec)
     elif side.starts is not None:
         _fill_unused(targets, heads, side, (tl.program_id(0) - checks) * spec.rows, call, spec)
+
+
+@triton.jit
+def triton_check_indices(
+    targets: tl.tuple, sizes: Sizes, checked: Sizes, operands: Operands, word: tl.tensor, spec: tl.constexpr
+) -> None:
+    """A program takes a tile of the `checked` rows. Along an axis of size 1, that stands for all of the call's."""
+    tiles = tl.cdiv(checked.queries, spec.rows)
+    own = head_at(tl.program_id(0) // tiles, checked.batch, checked.heads)
+    i = tl.minimum(tl.program_id(0) % tiles * spec.rows + tl.arange(0, spec.rows), checked.queries - 1)
+    found = tl.zeros([spec.rows, spec.keys], tl.int32)
+    for first in range(0, checked.keys, spec.keys):
+        j = tl.minimum(first + tl.arange(0, spec.keys), checked.keys - 1)
+        at = Position(own.outer, own.batch, own.head, i[:, None], j[None, :])
+        found |= spec.is_outside(None, None, at, operands).to(tl.int32)
+    if tl.max(found) > 0:
+        report(word, tl.zeros_like(own.batch) + INDEX_FAULT, own.batch)
+        outers, batches, heads = (
+            sizes.outer // checked.outer,
+            sizes.batch // checked.batch,
+            sizes.heads // checked.heads,
+        )
+        for flat in range(outers * batches * heads):
+            other = head_at(tl.cast(flat, tl.int32), batches, heads)
+            head = Head(own.outer + other.outer, own.batch + other.batch, own.head + other.head)
+            for row in range(sizes.queries // checked.queries):
+                _fill_head(targets, head, i + row, tl.max(found, 1) > 0, i >= 0, spec)
 
 
 @triton.jit
@@ -140,10 +187,18 @@ def _fill(
     spec: tl.constexpr,
 ) -> None:
     for head in range(heads):
-        for index in tl.static_range(len(targets)):
-            at = Head(tl.zeros_like(batch), batch, tl.zeros_like(batch) + head)
-            values = tl.where(is_faulty, NAN, targets[index].fill)
-            _store(row_address(targets[index].matrix, at, row), values, is_filled, spec.widths[index])
+        _fill_head(
+            targets, Head(tl.zeros_like(batch), batch, tl.zeros_like(batch) + head), row, is_filled, is_faulty, spec
+        )
+
+
+@triton.jit
+def _fill_head(
+    targets: tl.tuple, head: Head, row: tl.tensor, is_filled: tl.tensor, is_faulty: tl.tensor, spec: tl.constexpr
+) -> None:
+    for index in tl.static_range(len(targets)):
+        values = tl.where(is_faulty, NAN, targets[index].fill)
+        _store(row_address(targets[index].matrix, head, row), values, is_filled, spec.widths[index])
 
 
 @triton.jit

@@ -1,14 +1,24 @@
 """Makes a tile map, and from it the list of tiles that each program of an attention kernel visits."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from compiled_attn.kernels import tile_map as map_format
 from compiled_attn.kernels.arguments import Matrix, Operands, Sizes
-from compiled_attn.kernels.triton.tiles import Head, Position, head_at, is_inside, row_address
+from compiled_attn.kernels.triton.tiles import Head, Position, head_at, is_inside, load_tile, row_address
 
 BLOCK, MIN_BLOCKS = tl.constexpr(map_format.BLOCK), tl.constexpr(map_format.MIN_BLOCKS)
 HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, map_format.MIXED))
+
+
+class ProductBound(NamedTuple):
+    """The map's hidden tiles may be skipped only while ‖q‖·‖k‖ is below `limit`. Without `norms`, they always may."""
+
+    norms: Any  # `count` pairs, from `triton_largest_norms`
+    count: Any
+    limit: Any
 
 
 @triton.jit
@@ -79,8 +89,36 @@ def triton_boolean_tile_map(states: Matrix, mask: Matrix, sizes: Sizes, spec: tl
 
 
 @triton.jit
-def triton_tile_lists(states: Matrix, lists: Matrix, counter: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> None:
+def triton_largest_norms(query: Matrix, key: Matrix, norms: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> None:
+    """Programs share out the rows, and each leaves the largest squared norm of its queries, and that of its keys."""
+    pair = norms + 2 * tl.program_id(0)
+    tl.store(pair, _largest_norm(query, sizes, sizes.heads, sizes.queries, spec))
+    tl.store(pair + 1, _largest_norm(key, sizes, sizes.heads // sizes.group_size, sizes.keys, spec))
+
+
+@triton.jit
+def _largest_norm(matrix: Matrix, sizes: Sizes, heads: tl.tensor, rows: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    tiles, largest = tl.cdiv(rows, spec.rows), tl.zeros([spec.rows], tl.float32)
+    for index in range(tl.program_id(0), sizes.outer * sizes.batch * heads * tiles, tl.num_programs(0)):
+        head, first = head_at(tl.cast(index // tiles, tl.int32), sizes.batch, heads), index % tiles * spec.rows
+        tile = load_tile(matrix, head, first, rows, spec.rows, spec.head_dim).to(tl.float32)
+        largest = tl.maximum(largest, tl.sum(tile * tile, 1))
+    return tl.max(largest)
+
+
+@triton.jit
+def _may_lift_fills(products: ProductBound, spec: tl.constexpr) -> tl.tensor:
+    pair = products.norms + 2 * tl.minimum(tl.arange(0, spec.most_norms), products.count - 1)
+    return tl.sqrt(tl.max(tl.load(pair))) * tl.sqrt(tl.max(tl.load(pair + 1))) >= products.limit
+
+
+@triton.jit
+def triton_tile_lists(
+    states: Matrix, lists: Matrix, counter: tl.tensor, products: ProductBound, sizes: Sizes, spec: tl.constexpr
+) -> None:
     """A program writes one list: the count of mixed tiles, the count of all, the mixed ones, the clear ones."""
+    if products.norms is not None:
+        visits_hidden = _may_lift_fills(products, spec)
     if counter is not None:
         tl.store(counter, 0, tl.program_id(0) == 0)
     own_tiles = tl.cdiv(sizes.keys if spec.by_key else sizes.queries, spec.own)
@@ -96,6 +134,8 @@ def triton_tile_lists(states: Matrix, lists: Matrix, counter: tl.tensor, sizes: 
             else:
                 state = _tile_states(states, head, own * spec.own, tile * spec.step, sizes, spec.own, spec.step)
             state = tl.where((state == CLEAR) & ((tile + 1) * spec.step > length), MIXED, state)
+            if products.norms is not None:
+                state = tl.where(visits_hidden & (state == HIDDEN), MIXED, state)
             wanted = (state == (CLEAR if part else MIXED)).to(tl.int32)
             tl.store(listed + 1 + count + tl.cumsum(wanted, 0), tile, wanted == 1)
             count += tl.sum(wanted)

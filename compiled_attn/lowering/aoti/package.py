@@ -14,6 +14,7 @@ from torch._inductor.virtualized import V
 from torch.fx import map_arg
 from torch.utils._pytree import tree_leaves
 
+from compiled_attn.kernels import table_values
 from compiled_attn.kernels.auxiliary import helps_with_triton
 from compiled_attn.kernels.choice import forced_kernel
 from compiled_attn.kernels.device import describe_device
@@ -65,7 +66,11 @@ def _why_unfused(site: Site, problem: Problem) -> Decline | None:
 
 
 def _lower_forward(problem: Problem, tensors: Tensors) -> Any:
-    return NotImplemented if _has_kernel(problem) else in_plain_ops(problem, tensors)
+    if _has_kernel(problem):
+        return NotImplemented
+    if problem.ragged:
+        table_values.assert_in_graph(table_values.attention_rules(problem, tensors))
+    return in_plain_ops(problem, tensors)
 
 
 def _keeps_helpers(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
