@@ -9,7 +9,7 @@ import functools
 import pytest
 import torch
 from ragged import FP8, ints, paged, starts, unchecked, unpaged
-from support import Backend, outputs_and_gradients
+from support import Backend, outputs_and_gradients, run_python
 
 from compiled_attn import flash_kvcache, flash_varlen, merge
 from compiled_attn.kernels import faults, table_values
@@ -200,3 +200,20 @@ def test_a_replayed_graph_reports_too(name, queries):
     with reported(backend, "cache_seqlens .* sequence 2"):
         graph.replay()
     assert_only_faulty(results, clean, torch.arange(3) == 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["hopper", "reference"])
+def test_a_process_may_make_its_first_call_while_capturing(kernel):
+    script = f"""if True:
+        import pytest, torch, compiled_attn
+        x, lengths = torch.ones(2, 2, 64, 64, device="cuda", dtype=torch.bfloat16), torch.tensor([9, 65], device="cuda")
+        graph, _ = torch.cuda.CUDAGraph(), x.float() @ x.float()  # cuBLAS cannot start while capturing
+        with torch.cuda.graph(graph), compiled_attn.use_kernel("{kernel}"):
+            out = compiled_attn.flash_kvcache(x[:, :, :1], x, x, lengths)
+        graph.replay()
+        assert (out[0] == 1).all() and out[1].isnan().all()
+        with pytest.raises(ValueError, match="cache_seqlens"):
+            compiled_attn.flash(x, x, x)
+    """
+    run_python("-c", script)

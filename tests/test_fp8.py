@@ -69,6 +69,18 @@ def test_paged(backend, queries):
     assert_near(backend, results, eager_decode(*wide, lengths))
 
 
+@pytest.mark.parametrize("queries", [1, 70])
+def test_pages_behind_a_window_may_hold_anything(backend, queries):
+    (q, k, v), lengths = (quantised(backend, 2, 2, rows, 64) for rows in (queries, 400, 400)), (397, 290)
+    firsts, options = [length - queries - 21 for length in lengths], {"is_causal": True, "window_left": 21}
+    scales, (*caches, table) = descales(backend, 2, 2), paged([stale(x, lengths, firsts) for x in (k, v)], 16)
+    for row, first in zip(table, firsts, strict=True):
+        row[: first // 16] = -1
+    results = flash_kvcache(q, *caches, ints(backend, lengths), page_table=table, return_lse=True, **scales, **options)
+    wide = (x.double() * scale[..., None, None] for x, scale in zip((q, k, v), scales.values(), strict=True))
+    assert_near(backend, results, eager_decode(*wide, lengths, **options))
+
+
 def test_there_is_no_backward():
     x, cu_seqlens = torch.ones(4, 1, 16).to(FP8).requires_grad_(), starts([4], "cpu")
     with pytest.raises(NotImplementedError, match="no backward"):

@@ -1,7 +1,10 @@
 """A variant's integers: indices past a table, and numbers beyond 32 bits."""
 
+import math
+
 import pytest
 import torch
+from graphs import Fused
 from ragged import unchecked
 from support import assert_matches, eager_attention
 
@@ -99,3 +102,24 @@ def test_a_run_time_integer_of_any_size(backend, name):
             lambda *inputs, mask=mask: eager_attention(*inputs, mask)[0],
             *backend.qkv(40, lead=(1,)),
         )
+
+
+def relative(q, k, v, table, window):
+    distance = (i := torch.arange(40, device=q.device))[:, None] - i
+    return (q @ k.mT / 8 + table[distance + 15]).masked_fill(distance > window, -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_fused_program_takes_any_window_and_refuses_a_short_table(device, monkeypatch):
+    monkeypatch.delenv("COMPILED_ATTN_CHECK")
+    inputs, table, fused = (
+        torch.randn(3, 2, 2, 40, 64, device=device),
+        torch.randn(55, device=device),
+        Fused(relative, None),
+    )
+    for window in (4, 8, 10**9, 2**40):  # negative indices count from the end, as in eager
+        torch.testing.assert_close(fused(*inputs, table, window), relative(*inputs, table, window), atol=1e-4, rtol=0)
+    assert fused.is_fused
+    with pytest.raises(IndexError, match="within its bounds"):
+        assert fused(*inputs, table[:54], 4).isnan().any()  # on a GPU, the next call raises
+        fused(*inputs, table, 4)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from ragged import eager_varlen, ints, starts
-from support import NEG_INF, Backend, assert_matches, outputs_and_gradients
+from support import NEG_INF, Backend, assert_matches, outputs_and_gradients, run_python
 
 import compiled_attn
 from compiled_attn import flash_varlen
@@ -202,3 +202,17 @@ def test_nothing_need_be_mapped_before_a_tensor(page_size):
             out = compiled_attn.flash_kvcache(x.transpose(0, 1)[None], pages, pages, 130, page_table=table)
             expected = compiled_attn.flash(*(y.transpose(0, 1)[None].contiguous() for y in (x, x[:130], x[:130])))
             torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.gpu
+def test_a_tensor_that_is_longer_than_its_address():
+    """Expandable segments start at low addresses."""
+    script = """if True:
+        import torch, compiled_attn
+        x = torch.empty(700_000, 3, 32, 128, device="cuda", dtype=torch.bfloat16)
+        rows, starts = x[:300].normal_(), torch.tensor([0, 300], device="cuda")
+        query = x[:300, 0].clone()
+        out = compiled_attn.flash_varlen(query, x[:, 1], x[:, 2], starts, starts)
+        torch.testing.assert_close(out.transpose(0, 1), compiled_attn.flash(*rows.permute(1, 2, 0, 3)))
+    """
+    run_python("-c", script, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
