@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compiled_attn import flash, flash_kvcache, flash_varlen, merge
+from compiled_attn.flash_attn.conventions import as_in_flash_attn
 from compiled_attn.kernels.arguments import SCHEDULE_BITS
 from compiled_attn.kernels.plan import MAX_GPU_HEAD_DIM
 from compiled_attn.ops.probabilities import varlen_with_probabilities
@@ -32,6 +33,7 @@ __all__ = [
 Window = Sequence[int] | Tensor
 
 
+@as_in_flash_attn
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -54,7 +56,7 @@ def flash_attn_func(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Any:
-    """The output, or with `return_attn_probs` `(out, lse, probabilities)`."""
+    """The output, or with `return_attn_probs` `(out, lse, probabilities)`. Without dropout, the last is empty."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.ndim != 4 or tensor.shape[0] != q.shape[0]:
             raise ValueError(f"{name} must have shape (q's batch, length, heads, dim), got {tuple(tensor.shape)}")
@@ -62,7 +64,7 @@ def flash_attn_func(
     if is_ordinary and not (deterministic or return_attn_probs or num_splits > 1 or sm_margin):
         scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return flash(q, k, v, dropout_p=dropout_p, align="bottom_right", **scoring).transpose(1, 2)
+        return flash(q, k, v, dropout_p=dropout_p, align="bottom_right", **scoring).transpose(1, 2).contiguous()
 
     (batch, queries), keys = q.shape[:2], k.shape[1]
     starts = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
@@ -82,6 +84,7 @@ def flash_attn_func(
     )
 
 
+@as_in_flash_attn
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -117,17 +120,27 @@ def flash_attn_varlen_func(
     options |= {"qv": qv, "max_seqlen_q": _bound(max_seqlen_q), "sm_margin": sm_margin}
     options["num_splits"] = 0 if num_splits == 1 else num_splits  # their default, which nobody means
     if block_table is not None:
-        if dropout_p or return_attn_probs or seqused_q is not None:
-            raise ValueError("block_table goes with none of dropout_p, return_attn_probs and seqused_q")
+        if dropout_p or seqused_q is not None:
+            raise ValueError("block_table goes with neither dropout_p nor seqused_q")
         lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
         caches = _heads_first(k), _heads_first(v)
-        return flash_kvcache(q, *caches, lengths, page_table=block_table, cu_seqlens_q=cu_seqlens_q, **options)
-    options |= {"seqused_q": seqused_q, "seqused_k": seqused_k, "max_seqlen_k": _bound(max_seqlen_k)}
-    options |= {"dropout_p": dropout_p, "align": "bottom_right", "deterministic": deterministic}
-    attend = varlen_with_probabilities if return_attn_probs else flash_varlen
-    return attend(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+        options |= {"page_table": block_table, "cu_seqlens_q": cu_seqlens_q}
+        results = flash_kvcache(q, *caches, lengths, return_lse=return_attn_probs, **options)
+    else:
+        options |= {"seqused_q": seqused_q, "seqused_k": seqused_k, "max_seqlen_k": _bound(max_seqlen_k)}
+        options |= {"dropout_p": dropout_p, "align": "bottom_right", "deterministic": deterministic}
+        if return_attn_probs and dropout_p:
+            return tuple(
+                x.contiguous() for x in varlen_with_probabilities(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+            )
+        results = flash_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs, **options)
+    if not return_attn_probs:
+        return results.contiguous()
+    out, lse = results
+    return out.contiguous(), lse.contiguous(), out.new_empty(0)
 
 
+@as_in_flash_attn
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -146,6 +159,7 @@ def flash_attn_qkvpacked_func(
     return flash_attn_func(q, k, v, *options, **keywords)
 
 
+@as_in_flash_attn
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -165,6 +179,7 @@ def flash_attn_kvpacked_func(
     return flash_attn_func(q, k, v, *options, **keywords)
 
 
+@as_in_flash_attn
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -185,6 +200,7 @@ def flash_attn_varlen_qkvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, **keywords)
 
 
+@as_in_flash_attn
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -208,6 +224,7 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, **keywords)
 
 
+@as_in_flash_attn
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -247,6 +264,10 @@ def flash_attn_with_kvcache(
     """The output, or with `return_softmax_lse` `(out, lse)`. Unmasked, all queries take the first one's angles."""
     if block_table is not None and page_table is not None:
         raise ValueError("block_table and page_table are two names for one argument, got both")
+    if k is None:  # servers pass these in every call, and FlashAttention-3 does not look at them
+        v = cu_seqlens_k_new = None
+    if rotary_cos is None:
+        rotary_seqlens = None
     scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk)
     is_local = any(scoring[name] is not None for name in ("window_left", "window_right", "chunk_size"))
     results = flash_kvcache(
@@ -260,7 +281,8 @@ def flash_attn_with_kvcache(
         scheduler_metadata=scheduler_metadata, num_splits=num_splits, sm_margin=sm_margin,
         return_lse=return_softmax_lse, **scoring, **_descales(q, k_cache, q_descale, k_descale, v_descale),
     )  # fmt: skip
-    return (_heads_first(results[0]), results[1]) if return_softmax_lse else _heads_first(results)
+    result = _heads_first(results[0] if return_softmax_lse else results).contiguous() if out is None else out
+    return (result, results[1].contiguous()) if return_softmax_lse else result
 
 
 def get_scheduler_metadata(
@@ -303,7 +325,7 @@ def flash_attn_combine(
 ) -> tuple[Tensor, Tensor]:
     """`compiled_attn.merge`."""
     merged, lse = merge(out_partial, lse_partial, out_dtype=out_dtype if out is None else out.dtype)
-    return merged if out is None else out.copy_(merged), lse
+    return merged.contiguous() if out is None else out.copy_(merged), lse
 
 
 def _scoring(
