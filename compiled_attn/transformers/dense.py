@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn import flash, flash_with_lse
-from compiled_attn.transformers.documents import Packing
+from compiled_attn.transformers.documents import Packing, same_document
 from compiled_attn.transformers.sinks import are_per_query, with_sinks
 
 
@@ -23,7 +23,7 @@ def attend(
     **options: Any,
 ) -> Tensor:
     if packing is not None:
-        mask = narrowed(mask, packing.same_document(query))
+        mask = narrowed(mask, same_document(packing, query))
     if are_per_query(sinks):
         return with_sinks(*flash_with_lse(query, key, value, mask, **options), sinks)
     return flash(query, key, value, mask, sinks=sinks, **options)

@@ -1,12 +1,15 @@
-"""Packed sequences, as the arguments `cu_seq_lens_q` and `cu_seq_lens_k` describe them."""
+"""Packed sequences, in the ways in which a model's arguments describe them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
 _MISFIT = (
     "cu_seq_lens_q and cu_seq_lens_k must be equal, and end at the number of tokens in every attention layer. Where "
@@ -15,14 +18,14 @@ _MISFIT = (
 )
 
 
-class Packing(NamedTuple):
+class Starts(NamedTuple):
     """Where each document starts in the flattened batch, and where the last ends."""
 
     query_starts: Tensor
     key_starts: Tensor
 
     @classmethod
-    def read(cls, options: Mapping[str, Any], query: Tensor, key: Tensor) -> Packing | None:
+    def read(cls, options: Mapping[str, Any], query: Tensor, key: Tensor) -> Starts | None:
         if (query_starts := options.get("cu_seq_lens_q")) is None:
             return None
         key_starts = query_starts if options.get("cu_seq_lens_k") is None else options["cu_seq_lens_k"]
@@ -43,7 +46,93 @@ class Packing(NamedTuple):
         tokens = torch.arange(batch * length, device=query.device, dtype=starts.dtype)
         return torch.searchsorted(starts, tokens, right=True, out_int32=True).view(batch, length)
 
-    def same_document(self, query: Tensor) -> Tensor:
-        """As a dense mask."""
-        documents = self.documents(query)[:, None]
-        return documents[..., None] == documents[..., None, :]
+    def refuse(self, message: str) -> None:
+        raise NotImplementedError(message)
+
+
+class Labels(NamedTuple):
+    """Each token's document, as (batch or 1, length)."""
+
+    labels: Tensor
+
+    @classmethod
+    def read(cls, arguments: Mapping[str, Any]) -> Labels | None:
+        """From `seq_idx`, or from positions that start again. Under tracing, they may turn out to be all the same."""
+        labels, positions, mask = map(arguments.get, ("seq_idx", "position_ids", "attention_mask"))
+        if mask is not None and not _is_by_token(mask):  # the caller has said who sees whom
+            return None
+        if not _is_by_token(labels):
+            if not _is_by_token(positions):
+                return None
+            labels = _label_by_positions(positions, mask)
+        return cls(labels) if is_tracing(labels) or _differ_in_a_row(labels) else None
+
+    def are_of(self, batch: int, length: int) -> bool:
+        return self.labels.shape[0] in (1, batch) and self.labels.shape[1] == length
+
+    def documents(self, query: Tensor) -> Tensor:
+        return self.labels.to(query.device, torch.int32).expand(query.shape[0], -1)
+
+    def refuse(self, message: str) -> None:
+        if not is_tracing(self.labels):
+            raise NotImplementedError(message)
+        torch._assert_async(~_differ_in_a_row(self.labels), message)
+
+
+Packing = Starts | Labels
+
+
+@dataclass(frozen=True)
+class PackedCall:
+    """Travels from a model's call to its attention layers, among the keywords that the model hands down."""
+
+    KEYWORD: ClassVar[str] = "compiled_attn_packed_call"
+
+    model_name: str
+    labels: Labels | None  # None where only `cu_seq_lens_q`, which travels beside this, marks the documents
+    is_of_a_decoder: bool  # whose cross-attention is over other tokens
+    is_in_masks: bool  # transformers reads the positions itself
+
+    def note_arrival(self) -> None:
+        _note_arrival(self.model_name)
+
+    def has_arrived(self) -> bool:
+        return _has_arrived(self.model_name)
+
+
+# Whether a model hands its keywords down is a fact about its code, so compiled code need learn it only while it is
+# traced. A flag on the call would be a side effect, which Dynamo refuses in a checkpointed layer.
+_MODELS_THAT_HAND_DOWN: set[str] = set()
+
+
+@torch.compiler.assume_constant_result
+def _note_arrival(model_name: str) -> None:
+    _MODELS_THAT_HAND_DOWN.add(model_name)
+
+
+@torch.compiler.assume_constant_result
+def _has_arrived(model_name: str) -> bool:
+    return model_name in _MODELS_THAT_HAND_DOWN
+
+
+def same_document(packing: Packing, query: Tensor) -> Tensor:
+    """As a dense mask."""
+    documents = packing.documents(query)[:, None]
+    return documents[..., None] == documents[..., None, :]
+
+
+def _is_by_token(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] > 1
+
+
+def _label_by_positions(positions: Tensor, padding: Tensor | None) -> Tensor:
+    """A row is packed if it counts up and starts again. Padding, ties and gaps break the count otherwise."""
+    starts, counts_on = positions[:, 1:] == positions.amin(-1, keepdim=True), positions.diff() == 1
+    is_packed = (starts | counts_on).all(-1, keepdim=True) & counts_on.any(-1, keepdim=True)
+    if padding is not None:
+        is_packed = is_packed & padding.to(positions.device).bool().all()
+    return F.pad((starts & is_packed).cumsum(-1), (1, 0))
+
+
+def _differ_in_a_row(labels: Tensor) -> Tensor:
+    return (labels != labels[:, :1]).any()

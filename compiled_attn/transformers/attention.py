@@ -1,0 +1,124 @@
+"""The function that transformers' attention layers call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compiled_attn.transformers import dense
+from compiled_attn.transformers.documents import Labels, PackedCall, Packing, Starts
+from compiled_attn.transformers.mask import LazyMask, make_mask
+
+NAME = "compiled_attn"
+# Marks the layers of a model whose masks all look both ways. Some of those call themselves causal.
+IN_AN_ENCODER = "_compiled_attn_in_an_encoder"
+# These choose the keys in a way that only the model's own kernels know.
+_UNSUPPORTED = ("block_indices", "cache")
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """As the model's eager attention, except that it gives no weights. Without a mask, as "flash_attention_2"."""
+    _check_options(module, options)
+    sinks = next((options[name] for name in ("s_aux", "sinks") if options.get(name) is not None), None)
+    scoring: dict[str, Any] = {
+        "dropout_p": dropout if module.training else 0.0,
+        "scale": scaling,
+        "softcap": options.get("softcap"),
+        "bias": options.get("position_bias"),
+        "sinks": sinks,
+    }
+    mask, packing = attention_mask, _packing(module, query, key, attention_mask is not None, options)
+    left, right = _window(module, key, options) if mask is None else (None, None)
+    if (indices := options.get("indices")) is not None:
+        mask = dense.narrowed(mask, dense.selected(indices, key.shape[-2]))
+    elif mask is None and packing is not None:  # the documents need a mask to be lazy in
+        mask = _window_mask(query, left, right)
+
+    if isinstance(mask, LazyMask):
+        out = mask.attend(query, key, value, packing, **scoring)
+    else:
+        window: dict[str, Any] = {"window_left": left, "window_right": right or None, "is_causal": right == 0}
+        out = dense.attend(query, key, value, mask, packing, align="bottom_right", **window, **scoring)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def is_causal_layer(module: nn.Module) -> bool:
+    return bool(getattr(module, "is_causal", False)) and not getattr(module, IN_AN_ENCODER, False)
+
+
+def _is_causal_call(module: nn.Module, options: dict[str, Any]) -> bool:
+    return is_causal_layer(module) if options.get("is_causal") is None else bool(options["is_causal"])
+
+
+def _window(module: nn.Module, key: Tensor, options: dict[str, Any]) -> tuple[int | None, int | None]:
+    """How many keys to the left and to the right a query sees in a call without a mask. None is all."""
+    size = options.get("sliding_window")
+    sides = (-1, -1) if size is None else size if isinstance(size, tuple) else (size - 1, size - 1)
+    left, right = (None if side < 0 else side for side in sides)
+    if not _is_causal_call(module, options):
+        return left, right
+    if hasattr(key, "_dynamo_static_input_type"):  # a static cache hands over its whole buffer, which it has marked
+        raise ValueError(
+            f"{type(module).__name__} needs an attention_mask beside a static cache: nothing else says which slots are "
+            "filled. transformers.masking_utils.create_causal_mask makes one"
+        )
+    return left, 0
+
+
+def _window_mask(query: Tensor, left: int | None, right: int | None) -> Tensor | None:
+    batch, _, length, _ = query.shape
+
+    def is_visible(batch: Any, head: Any, row: Any, column: Any) -> Any:
+        visible = row.new_ones((), dtype=torch.bool)
+        visible = visible if left is None else visible & (column >= row - left)
+        return visible if right is None else visible & (column <= row + right)
+
+    return make_mask(batch_size=batch, q_length=length, kv_length=length, mask_function=is_visible, device=query.device)
+
+
+def _packing(module: nn.Module, query: Tensor, key: Tensor, has_mask: bool, options: dict[str, Any]) -> Packing | None:
+    batch, _, length, _ = query.shape
+    call: PackedCall | None = options.get(PackedCall.KEYWORD)
+    packing: Packing | None = Starts.read(options, query, key)
+    if packing is None and call is not None and (is_causal_layer(module) or not call.is_of_a_decoder):
+        packing = call.labels
+    elif packing is None and call is None and not has_mask and _is_causal_call(module, options):
+        packing = Labels.read(options)  # the layer was called alone
+    if packing is None or (isinstance(packing, Labels) and not packing.are_of(batch, length)):
+        return None
+    if call is not None:
+        call.note_arrival()
+    advice = "Pack by position_ids alone, with use_cache=False"
+    if key.shape[-2] != length:
+        packing.refuse(f"packed documents cannot go into a static cache, or into one that holds tokens. {advice}")
+        return None
+    chunk_size = getattr(getattr(module, "config", None), "attention_chunk_size", None)
+    counts_from_row = options.get("indices") is not None or (chunk_size is not None and chunk_size < length)
+    if counts_from_row and not (call is not None and call.is_in_masks):
+        given = "cu_seq_lens_q" if isinstance(packing, Starts) else "documents"
+        packing.refuse(f"{type(module).__name__} chooses its keys or chunks with no regard to {given}. {advice}")
+    return packing
+
+
+def _check_options(module: nn.Module, options: dict[str, Any]) -> None:
+    if options.get("output_attentions"):
+        raise NotImplementedError(
+            f"attn_implementation={NAME!r} never forms the weights that output_attentions=True asks for. "
+            "Call model.set_attn_implementation('eager') first"
+        )
+    for name in _UNSUPPORTED:
+        if options.get(name) is not None:
+            raise NotImplementedError(f"attn_implementation={NAME!r} cannot take {type(module).__name__}'s `{name}`")
+    if (indices := options.get("indices")) is not None and indices.ndim != 3:
+        raise NotImplementedError(f"`indices` must have shape (batch, length, count), got {tuple(indices.shape)}")

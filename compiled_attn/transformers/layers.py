@@ -1,0 +1,92 @@
+"""What a model's layers do, read from their code. transformers has no flag that says it for every model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+
+from torch import nn
+from transformers import AttentionInterface, PreTrainedModel
+
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_MASK_MAKER = re.compile(r"create_\w*mask\w*")
+_LAYERS_WITH_STATE = re.compile("conv|linear|mamba|recurrent|hybrid|compressed")
+_N_GRAMS = re.compile("(n|bi|tri)_?gram")
+_POSITION_EMBEDDING = re.compile(r"(?!\w*(Rel|Rotary))\w*Positional(Embedding|Encoding)")
+
+
+def calls_interface(layer: nn.Module) -> bool:
+    """Whether it asks transformers which function computes its attention."""
+    kind: type = type(layer)
+    return not isinstance(layer, PreTrainedModel) and _INTERFACE in _names_used(kind)
+
+
+def own_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """Without those of the models inside it."""
+    yield model
+    for child in model.children():
+        if not isinstance(child, PreTrainedModel):
+            yield from own_modules(child)
+
+
+def masks_only_both_ways(model: PreTrainedModel) -> bool:
+    makers = _mask_makers(own_modules(model))
+    return bool(makers) and all("bidirectional" in name for name in makers)
+
+
+def makes_causal_masks(model: PreTrainedModel) -> bool:
+    """With transformers' own functions, which read positions that start again."""
+    return any("causal" in name for name in _mask_makers(model.modules()))
+
+
+def mixes_tokens_outside_attention(model: PreTrainedModel) -> bool:
+    """By a recurrence, a convolution, the pooling of keys, or embeddings of n-grams."""
+    return (
+        getattr(model, "_is_stateful", False)
+        or any(map(_LAYERS_WITH_STATE.search, getattr(model.config, "layer_types", None) or ()))
+        or any(_N_GRAMS.match(name) and value for name, value in vars(model.config).items())
+        or any(isinstance(module, nn.Conv1d) and module.kernel_size != (1,) for module in own_modules(model))
+    )
+
+
+def embeds_positions(model: PreTrainedModel) -> bool:
+    """Absolute ones, unlike rotary embeddings and relative biases."""
+    return any(_POSITION_EMBEDDING.fullmatch(type(module).__name__) for module in own_modules(model))
+
+
+def _mask_makers(modules: Iterable[nn.Module]) -> set[str]:
+    return {name for kind in set(map(type, modules)) for name in _names_used(kind) if _MASK_MAKER.fullmatch(name)}
+
+
+@functools.cache
+def _names_used(layer_type: type[nn.Module]) -> frozenset[str]:
+    """By `forward`, and by the methods and the functions of its file that it reaches."""
+    names: set[str] = set()
+    seen: set[FunctionType] = set()
+    pending: list[object] = [layer_type.forward]
+    while pending:
+        function = pending.pop()
+        if not isinstance(function, FunctionType) or function in seen:
+            continue
+        seen.add(function)
+        if hasattr(function, "__wrapped__"):
+            pending.append(function.__wrapped__)
+            continue
+        pending += inspect.getclosurevars(function).nonlocals.values()  # a decorator may not say what it wraps
+        for name in _names_in(function.__code__):
+            value = function.__globals__.get(name)
+            names.add(_INTERFACE if isinstance(value, AttentionInterface) else name)
+            if isinstance(value, FunctionType) and value.__module__ == function.__module__:
+                pending.append(value)
+            pending += (vars(base).get(name) for base in layer_type.__mro__ if base not in PreTrainedModel.__mro__)
+    return frozenset(names)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

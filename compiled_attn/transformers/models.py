@@ -1,0 +1,69 @@
+"""Checks and prepares each model that takes our name. transformers lets any model take any registered name."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from compiled_attn.transformers import layers
+from compiled_attn.transformers.attention import IN_AN_ENCODER, NAME
+from compiled_attn.transformers.packed_calls import PackedCalls
+
+
+def watch_models() -> None:
+    """A model takes the name when it is built or switched, and transformers has a hook for neither."""
+    post_init, set_attn_implementation = PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation
+
+    @functools.wraps(post_init)
+    def checked_post_init(self: PreTrainedModel) -> None:
+        if self.config._attn_implementation == NAME:
+            if not _is_built_as_a_part(self):  # a tower may keep its own attention beside a language model
+                _check(self)
+            _prepare(self)
+        post_init(self)
+
+    @functools.wraps(set_attn_implementation)
+    def checked_switch(self: PreTrainedModel, attn_implementation: Any, *args: Any, **options: Any) -> None:
+        if _asks_for_us(attn_implementation):
+            _check(self)
+            _prepare(self)
+        set_attn_implementation(self, attn_implementation, *args, **options)
+
+    PreTrainedModel.post_init = checked_post_init  # type: ignore[method-assign]
+    PreTrainedModel.set_attn_implementation = checked_switch  # type: ignore[method-assign]
+
+
+def _asks_for_us(request: Any) -> bool:
+    return any(map(_asks_for_us, request.values())) if isinstance(request, Mapping) else request == NAME
+
+
+def _is_built_as_a_part(model: PreTrainedModel) -> bool:
+    """Nothing but the stack tells, as a part is attached only after it is built."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        builder = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if isinstance(builder, PreTrainedModel) and builder is not model:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _check(model: PreTrainedModel) -> None:
+    if not any(map(layers.calls_interface, model.modules())):
+        raise ValueError(
+            f"{type(model).__name__} would ignore attn_implementation={NAME!r}: none of its layers uses transformers' "
+            "attention interface. Choose 'eager', whose attention torch.compile fuses after `import compiled_attn`"
+        )
+
+
+def _prepare(whole: PreTrainedModel) -> None:
+    for model in whole.modules():
+        if isinstance(model, PreTrainedModel) and not PackedCalls.are_watched_in(model):
+            if layers.masks_only_both_ways(model):
+                for layer in filter(layers.calls_interface, layers.own_modules(model)):
+                    setattr(layer, IN_AN_ENCODER, True)
+            PackedCalls.watch(model)

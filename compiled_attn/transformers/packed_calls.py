@@ -1,0 +1,93 @@
+"""Hooks around a model's forward, so that packed documents are kept apart or the call is refused.
+
+transformers reads positions that start again only without a cache, and only some models show them to their attention.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import Cache, PreTrainedModel
+
+from compiled_attn.transformers import layers
+from compiled_attn.transformers.attention import NAME, is_causal_layer
+from compiled_attn.transformers.documents import Labels, PackedCall
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_ONE_A_ROW = "Give each document a row of its own"
+
+
+class PackedCalls:
+    """Holds what the hooks must know of a model, as they could not find it out under `torch.compile`."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model_name = f"{type(model).__module__}.{type(model).__qualname__}"
+        self.parameters = list(inspect.signature(model.forward).parameters)
+        self.takes_keywords = inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw is not None
+        self.is_decoder = any(map(is_causal_layer, model.modules()))
+        self.masks_read_positions = layers.makes_causal_masks(model)
+        self.obstacle = None
+        if layers.mixes_tokens_outside_attention(model):
+            self.obstacle = "it mixes tokens outside attention too"
+        elif "position_ids" not in self.parameters and layers.embeds_positions(model):
+            self.obstacle = "it counts positions from the start of the row"
+
+    @classmethod
+    def watch(cls, model: PreTrainedModel) -> None:
+        hooks = cls(model)
+        model.register_forward_pre_hook(hooks.before, with_kwargs=True)
+        model.register_forward_hook(hooks.after, with_kwargs=True)
+
+    @classmethod
+    def are_watched_in(cls, model: PreTrainedModel) -> bool:
+        return any(isinstance(getattr(hook, "__self__", None), cls) for hook in model._forward_pre_hooks.values())
+
+    def before(self, model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Arguments:
+        if "input_ids" not in self.parameters:  # a tower, whose tokens are not the text's
+            return args, {name: value for name, value in keywords.items() if name != PackedCall.KEYWORD}
+        if model.config._attn_implementation != NAME or "decoder_input_ids" in self.parameters:
+            return args, keywords  # the parts look for themselves
+        arguments = dict(zip(self.parameters, args, strict=False)) | keywords
+        call = keywords.get(PackedCall.KEYWORD) or self._read(model, arguments)
+        if call is None:
+            return args, keywords
+        if self.obstacle is not None:
+            self._refuse(call, f"{self.obstacle}. {_ONE_A_ROW}")
+        if self.takes_keywords:
+            return args, keywords | {PackedCall.KEYWORD: call}
+        self._check_arrival(call)
+        return args, keywords
+
+    def after(self, model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+        if (call := keywords.get(PackedCall.KEYWORD)) is not None and call.model_name == self.model_name:
+            self._check_arrival(call)
+
+    def _read(self, model: PreTrainedModel, arguments: Mapping[str, Any]) -> PackedCall | None:
+        labels, starts = Labels.read(arguments), arguments.get("cu_seq_lens_q")
+        if labels is None and (starts is None or len(starts) <= 2):
+            return None
+        is_by_positions = arguments.get("position_ids") is not None and arguments.get("attention_mask") is None
+        is_in_masks = labels is not None and is_by_positions and self.masks_read_positions
+        is_in_masks = is_in_masks and not _has_cache(model, arguments)
+        return PackedCall(self.model_name, labels, self.is_decoder, is_in_masks)
+
+    def _check_arrival(self, call: PackedCall) -> None:
+        if not (call.is_in_masks or call.has_arrived()):
+            advice = "Pack by position_ids alone, with use_cache=False" if self.masks_read_positions else _ONE_A_ROW
+            self._refuse(call, f"it does not hand its keyword arguments down to its attention. {advice}")
+
+    def _refuse(self, call: PackedCall, reason: str) -> None:
+        message = f"{self.model_name} cannot keep these packed documents apart: {reason}"
+        if call.labels is None:
+            raise NotImplementedError(message)
+        call.labels.refuse(message)
+
+
+def _has_cache(model: PreTrainedModel, arguments: Mapping[str, Any]) -> bool:
+    if any(isinstance(value, Cache) for value in arguments.values()):
+        return True
+    if (use_cache := arguments.get("use_cache")) is not None:
+        return use_cache
+    return getattr(model.config.get_text_config(), "use_cache", False)
