@@ -41,10 +41,18 @@ def _convert(context: Any, target: Any, args: tuple[Any, ...], kwargs: dict[str,
         None if tensor is None else get_trt_tensor(context, tensor, f"{name}_input{index}")
         for index, tensor in enumerate(given)
     )
-    layer = context.net.add_attention(query, key, value, tensorrt.AttentionNormalizationOp.SOFTMAX, is_causal)
+    layer = _add_attention(context.net, query, key, value, is_causal)
     if layer is None:
         raise RuntimeError(f"TensorRT refused the attention {name}; its log says why")
     if bias is not None:
         layer.mask = bias
     layer.name, layer.decomposable = name, True  # where it has no fused kernel, it may use several
     return layer.get_output(0)
+
+
+def _add_attention(network: Any, query: Any, key: Any, value: Any, is_causal: bool) -> Any:
+    softmax = tensorrt.AttentionNormalizationOp.SOFTMAX
+    if not hasattr(network, "add_attention_v2"):  # as in the TensorRT that goes with torch 2.11
+        return network.add_attention(query, key, value, softmax, is_causal)
+    mask = tensorrt.CausalMaskKind.UPPER_LEFT if is_causal else tensorrt.CausalMaskKind.NONE
+    return network.add_attention_v2(query, key, value, softmax, mask)

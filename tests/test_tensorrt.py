@@ -2,10 +2,12 @@
 
 import functools
 import importlib.util
+import math
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_as_accurate, eager_attention, widened
 from test_export import our_ops
 
@@ -22,6 +24,11 @@ def written_out(q, k, v, keep, bias):
     return (q @ k.mT / 8 + mask).softmax(-1).to(v.dtype) @ v
 
 
+def filled(q, k, v, keep, bias):
+    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+    return (q @ k.mT / 8 + bias).masked_fill(~keep, -65504).softmax(-1) @ v
+
+
 def calling(options):
     return lambda attend, q, k, v, keep, bias: attend(q, k, v, **options(keep, bias))
 
@@ -36,6 +43,8 @@ CASES = {
     "alibi": (calling(lambda keep, bias: {"alibi_slopes": bias[:, 0, 0].abs()}), True),
     "softcap and sinks": (calling(lambda keep, bias: {"softcap": 5.0, "sinks": bias[:, 0, 0]}), False),
     "written out": (lambda attend, *args: written_out(*args), True),
+    "written out with a fill": (lambda attend, *args: filled(*args), True),
+    "wider bias": (calling(lambda keep, bias: {"bias": bias.float()}), False),
 }
 
 
@@ -77,6 +86,105 @@ def test_the_lowered_graph(name):
     assert_right(program.module(), name)
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """Runs a function as TensorRT's attention layer would."""
+    monkeypatch.delenv("COMPILED_ATTN_CHECK")
+
+    def run(function, *args, uses_the_layer=True):
+        program = exported.lower(torch.export.export(Calling(function), args), lambda *_: None, additive.lower_forward)
+        assert our_ops(program) == ({"biased_attention"} if uses_the_layer else set())
+        return program.module()(*args)
+
+    return run
+
+
+@pytest.mark.parametrize("fill", [None, -math.inf, -1e9])
+def test_the_product_makes_up_for_a_large_bias(lowered, fill):
+    """Gaussian attention over pixel positions, with a window of the nearest."""
+
+    def attend(q, k, v):
+        scores, i = torch.baddbmm(-(k * k).sum(-1)[:, None], q, k.mT, alpha=2), torch.arange(512)
+        return (scores if fill is None else scores.masked_fill((i - i[:, None] + 2).abs() > 2, fill)).softmax(-1) @ v
+
+    x, v = F.pad(torch.arange(512.0)[None, :, None], (0, 15)), torch.randn(1, 512, 16)
+    torch.testing.assert_close(lowered(attend, x, x.clone(), v), attend(x, x, v))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill", "products", "winner", "uses_the_layer"),
+    [
+        (torch.float32, -1e5, [-2e5, 0], 1, False),
+        (torch.float16, -60000, [-62464, 0], 1, False),
+        (torch.float16, -65504, [-40960, 40960], 0, True),
+    ],
+)
+def test_a_fill_replaces_its_product(lowered, dtype, fill, products, winner, uses_the_layer):
+    def attend(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, fill).softmax(-1) @ v
+
+    q, v = torch.eye(1, 8, dtype=dtype).repeat(1, 2, 1), torch.randn(1, 2, 8, dtype=dtype)
+    k = torch.tensor(products, dtype=dtype)[:, None] * q
+    out = lowered(attend, q, k, v, torch.tensor([False, True]), uses_the_layer=uses_the_layer)
+    torch.testing.assert_close(out[0, 0], v[0, winner])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "products", "bias", "winner"),
+    [
+        (torch.float16, [0, 62464], [0, -61440], 1),
+        (torch.float16, [61440, 62464], [-61440, -61440], 1),
+        (torch.float16, [-40960, 40960], [40960, -32768], 1),
+        (torch.float16, [-40960, 40960], [0, -math.inf], 0),
+        (torch.bfloat16, [0, 2**20], [0, -(2**21)], 0),
+        (torch.float32, [0, 2**20], [0, -math.inf], 0),
+        (torch.float32, [0, 1024], [-1e9, -1e9], 1),
+    ],
+)
+def test_large_products_beside_large_biases(lowered, dtype, products, bias, winner):
+    q, v = torch.eye(1, 8, dtype=dtype)[None], torch.randn(1, 2, 8, dtype=dtype)
+    k, bias = torch.tensor(products, dtype=dtype)[:, None] * q, torch.tensor([bias], dtype=dtype)
+    out = lowered(lambda *args: compiled_attn.flash(*args, scale=1.0), q, k, v, bias)
+    torch.testing.assert_close(out[0, 0], v[0, winner])
+
+
+@pytest.mark.parametrize("how", ["added", "filled", "both"])
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [(torch.float32, -1e9), *((x, torch.finfo(x).min) for x in (torch.float32, torch.bfloat16, torch.float16))],
+)
+def test_a_row_that_is_all_fill_averages_its_values(lowered, dtype, fill, how):
+    def attend(q, k, v, mask):
+        is_filled = torch.arange(24) < {"added": 0, "both": 12, "filled": 24}[how]
+        scores = q @ k.mT / 8 + mask * ~is_filled
+        return (scores if how == "added" else scores.masked_fill((mask < 0) & is_filled, fill)).softmax(-1) @ v
+
+    (q, k, v), mask = torch.randn(3, 1, 2, 24, 64, dtype=dtype), torch.zeros(24, 24, dtype=dtype)
+    mask[:3], mask[:, 5] = fill, fill
+    args = 3 * q, k, v, mask
+    out = lowered(attend, *args)
+    torch.testing.assert_close(out[..., :3, :], v.mean(-2, keepdim=True).expand(-1, -1, 3, -1))
+    results = out, attend(*args), attend(*map(widened, args))
+    assert_as_accurate(*({"out": x[..., 3:, :]} for x in results), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_nan_in_the_bias_spoils_its_row(lowered, dtype):
+    (q, k, v), bias = torch.randn(3, 1, 2, 4, 8, dtype=dtype), torch.zeros(4, 4, dtype=dtype)
+    bias[1, 2], bias[2], bias[3, 0] = math.nan, -math.inf, math.inf
+    out = lowered(compiled_attn.flash, q, k, v, bias)
+    assert out[..., 1::2, :].isnan().all() and out[..., 0, :].isfinite().all() and not out[..., 2, :].any()
+
+
 class Built(BaseException):
     """Ends a compilation before it loads the engine."""
 
@@ -102,6 +210,8 @@ def tensorrt_without_a_gpu(monkeypatch):
         )
 
     monkeypatch.setattr(ours.tensorrt.Builder, "build_serialized_network", build)
+    if hasattr(network := ours.tensorrt.INetworkDefinition, "add_attention_v2"):
+        monkeypatch.setattr(network, "add_attention", lambda *_: pytest.fail("add_attention is deprecated"))
     return ours
 
 
@@ -110,7 +220,7 @@ def tensorrt_without_a_gpu(monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_one_engine_is_built(tensorrt_without_a_gpu, name):
     ours = tensorrt_without_a_gpu
-    compile_program = ours.compile if name == "written out" else ours.torch_tensorrt.dynamo.compile
+    compile_program = ours.compile if "written out" in name else ours.torch_tensorrt.dynamo.compile
     with pytest.raises(Built) as built:
         compile_program(export(name), example(3, 24, 40), require_full_compilation=True, min_block_size=1)
     layers, engine = built.value.args

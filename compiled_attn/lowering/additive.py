@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -11,8 +13,10 @@ from compiled_attn.kernels.problem import RANK, Problem, Scores, padded_shape
 from compiled_attn.kernels.reference import whole
 from compiled_attn.kernels.reference.blocks import padded
 from compiled_attn.lowering.exported import in_plain_ops
-from compiled_attn.variant.expression import SCORE, Expr
-from compiled_attn.variant.primitives import FILL
+from compiled_attn.variant.expression import HIDDEN, KEY, SCORE, Expr, walk
+
+_FAR_FILL = -1e8  # a score may well lie below a nearer fill, and only the stored scores would tell
+_FLOAT16_FILL, _FLOAT16_STEP_AT_FILL = -60000, 32
 
 
 @torch.library.custom_op("compiled_attn::biased_attention", mutates_args=())
@@ -33,7 +37,8 @@ def lower_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, T
     out, *statistics = in_plain_ops(problem, tensors)
     is_ordinary = not (problem.ragged or problem.has_sinks or problem.dropout_p or problem.dtype == torch.float64)
     has_equal_dims = statically_known_true(problem.head_dim == problem.value_dim)
-    if is_ordinary and has_equal_dims and _is_additive(problem.scores.variant.score):
+    is_bias = _is_additive(problem.scores.variant.score, problem.dtype) and not _has_wider_bias(problem, tensors)
+    if is_ordinary and has_equal_dims and is_bias:
         out = whole.as_output(problem, _attend(problem, tensors))
     return out, statistics[0], statistics[1]
 
@@ -52,28 +57,80 @@ def _attend(problem: Problem, tensors: Tensors) -> Tensor:
     if variant.score is SCORE or _is_only_causal(problem.scores):
         return attend(query, None)
 
-    def shifted(score: float) -> Tensor:
-        return whole.apply_variant(
-            problem, tensors, whole.everything(problem), query.new_full([1] * RANK, score, dtype=torch.float32)
-        )
-
-    # Relative to each row's peak, a bias keeps its precision in 16 bits. Finite, it gives no runtime a NaN.
-    addend = shifted(0)
+    norms = _norms_of_products(query, key, problem.group_size)
+    sizes = 2 * (norms.square() / shape[-1]).sqrt()  # of each row's larger products
+    addend, fills_win = _addend(problem, tensors, sizes.amax())
     peak = addend.amax(-1, keepdim=True)
-    has_key = peak > float("-inf")
-    bias = torch.where(has_key, addend - peak, 0).clamp(min=FILL).to(problem.dtype)
-    swallows_scores = shifted(1).amax(-1, keepdim=True) == peak  # a row that is all fill averages its values
-    return torch.where(has_key, attend(torch.where(swallows_scores, 0, query), bias), 0)
+    has_key = peak != -math.inf
+    bias = _narrowed(torch.where(has_key, addend, 0), torch.where(has_key, peak, 0), norms.amax(), problem.dtype)
+    averages_values = fills_win | _rounds_away(variant.score, peak, sizes)
+    return torch.where(has_key, attend(torch.where(averages_values, 0, query), bias), 0)
 
 
-def _is_additive(node: Expr) -> bool:
+def _norms_of_products(query: Tensor, key: Tensor, group_size: int) -> Tensor:
+    """Of each query's products with all keys, without forming those."""
+    query, key = query.float(), key.float()
+    gram = (key.mT @ key).unsqueeze(3).expand(-1, -1, -1, group_size, -1, -1).flatten(2, 3)
+    return (query @ gram * query).sum(-1, keepdim=True).abs().sqrt()
+
+
+def _addend(problem: Problem, tensors: Tensors, size: Tensor) -> tuple[Tensor, Tensor | bool]:
+    """What the variant adds to the products, and the rows in which no product of `size` beats a fill."""
+
+    def scores_at(product: Tensor | float) -> Tensor:
+        return whole.apply_variant(problem, tensors, whole.everything(problem), size.new_zeros([1] * RANK) + product)
+
+    addend = scores_at(0)
+    if all(node.args[2] is HIDDEN for node in walk(problem.scores.variant.score) if _is_selection(node)):
+        return addend, False
+    # A fill replaces its product, which no bias can do. So a row either hides its fills or drops all its products.
+    fills = scores_at(-math.inf)
+    fills_win = scores_at(size).amax(-1, keepdim=True) <= fills.amax(-1, keepdim=True)
+    return torch.where((fills > -math.inf) & ~fills_win, -math.inf, addend), fills_win
+
+
+def _rounds_away(score: Expr, peak: Tensor, sizes: Tensor) -> Tensor:
+    """Whether eager loses a row's products in adding them to its largest bias, as where the row is all fill."""
+    is_lost = peak + sizes == peak
+    if any(node.op == "add_half" for node in walk(score)):
+        return is_lost | ((peak <= _FLOAT16_FILL) & (sizes < _FLOAT16_STEP_AT_FILL / 2))
+    return is_lost
+
+
+def _narrowed(addend: Tensor, peak: Tensor, bound: Tensor, dtype: torch.dtype) -> Tensor:
+    """Relative to each row's peak, a bias keeps its precision in 16 bits. Finite, it gives no runtime a NaN."""
+    largest = torch.finfo(dtype).max
+    floor = -largest / 2  # a runtime may multiply it by log2(e)
+    # Products that could make up for the floor need the dtype's whole range beside them, and -inf.
+    is_floor_safe = bound < -floor / 4
+    bias = addend - torch.where(is_floor_safe, peak, peak - peak.clamp(0, largest))
+    return torch.where(is_floor_safe & (bias < floor), floor, bias).to(dtype)
+
+
+def _has_wider_bias(problem: Problem, tensors: Tensors) -> bool:
+    """The runtime would round it to the inputs' dtype, which ruins a large one that the product makes up for."""
+    loads = (node for node in walk(problem.scores.variant.score) if node.op == "load" and KEY in node.sources)
+    return any(
+        torch.promote_types(tensors[f"tensor{node.value}"].dtype, problem.dtype) != problem.dtype for node in loads
+    )
+
+
+def _is_additive(node: Expr, dtype: torch.dtype) -> bool:
     """Whether `node` is the score plus something else, wherever it is not a fill."""
     varying = [arg for arg in node.args if SCORE in arg.sources]
     if node is SCORE or len(varying) != 1:
         return node is SCORE
     is_sum = node.op in ("add", "add_half") or (node.op == "sub" and varying[0] is node.args[0])
-    is_mask = node.op == "where" and varying[0] is node.args[1] and node.args[2].is_fill()
-    return (is_sum or is_mask) and _is_additive(varying[0])
+    is_mask = node.op == "where" and varying[0] is node.args[1] and _is_far_fill(node.args[2], dtype)
+    return (is_sum or is_mask) and _is_additive(varying[0], dtype)
+
+
+def _is_selection(node: Expr) -> bool:
+    return node.op == "where" and SCORE in node.sources
+
+
+def _is_far_fill(node: Expr, dtype: torch.dtype) -> bool:
+    return node.is_constant() and node.value <= max(_FAR_FILL, torch.finfo(dtype).min)
 
 
 def _is_only_causal(scores: Scores) -> bool:
