@@ -80,6 +80,8 @@ def assert_only_faulty(results, clean, is_faulty):
 def test_a_wrong_table_of_a_cache(backend, name, queries, splits):
     call = cached_call(backend, queries) | {"num_splits": splits}
     wrong = call | WRONG_READS[name](backend, call)
+    if "cache_leftpad" in wrong:  # it decides which kernel runs, and so the rounding
+        call["cache_leftpad"] = ints(backend, [0, 0, 0])
     clean = flash_kvcache(**call, attn_mask=wrong.get("attn_mask"))
     with reported(backend, f"{name.split()[0]} .* sequence 1"):
         results = flash_kvcache(**wrong)

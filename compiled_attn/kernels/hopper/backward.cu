@@ -200,6 +200,7 @@ class Consumer {
 
  private:
   INLINE void visit_tiles(const OwnSide& own) {
+    if constexpr (!OWNS_KEYS && FOLDS_SCALE) has_large_maximum_ = own.statistics().has_large_maximum();
     int visit = 0;
     NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(own, visit);
     NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(own, visit);
@@ -247,7 +248,10 @@ class Consumer {
     const auto& scoring = localised(args_.scoring, work_.sequence);
     ScoreTile<MIXED> tile(scoring, work_, consumer_, first_visited, channels_.staged);
     const BackwardTile<MIXED> backward = {tile, OWNS_KEYS ? visited.statistics() : own.statistics(), first_row()};
+    constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
+    if constexpr (OWNS_KEYS && SCALE_IS_PENDING) has_large_maximum_ = visited.statistics().has_large_maximum();
     finish<DIFFERENTIATES_SCORES>(scores);
+    if (SCALE_IS_PENDING && has_large_maximum_) [[unlikely]] backward.subtract_large_maxima(scores);
     backward.prepare(scores);
     if constexpr (SUMS_QUERIES && VISIT_ROWS > WARPGROUP_ROWS) {
       // Any branch keeps ptxas from moving the next wait ahead of the exponentials. That pays only in wide tiles.
@@ -285,6 +289,7 @@ class Consumer {
   QuerySummer summer_;
   const int consumer_;
   Work work_;
+  bool has_large_maximum_ = false;  // among the queries of the scores at hand
   Fragment<HEAD_COLUMNS> grad_scored_;
   Fragment<VALUE_COLUMNS> grad_values_;
 };

@@ -46,12 +46,16 @@ struct BackwardTile {
   const ScoreTile<MIXED>& tile;
   const RowStatistics& statistics;
   int first_row;
-  bool has_large_maximum = ScoreTile<MIXED>::SCALE_IS_PENDING && statistics.has_large_maximum();
+
+  // LOG2_TOTAL leaves them out.
+  INLINE void subtract_large_maxima(Scores& scores) const {
+    const auto row_max = [&](int r, int c) { return statistics.of(ROW_MAX, first_row, r, c); };
+    ::subtract_large_maxima(scores, tile.scoring.scale, row_max);
+  }
 
   // The part of the work that does not need the dO·v products.
   INLINE void prepare(Scores& scores) const {
     if constexpr (HAS_DERIVATIVE) return;
-    if (has_large_maximum) subtract_large_maxima(scores);
     UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = weight(scores(r, c), r, c);
     }
@@ -78,15 +82,6 @@ struct BackwardTile {
 
  private:
   using enum RowStatistics::Vector;
-
-  // LOG2_TOTAL leaves those out.
-  INLINE void subtract_large_maxima(Scores& scores) const {
-    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
-      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-        LargeMaximum(statistics.of(ROW_MAX, first_row, r, c), tile.scoring.scale).subtract_from(scores(r, c));
-      }
-    }
-  }
 
   INLINE float weight(float product, int r, int c) const {
     const float score = tile.score(product, r, c);

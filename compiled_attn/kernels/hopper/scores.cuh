@@ -4,19 +4,17 @@
 
 INLINE bool is_large(float row_max) { return fabsf(row_max) > LARGEST_FOLDED_MAX; }
 
-// Takes a large maximum out of its row's products, so that the largest becomes exactly 0. Other rows keep their bits.
-class LargeMaximum {
- public:
-  INLINE LargeMaximum(float row_max, float scale)
-      : scale_(is_large(row_max) ? scale : 1.f),
-        row_max_(is_large(row_max) ? row_max : 0.f),
-        inverse_scale_(is_large(row_max) ? __fdividef(1.f, scale) : 1.f) {}
-
-  INLINE void subtract_from(float& product) const { product = (__fmul_rn(product, scale_) - row_max_) * inverse_scale_; }
-
- private:
-  const float scale_, row_max_, inverse_scale_;
-};
+// Takes large maxima out of their rows' products, so that the largest becomes exactly 0. Other rows keep their bits.
+template <typename RowMax>
+INLINE void subtract_large_maxima(Scores& products, float scale, RowMax row_max) {
+  const float inverse_scale = __fdividef(1.f, scale);
+  UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+    UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
+      const float highest = row_max(r, c), lowered = __fmul_rn(products(r, c), scale) - highest;
+      products(r, c) = is_large(highest) ? lowered * inverse_scale : products(r, c);
+    }
+  }
+}
 
 template <bool MIXED>
 class ScoreTile {

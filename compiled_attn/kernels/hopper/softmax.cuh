@@ -35,11 +35,8 @@ class OnlineSoftmax {
       correction.of[r] = fast_exp2((old_max - row_max(r)) * LOG2_E);
       sum_[r] *= correction.of[r];
     }
-    if (PENDING_SCALE && __any_sync(WHOLE_WARP, is_large(row_max(0)) | is_large(row_max(1)))) {
-      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-        const LargeMaximum maximum(row_max(r), scale);
-        UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) maximum.subtract_from(scores(r, c));
-      }
+    if (PENDING_SCALE && __any_sync(WHOLE_WARP, is_large(row_max(0)) | is_large(row_max(1)))) [[unlikely]] {
+      subtract_large_maxima(scores, scale, [&](int r, int) { return row_max(r); });
     }
     return correction;
   }
