@@ -64,7 +64,8 @@ def _range_of_selection(node: Expr, ranges: dict[Expr, Bounds]) -> Bounds:
     condition, *branches = node.args
     if condition.op not in ("lt", "le") or condition.args[0].kind is not Kind.INT:
         return _range_of(node, ranges)
-    (left, right), gap, found = condition.args, int(condition.op == "lt"), []
+    (left, right), gap = condition.args, int(condition.op == "lt")
+    found: list[int] = []
     for branch, (low, high, least) in zip(branches, ((left, right, gap), (right, left, 1 - gap)), strict=True):
         if ranges[low].low + least <= ranges[high].high:
             known = ranges | {

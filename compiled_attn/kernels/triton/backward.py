@@ -110,13 +110,13 @@ def triton_attention_key_gradient(
     PARTS: tl.constexpr = 2 if spec.queries >= 64 and spec.head_dim > 64 else 1
     MIXED_ROWS: tl.constexpr = spec.queries // PARTS
 
-    for member in tl.range(sizes.group_size, disable_licm=True):  # what would be hoisted out of it spills
+    for member in tl.range(sizes.group_size, disable_licm=True):  # what would be hoisted out of a loop spills
         head = Head(key_head.outer, key_head.batch, key_head.head * sizes.group_size + member)
         visits = query_visits(tile_lists, head, tile, sizes, spec)
         for step in range(visits.mixed * PARTS):
             first_query = (visited_tile(visits, step // PARTS, True, spec) * PARTS + step % PARTS) * MIXED_ROWS
             totals = _add_queries(totals, saved, k, v, head, first_query, first_key, scoring, MIXED_ROWS, True, spec)
-        for step in range(visits.mixed, visits.total):
+        for step in tl.range(visits.mixed, visits.total, disable_licm=True):
             first_query = visited_tile(visits, step, False, spec) * spec.queries
             totals = _add_queries(totals, saved, k, v, head, first_query, first_key, scoring, spec.queries, False, spec)
 

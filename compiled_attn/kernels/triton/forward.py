@@ -1,5 +1,6 @@
 """The forward kernel: a program owns a tile of queries and folds in one tile of keys after another."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -24,6 +25,8 @@ from compiled_attn.kernels.triton.tiles import (
     store_tile,
     visited_tile,
 )
+
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
@@ -56,7 +59,8 @@ def triton_attention_forward(
 
     visits = key_visits(tile_lists, head, tile, sizes, spec)
     for CLEAR in tl.static_range(2):
-        for step in range(visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed):
+        first_step, end = visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed
+        for step in tl.range(first_step, end, disable_licm=not CLEAR):  # what would be hoisted out of it spills
             first_key = visited_tile(visits, step, not CLEAR, spec) * spec.keys
             at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
             k = load_tile(key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
@@ -83,6 +87,6 @@ def triton_attention_forward(
 def exponentiate(scores: tl.tensor, old_max: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Weights relative to the rows' new maxima, those maxima, and the factor that brings earlier sums in line."""
     new_max = tl.maximum(old_max, tl.max(scores, 1))
-    base = tl.where(new_max == -INF, 0.0, new_max)
+    base = tl.maximum(new_max, LOWEST)  # for a row that has seen no key
     weights = tl.exp2((scores - base[:, None]) * LOG2_E)  # subtracting first keeps large scores and fills exact
     return weights, new_max, tl.exp2((old_max - base) * LOG2_E)
