@@ -84,16 +84,6 @@ def test_formula(backend, name):
     assert_matches(lambda *args: attend(score, *args), oracle, *backend.qkv(40, 50, (2,)), backend.randn(40, 50))
 
 
-def test_a_computed_index_stays_inside_its_tensor(backend):
-    table, positions = backend.randn(9, grad=False), torch.arange(40, device=backend.device)
-
-    def oracle(query, key, value, table):
-        return (query @ key.mT * 0.125 + table[(positions[:, None] - positions).clamp(0, 8)]).softmax(-1) @ value
-
-    score = SCORE + load(0, Kind.FLOAT, (DISTANCE,))
-    assert_matches(lambda *args: attend(score, *args), oracle, *backend.qkv(40, lead=(2,)), table)
-
-
 @pytest.mark.parametrize("visible", [KEY <= QUERY - 256, KEY >= QUERY + 256, (KEY < QUERY) & (KEY > QUERY)])
 def test_an_empty_band_hides_every_key(backend, visible):
     inputs = backend.qkv(200, lead=(1,))

@@ -52,11 +52,11 @@ def check(rules: Iterable[Rule]) -> None:
 def assert_in_graph(rules: Iterable[Rule]) -> None:
     """For a runtime that has only torch's ops. A GPU then fails as it does for an index of torch's own."""
     for rule in rules:
-        is_kept, message = ~rule.is_broken().any(), RULES[rule.fault]
-        if is_kept.is_cpu:  # there the other assertion may throw inside a parallel loop, which ends the process
-            torch.ops.aten._assert_scalar(is_kept.item(), message)
+        broken, message = rule.is_broken().sum(), RULES[rule.fault]
+        if broken.is_cpu:  # there the other assertion may throw inside a parallel loop, which ends the process
+            torch.ops.aten._assert_scalar(broken.item() == 0, message)
         else:
-            torch._assert_async(is_kept, message)
+            torch._assert_async(broken == 0, message)
 
 
 def faults_of(rules: Iterable[Rule], batch: int, device: torch.device) -> Tensor:
