@@ -62,6 +62,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def default_settings(monkeypatch):
+    """But for `COMPILED_ATTN_FUSE`, without which programs of a test's size would not fuse."""
+    monkeypatch.delenv("COMPILED_ATTN_CHECK")
+
+
 @pytest.fixture(autouse=True)
 def poisoned_buffers(monkeypatch):
     """Outputs and scratch start as NaN, or as a large integer, so that an element nobody wrote shows."""

@@ -331,12 +331,14 @@ def test_wide_heads_on_a_gpu(monkeypatch, head_dim, is_fused):
     assert report.fused if is_fused else "head dims up to 256" in report.reason
 
 
-def test_a_dynamic_integer_past_the_limit():
+def test_a_dynamic_integer_of_any_size():
     def attention(q, k, v, window):
         return attend((q @ k.mT).masked_fill(distance(q) > window, NEG_INF), v)
 
     args = *inputs()[:3], 2**31 - 1
-    torch.testing.assert_close(Fused(attention, dynamic=True, backend="eager")(*args), attention(*args))
+    fused = Fused(attention, dynamic=True, backend="eager")
+    torch.testing.assert_close(fused(*args), attention(*args))
+    assert fused.is_fused
 
 
 def test_an_internal_error_leaves_the_graph_as_it_was(monkeypatch):

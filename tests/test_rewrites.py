@@ -70,15 +70,16 @@ t0 = getitem(padding, [slice(None, None, None), None, None])
 t1 = permute(table, [2, 0, 1])
 t2 = reshape(t1, [1, 3, 32, 32])
 t3 = contiguous(t2)
-t4 = detach(t3)
-t5 = detach(t0)
-t6 = tile_map(t4, t5, [2, 3, 32, 32], cpu, add(score, add(tensor0[0, head, i, j], where(and(le(j, i), tensor1[batch, 0, 0, j]), 0.0, -1000000000.0))))
-t7 = attention_forward(q, k, v, t6, t3, t0, 1.0, 0.0, False, add(score, add(tensor0[0, head, i, j], where(and(le(j, i), tensor1[batch, 0, 0, j]), 0.0, -1000000000.0))))
-t8 = getitem(t7, 0)
-t9 = clone(t8)
-t10 = attention_forward(t9, k, v, t6, t3, t0, 1.0, 0.0, False, add(score, add(tensor0[0, head, i, j], where(and(le(j, i), tensor1[batch, 0, 0, j]), 0.0, -1000000000.0))))
-t11 = getitem(t10, 0)
-t12 = clone(t11)""",
+t4 = snapshot(t0)
+t5 = detach(t3)
+t6 = detach(t4)
+t7 = tile_map(t5, t6, [2, 3, 32, 32], cpu, add(score, add(tensor0[0, head, i, j], where(and(le(j, i), tensor1[batch, 0, 0, j]), 0.0, -1000000000.0))))
+t8 = attention_forward(q, k, v, t7, t3, t4, 1.0, 0.0, False, add(score, add(tensor0[0, head, i, j], where(and(le(j, i), tensor1[batch, 0, 0, j]), 0.0, -1000000000.0))))
+t9 = getitem(t8, 0)
+t10 = clone(t9)
+t11 = attention_forward(t10, k, v, t7, t3, t4, 1.0, 0.0, False, add(score, add(tensor0[0, head, i, j], where(and(le(j, i), tensor1[batch, 0, 0, j]), 0.0, -1000000000.0))))
+t12 = getitem(t11, 0)
+t13 = clone(t12)""",
     )
 
 
@@ -91,14 +92,15 @@ def test_batch_and_heads_folded_for_bmm():
     assert_expected_inline(
         rewritten(attention, *inputs),
         """\
-t0 = reshape(alibi, [2, 3, 1, 32])
-t1 = detach(t0)
-t2 = detach(mask)
-t3 = tile_map(t1, t2, [2, 3, 32, 32], cpu, add(add(score, tensor0[batch, head, 0, j]), mask(tensor1[batch, 0, i, j])))
-t4 = attention_forward(q, k, v, t3, t0, mask, 0.25, 0.0, False, add(add(score, tensor0[batch, head, 0, j]), mask(tensor1[batch, 0, i, j])))
-t5 = getitem(t4, 0)
-t6 = clone(t5)
-t7 = reshape(t6, [6, 32, 16])""",
+t0 = snapshot(alibi)
+t1 = reshape(t0, [2, 3, 1, 32])
+t2 = detach(t1)
+t3 = detach(mask)
+t4 = tile_map(t2, t3, [2, 3, 32, 32], cpu, add(add(score, tensor0[batch, head, 0, j]), mask(tensor1[batch, 0, i, j])))
+t5 = attention_forward(q, k, v, t4, t1, mask, 0.25, 0.0, False, add(add(score, tensor0[batch, head, 0, j]), mask(tensor1[batch, 0, i, j])))
+t6 = getitem(t5, 0)
+t7 = clone(t6)
+t8 = reshape(t7, [6, 32, 16])""",
     )
 
 

@@ -12,11 +12,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.read import Call, example_of, is_plain_tensor, name_of, read_node, stored, written_by
+from compiled_attn.lowering.read import Call, example_of, is_plain_tensor, name_of, read_node, storage_of, storages_of
 from compiled_attn.lowering.sizes import Shape, as_shape, estimate
+from compiled_attn.lowering.writes import observed_writes, shows_its_memory
 
 # Ops that take only the shape, dtype or device from one of their arguments.
 _TEMPLATES = dict.fromkeys(("view_as", "reshape_as", "expand_as", "type_as", "to"), "other") | dict.fromkeys(
@@ -90,14 +90,18 @@ class Dataflow:
         self.names = set(map(name_of, self.nodes))
         self._values: dict[tuple[Node, int], Value] = {}
         self._aliases: dict[StorageWeakRef, list[Node]] = collections.defaultdict(list)
-        self._writes: dict[StorageWeakRef, list[int]] = collections.defaultdict(list)
+        self._users: dict[StorageWeakRef, list[int]] = collections.defaultdict(list)
+        self._held: dict[Node, set[StorageWeakRef]] = {}
+        self._written: dict[Node, set[StorageWeakRef]] = {}
         self._grad_modes: list[tuple[bool, int]] = []
         enabled, inference_depth = torch.is_grad_enabled(), 0
         for position, node in enumerate(self.nodes):
-            for storage in _storages(node):
+            for storage in storages_of(node):
                 self._aliases[storage].append(node)
-            for storage in {storage for written in written_by(node) for storage in _storages(written)}:
-                self._writes[storage].append(position)
+            given = self._given_to(node)
+            for storage in given if node.op.startswith("call") else ():
+                self._users[storage].append(position)
+            self._held[node] = set(storages_of(node)) | (set() if shows_its_memory(node) else given)
             enabled = bool(node.args[0]) if name_of(node) == "_set_grad_enabled" else enabled
             inference_depth += {"_enter_inference_mode": 1, "_exit_inference_mode": -1}.get(name_of(node), 0)
             self._grad_modes.append((enabled, inference_depth))
@@ -110,7 +114,7 @@ class Dataflow:
         example = example_of(node)
         if not is_plain_tensor(example):
             raise Decline("it runs inside a function transform, or on a tensor subclass")
-        writes = self._writes[_storage(example)]
+        writes = self._writes(example)
         if any(name_of(self.nodes[write]) in _RESHAPES_IN_PLACE for write in writes):
             raise Decline("a tensor's shape is changed in place")
         time = max([self.positions[node], *writes[: bisect.bisect_left(writes, before)]])
@@ -123,8 +127,14 @@ class Dataflow:
 
     def next_write(self, value: Value) -> int | None:
         """The position of the node that overwrites `value`."""
-        writes = self._writes[_storage(value.example)]
+        writes = self._writes(value.example)
         return next((write for write in writes if write > value.time), None)
+
+    def written_by(self, node: Node) -> set[StorageWeakRef]:
+        if node not in self._written:
+            observed = observed_writes(node) if node.op.startswith("call") else set()
+            self._written[node] = self._given_to(node) if observed is None else observed
+        return self._written[node]
 
     def grad_mode(self, time: int) -> tuple[bool, int]:
         return self._grad_modes[time]
@@ -139,8 +149,8 @@ class Dataflow:
         if value.node is None:
             return [value.next_step]
         holders = [value.node]
-        if written_by(value.node):  # later nodes may still name the tensor by the node that made it
-            aliases = self._aliases[_storage(value.example)]
+        if self.written_by(value.node):  # later nodes may still name the tensor by the node that made it
+            aliases = self._aliases[storage_of(value.example)]
             holders = [x for x in aliases if example_of(x) is value.example and self.positions[x] <= value.time]
         nodes = dict.fromkeys(reader for holder in holders for reader in self._readers(holder))
         return [self._step_reading(value, node) for node in nodes if self.positions[node] > value.time]
@@ -152,10 +162,17 @@ class Dataflow:
     def escapes(self, values: Collection[Value], last: Value) -> bool:
         """Whether anything but `last` and `values` themselves can see `values`."""
         inside = {node for value in values for node in (self.nodes[value.time], *value.call.helpers)}
-        aliases = {alias for node in inside for storage in _storages(node) for alias in self._aliases[storage]}
+        aliases = {alias for node in inside for storage in storages_of(node) for alias in self._aliases[storage]}
         readers = {reader for node in inside for reader in self._readers(node)}
         outside = (aliases | readers) - inside - {self.nodes[last.time]}
         return not all(map(self._is_unread_view, outside))
+
+    def _given_to(self, node: Node) -> set[StorageWeakRef]:
+        return {storage for source in node.all_input_nodes for storage in self._held.get(source, ())}
+
+    def _writes(self, example: torch.Tensor) -> list[int]:
+        storage = storage_of(example)
+        return [user for user in self._users[storage] if storage in self.written_by(self.nodes[user])]
 
     def _step_reading(self, value: Value, node: Node) -> Value | None:
         steps = [self.result(node)] if is_plain_tensor(example_of(node)) else []
@@ -180,7 +197,9 @@ class Dataflow:
 
     def _is_view(self, node: Node) -> bool:
         example = example_of(node)
-        return is_plain_tensor(example) and not written_by(node) and self._aliases[_storage(example)][0] is not node
+        return (
+            is_plain_tensor(example) and self._aliases[storage_of(example)][0] is not node and not self.written_by(node)
+        )
 
     def _ignores_elements(self, user: Node, node: Node) -> bool:
         if name_of(user) in _SIZE_QUERIES or (user.target is getattr and user.args[1] == "shape"):
@@ -191,13 +210,3 @@ class Dataflow:
         return bool(call.op) and all(
             arg is not node for name, arg in call.args.items() if name != _TEMPLATES.get(call.op)
         )
-
-
-def _storages(node: Node) -> list[StorageWeakRef]:
-    example = example_of(node)
-    leaves = tree_leaves(example) if isinstance(example, list | tuple) else [example]
-    return [_storage(leaf) for leaf in leaves if is_plain_tensor(leaf)]
-
-
-def _storage(example: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(stored(example).untyped_storage())

@@ -23,7 +23,7 @@ from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.lowering.names import check_names
 from compiled_attn.lowering.read import example_of
 from compiled_attn.lowering.sizes import as_shape
-from compiled_attn.ops import core, ragged
+from compiled_attn.ops import core, ragged, snapshot
 from compiled_attn.ops.registration import COMPOSITES
 from compiled_attn.ops.slots import unflatten
 
@@ -95,7 +95,7 @@ def decompositions(
 
     return {
         **{op: function for op, function in COMPOSITES.items() if not op._schema.is_mutable},
-        ours.snapshot.default: lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
+        ours.snapshot.default: snapshot.copy,
         ours.merge.default: lower_merge,
         core.attention_forward: lower_dense,
         ragged.ragged_forward: lambda *args: offer(*ragged.separate(args)),

@@ -111,11 +111,10 @@ def _find_site(anchor: Node, flow: Dataflow) -> Site | None:
 
 
 def _check_sizes(site: Site) -> None:
-    """A symbolic number is judged by the value that it was traced with, since the pass adds no guard."""
-    numbers = (*site.axes.values(), *site.operands.ints)
+    """A symbolic size is judged by the value that it was traced with, since the pass adds no guard."""
     inputs = [example_of(node) for node in site.output.flow.nodes if node.op == "placeholder"]
-    if any(abs(estimate(number, inputs)) >= MAX_SIZE for number in numbers):
-        raise Decline(f"a size of the scores, or an integer that they depend on, is not below {MAX_SIZE:,}")
+    if any(abs(estimate(number, inputs)) >= MAX_SIZE for number in site.axes.values()):
+        raise Decline(f"a size of the scores is not below {MAX_SIZE:,}")
 
 
 def _typical_problem(site: Site) -> Problem:

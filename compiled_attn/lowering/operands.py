@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import sympy
@@ -12,11 +13,14 @@ from compiled_attn.kernels.validation import KINDS
 from compiled_attn.lowering.coordinates import Arrangement, Coordinates, arrange, axes_of, index_of
 from compiled_attn.lowering.dataflow import Value
 from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.sizes import ONE, Number, Size, as_number
-from compiled_attn.variant.expression import ZERO, Expr, constant, load, scalar, transform, walk, with_args
+from compiled_attn.lowering.read import example_of
+from compiled_attn.lowering.sizes import ONE, Number, Size, as_number, estimate
+from compiled_attn.variant.expression import KEY, QUERY, ZERO, Expr, constant, load, scalar, transform, walk, with_args
 from compiled_attn.variant.primitives import Kind
 
 _Item = TypeVar("_Item")
+# A table with fewer entries is small, however short the sequences are.
+_LARGE_TABLE = 2**20
 
 
 class Operand(NamedTuple):
@@ -71,6 +75,26 @@ class Operands:
     def needs_gradient(self, expression: Expr) -> bool:
         loaded = (self.tensors[node.value] for node in expression.sources if node.op == "load")
         return any(isinstance(operand, Operand) and operand.value.example.requires_grad for operand in loaded)
+
+    def is_dense(self, slot: int, loads: Iterable[Expr]) -> bool:
+        """Whether a tensor stores an element for each pair of a query and a key, unlike padding or a table."""
+        operand = self.tensors[slot]
+        assert isinstance(operand, Operand)
+        value, arrangement, _ = operand
+        examples = [value.example, *map(example_of, value.flow.nodes[0].graph.find_nodes(op="placeholder"))]
+
+        def count(sizes: Iterable[Size]) -> int:
+            return estimate(math.prod(sizes, start=ONE), examples)
+
+        pairs, strides = count([self.axes[QUERY], self.axes[KEY]]), map(as_number, value.example.stride())
+        stored = count(size for size, stride in zip(value.shape, strides, strict=True) if stride != 0)
+        for node in (node for node in loads if node.value == slot):
+            dims = zip(node.args, arrangement.merged if arrangement else value.shape, strict=True)
+            varying = [(axes, size) for index, size in dims if (axes := index.sources & {QUERY, KEY})]
+            is_matrix = {frozenset([QUERY]), frozenset([KEY])} <= {frozenset(axes) for axes, _ in varying}
+            if min(stored, count(size for _, size in varying)) >= (pairs if is_matrix else max(pairs, _LARGE_TABLE)):
+                return True
+        return False
 
     def compact(self, root: Expr) -> Expr:
         """Drops the operands that `root` does not read, and returns it with the slots that the rest now have."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import operator
 from collections.abc import Container
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,7 +20,7 @@ from compiled_attn.lowering.decline import Decline
 from compiled_attn.lowering.sizes import SYMBOLIC, as_number
 from compiled_attn.ops.sharded import is_sharded
 
-_IN_PLACE_OPERATORS = {"setitem", "delitem"} | {
+_IN_PLACE_OPERATORS = {
     f"i{name}"
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 }
@@ -51,6 +51,14 @@ def stored(example: Any) -> Any:
     return example._local_tensor if is_sharded(example) else example
 
 
+def storage_of(example: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(stored(example).untyped_storage())
+
+
+def storages_of(node: Node) -> list[StorageWeakRef]:
+    return [storage_of(leaf) for leaf in tree_leaves(example_of(node)) if is_plain_tensor(leaf)]
+
+
 def without_guards(fake_mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
     return fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else contextlib.nullcontext()
 
@@ -66,34 +74,22 @@ def read_node(node: Node, known_ops: Container[str]) -> Call:
         return Call("full", {"fill_value": node.args[0]}, result)
     if (maximum := _read_maximum(node)) is not None:
         return maximum
-    if is_plain_tensor(result) and _is_torch_call(node):
+    if is_plain_tensor(result) and is_torch_call(node):
         with contextlib.suppress(Exception):  # whatever goes wrong, the node's result can still be used as it is
             return _Recorder(node, known_ops).replay()
     return Call("", {}, result)
 
 
-def written_by(node: Node) -> list[Node]:
-    """The inputs that `node` may write to."""
-    if not node.op.startswith("call"):
-        return []
-    if not _is_torch_call(node):
-        return node.all_input_nodes
-    if (schemas := _schemas(node.target)) is not None:
-        if not any(schema.is_mutable for schema in schemas):
-            return []
-        if node.target.__module__ != "torch._ops.aten":
-            return node.all_input_nodes
-    written = node.kwargs.get("out")
-    if _is_in_place(node):
-        written = node.args[0] if node.args else node.kwargs
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+def call_target(node: Node, args: Any, kwargs: Any) -> Any:
+    target = node.target
+    return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
 
 
 def _read_maximum(node: Node) -> Call | None:
     """`x.max(dim).values`, which takes two nodes."""
     is_first_item = node.target in (operator.getitem, getattr) and node.args[1] in (0, "values")
     pair = node.args[0] if is_first_item else None
-    if not (isinstance(pair, Node) and name_of(pair) == "max" and _is_torch_call(pair)):
+    if not (isinstance(pair, Node) and name_of(pair) == "max" and is_torch_call(pair)):
         return None
     given = dict(zip(("input", "dim", "keepdim"), pair.args, strict=False)) | dict(pair.kwargs)
     if not isinstance(given.get("dim"), int) or not is_plain_tensor(example_of(node)):
@@ -102,29 +98,12 @@ def _read_maximum(node: Node) -> Call | None:
     return Call("amax", args, example_of(node), helpers=(pair, *(user for user in pair.users if not user.users)))
 
 
-def _schemas(target: Any) -> list[torch.FunctionSchema] | None:
-    if isinstance(target, torch._ops.OpOverloadPacket):
-        return list(target._schemas.values())
-    return [target._schema] if isinstance(target, torch._ops.OpOverload) else None
-
-
-def _is_torch_call(node: Node) -> bool:
+def is_torch_call(node: Node) -> bool:
     if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
         return node.op == "call_method"
     owner = getattr(node.target, "__objclass__", node.target)
     module = getattr(owner, "__module__", None) or ""
     return node.target is getattr or module.split(".")[0] in ("torch", "_operator", "math")
-
-
-def _is_in_place(node: Node) -> bool:
-    name = name_of(node)
-    if name.strip("_") in _IN_PLACE_OPERATORS:
-        return True
-    if name.endswith("_") and not name.endswith("__"):
-        return getattr(operator, name, None) is not node.target  # not `and_` or `or_`
-    if inspect.isfunction(node.target) and "inplace" in (signature := inspect.signature(node.target)).parameters:
-        return bool(signature.bind(*node.args, **node.kwargs).arguments.get("inplace"))
-    return False
 
 
 def _is_from_factory(origin: Node | Call) -> bool:
@@ -136,19 +115,17 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.node, self.known_ops, self.result = node, known_ops, example_of(node)
         self.origins: dict[torch.Tensor, Node | Call] = {}
+        self.written: list[torch.Tensor] = []
 
     def replay(self) -> Call:
         fake_mode = stored(self.result).fake_mode
         # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
         with fake_mode, without_guards(fake_mode), torch.inference_mode(), torch._C._DisableAutocast():
             args, kwargs = map_arg((self.node.args, self.node.kwargs), self._stand_in)
-            target: Any = self.node.target
             with self:
-                result = (
-                    getattr(args[0], target)(*args[1:], **kwargs)
-                    if isinstance(target, str)
-                    else target(*args, **kwargs)
-                )
+                result = call_target(self.node, args, kwargs)
+        if any(tensor is not result for tensor in self.written):
+            raise Decline("it writes to more than its result")
         if result.ndim != self.result.ndim:
             raise Decline("its shape is changed in place")
         origin = self.origins[result]
@@ -176,6 +153,7 @@ class _Recorder(TorchDispatchMode):
         op = op[1:] if op in _IN_PLACE_OPERATORS else op
         if func.namespace != "aten" or op not in self.known_ops or any(p.is_out for p in func._schema.arguments):
             raise Decline(f"{op} is not known")
+        self.written += args[: func._schema.is_mutable]
         named = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
         named |= dict(zip(named, args, strict=False)) | kwargs
         named = {name: map_aggregate(arg, self._describe) for name, arg in named.items()}

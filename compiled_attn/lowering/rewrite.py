@@ -18,9 +18,7 @@ from compiled_attn.lowering.emit import Emitter
 from compiled_attn.lowering.lookups import crowded_lookups, spread
 from compiled_attn.lowering.operands import Operand
 from compiled_attn.lowering.placements import check_placements
-from compiled_attn.lowering.read import written_by
 from compiled_attn.lowering.site import Site
-from compiled_attn.lowering.sizes import Number
 from compiled_attn.ops import core, sharded, snapshot  # noqa: F401 (registers the op)
 from compiled_attn.ops.arguments import SEED_RANGE
 from compiled_attn.ops.slots import flatten, in_slots
@@ -59,7 +57,8 @@ class Rewriter:
         self.emit.undo()
 
     def commit(self) -> None:
-        obsolete = set(self._lookups)
+        followed = {value.node for site, _ in self.prepared for value in site.followed if value.node}
+        obsolete = set(self._lookups) | {node for node in followed if not self.flow.written_by(node)}
         for lookup, replacement in self._lookups.items():
             lookup.replace_all_uses_with(replacement, propagate_meta=True)
         for site, result in self.prepared:
@@ -69,7 +68,6 @@ class Rewriter:
                 # A query of its size can keep a node in the graph for now. Dropout would then stay for good.
                 if value.op == "dropout" and value.node:
                     value.node.replace_all_uses_with(value.node.all_input_nodes[0])
-            obsolete |= {value.node for value in site.followed if value.node and not written_by(value.node)}
         for node in reversed(self.flow.nodes):
             if node in obsolete and not node.users:
                 self.graph.erase_node(node)
@@ -77,7 +75,7 @@ class Rewriter:
     def _attention(self, site: Site) -> Node:
         emit, device = self.emit, site.output.example.device
         query, key, value = (self._tensor(operand, site, site.dtype) for operand in (site.query, site.key, site.value))
-        tensors = [self._variant_tensor(operand, site) for operand in site.operands.tensors]
+        tensors = [self._variant_tensor(slot, site) for slot in range(len(site.operands.tensors))]
         ints, floats = emit.numbers(site.operands.ints), emit.numbers(site.operands.floats)
         dropout_p = emit.number(site.dropout_p)
         seed = emit.call(aten.randint.default, SEED_RANGE, [], device=device) if dropout_p else None
@@ -94,9 +92,10 @@ class Rewriter:
             self._shared[key] = make()
         return self._shared[key]
 
-    def _variant_tensor(self, operand: Operand | Number, site: Site) -> Node:
-        if isinstance(operand, Operand):
-            return self._tensor(operand, site, operand.value.dtype)
+    def _variant_tensor(self, slot: int, site: Site) -> Node:
+        if isinstance(operand := site.operands.tensors[slot], Operand):
+            is_small = not site.operands.is_dense(slot, site.variant.loads)
+            return self._tensor(operand, site, operand.value.dtype, is_small)
         return self.emit.call(aten.scalar_tensor.default, self.emit.number(operand), **_like_scores(site))
 
     def _sinks(self, site: Site) -> Node | None:
@@ -104,10 +103,10 @@ class Rewriter:
             return self.emit.call(
                 aten.full.default, [self.emit.number(site.axes[HEAD])], site.sinks, **_like_scores(site)
             )
-        return site.sinks and self._tensor(site.sinks, site, site.sinks.value.dtype)
+        return site.sinks and self._tensor(site.sinks, site, site.sinks.value.dtype, is_small=True)
 
-    def _tensor(self, operand: Operand, site: Site, dtype: torch.dtype) -> Node:
-        value, held, device = operand.value, self._held(operand.value, site), site.output.example.device
+    def _tensor(self, operand: Operand, site: Site, dtype: torch.dtype, is_small: bool = False) -> Node:
+        value, held, device = operand.value, self._held(operand.value, site, is_small), site.output.example.device
 
         def make() -> Node:
             node = self.emit.cast(held, value.dtype, dtype)
@@ -119,13 +118,18 @@ class Rewriter:
 
         return self._once((operand, held, dtype, device, self.flow.grad_mode(site.output.time)), make)
 
-    def _held(self, value: Value, site: Site) -> Node:
-        """A node that still holds `value` when the forward runs, and the backward if there is one."""
+    def _held(self, value: Value, site: Site, is_small: bool) -> Node:
+        """A node that still holds `value` when the forward runs, and the backward if there is one.
+
+        Eager keeps no addend for its backward, so the caller may refill one. A small one is copied for that. For a
+        large one, autograd raises.
+        """
         assert value.node is not None
+        is_training = site.output.example.requires_grad
         write, now = self.flow.next_write(value), site.output.time
-        if write is None or (write > now and not site.output.example.requires_grad):
+        if not (is_training and is_small) and (write is None or (write > now and not is_training)):
             return value.node
-        self.emit.position = min(write, now)
+        self.emit.position = now if write is None else min(write, now)
         mode = self.flow.grad_mode(self.emit.position)
         if value.example.requires_grad and mode != self.flow.grad_mode(now):
             raise Decline("an operand is overwritten while gradients are off")

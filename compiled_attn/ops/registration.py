@@ -14,9 +14,12 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._C._functorch import TransformType
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import NullHandler, V
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 
 from compiled_attn.ops import batching, transforms
 
@@ -56,7 +59,7 @@ def implement(
 ) -> None:
     library.impl(op, _hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=library)
-    _let_inductor_call(op, kernel)
+    let_inductor_call(op, kernel)
     if derivatives is None:
         library.impl(op, torch.library.fallthrough_kernel, "Autograd")
         if not op._schema.is_mutable:
@@ -77,15 +80,26 @@ def implement(
     def autograd(keys: DispatchKeySet, *args: Any) -> Any:
         return function.apply(*args, keys) if _is_differentiated(args) else below_autograd(keys, args)
 
+    def under_transform(*args: Any) -> Any:
+        """`functionalize`, which the backward of `scan` uses, takes no `autograd.Function`."""
+        interpreter: Any = retrieve_current_functorch_interpreter()
+        if interpreter.key() != TransformType.Functionalize:
+            return transformable.apply(*args)
+        functional = FunctorchFunctionalizeAPI(interpreter)
+        unwrapped = functional.unwrap_tensors(args)
+        with functional.redispatch_to_next():
+            results = op(*unwrapped)
+        return functional.wrap_tensors(results)
+
     library.impl(op, _hidden_from_dynamo(autograd), "Autograd", with_keyset=True)
-    library.impl(op, _hidden_from_dynamo(lambda *args: transformable.apply(*args)), _BEFORE_TRANSFORMS)
+    library.impl(op, _hidden_from_dynamo(under_transform), _BEFORE_TRANSFORMS)
 
 
 def _is_differentiated(args: Iterable[Any]) -> bool:
     return transforms.may_have_tangents() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
 
 
-def _let_inductor_call(op: Any, kernel: Callable[..., Any]) -> None:
+def let_inductor_call(op: Any, kernel: Callable[..., Any]) -> None:
     """Its code has only ordinary tensors, and the dispatcher would take a third of the call's time to find that out."""
     name = op.name()
 
@@ -99,6 +113,10 @@ def _let_inductor_call(op: Any, kernel: Callable[..., Any]) -> None:
 
     op.directly = _hidden_from_dynamo(directly)
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write_call)
+
+
+def is_inductor_tracing() -> bool:
+    return not isinstance(V.fake_mode, NullHandler)
 
 
 def would_reach_kernel(tensors: Collection[torch.Tensor]) -> bool:
