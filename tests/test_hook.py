@@ -13,9 +13,9 @@ def attention(x):
     return (x @ x.mT).tanh().softmax(-1) @ x
 
 
-def is_fused():
+def is_fused(**options):
     torch.compiler.reset()
-    compiled, x = torch.compile(attention), torch.randn(2, 32, 8)
+    compiled, x = torch.compile(attention, options=options), torch.randn(2, 32, 8)
     torch.testing.assert_close(compiled(x), attention(x))
     return count_fused(lambda: compiled(x)) == 1
 
@@ -51,12 +51,24 @@ def test_caches_hit_until_the_package_changes(monkeypatch, tmp_path):
     assert hits() == 0
 
 
-def test_a_pass_of_the_users_still_runs(monkeypatch):
-    graphs, entry = [], config._config["pre_grad_custom_pass"]
-    monkeypatch.setattr(entry, "default", entry.default)
-    with config.patch(pre_grad_custom_pass=lambda graph: graphs.append(graph)), compiled_attn.enable():
-        assert is_fused()
-    assert len(graphs) == 1
+@pytest.mark.usefixtures("default_settings")
+@pytest.mark.parametrize("how", ["assigned", "patched", "as an option", "calling the earlier one"])
+def test_a_pass_of_the_users_runs_too(how):
+    seen, earlier, options = [], config.pre_grad_custom_pass, {}
+
+    def theirs(graph):
+        seen.append(str(graph))
+        if how == "calling the earlier one":
+            earlier(graph)
+
+    with config.patch(pre_grad_custom_pass=theirs if how == "patched" else None):
+        if how == "as an option":
+            options = {"pre_grad_custom_pass": theirs}
+        elif how != "patched":
+            config.pre_grad_custom_pass = theirs
+        assert is_fused(**options)
+    assert is_fused()
+    assert len(seen) == 1 and "softmax" in seen[0]
 
 
 def test_an_unknown_mode_is_an_error(monkeypatch):

@@ -6,7 +6,10 @@ import transformers
 from graphs import Fused, assert_as_eager, inputs
 from support import assert_as_accurate, outputs_and_gradients, widened
 from test_models import MODELS, SIZES
+from torch._higher_order_ops import scan
 from torch.utils.checkpoint import checkpoint
+
+import compiled_attn
 
 
 def layer(q, k, v, bias, keep):
@@ -29,6 +32,19 @@ def test_sites_on_both_sides_of_a_graph_break():
     fused = Fused(model)
     assert_as_eager(fused, model)
     assert len(fused.graphs) == len(fused.calls("attention_forward")) == 2
+
+
+@pytest.mark.usefixtures("default_settings")
+@pytest.mark.parametrize("attention", ["written out", "flash"])
+def test_training_through_scan(attention):
+    def step(q, k, v):
+        return compiled_attn.flash(q, k, v, scale=0.25) if attention == "flash" else (q @ k.mT / 4).softmax(-1) @ v
+
+    def scanned(q, k, v, *_):
+        return scan(lambda carry, x: (step(carry, x, v).contiguous(), carry.sum()), q, torch.stack([k, v]))[0]
+
+    torch.compiler.reset()
+    assert_as_eager(torch.compile(scanned), lambda q, k, v, *_: step(step(q, k, v), v, v))
 
 
 def llama(device, attention="eager"):

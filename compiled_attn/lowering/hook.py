@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.scan import scan_op
 from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
@@ -25,6 +27,7 @@ _HOOK = "pre_grad_custom_pass"
 
 _switch: bool | None = None  # None until `enable` or `disable` overrides the environment
 _has_shim = contextvars.ContextVar("compiled_attn_has_shim", default=False)
+_passing = contextvars.ContextVar[Graph | None]("compiled_attn_passing", default=None)
 
 
 def enable() -> contextlib.AbstractContextManager[Any]:
@@ -33,7 +36,6 @@ def enable() -> contextlib.AbstractContextManager[Any]:
     As a context manager, it restores the earlier state at the end of the block. Code that is already compiled stays as
     it is until `torch.compiler.reset()`, and a model compiles at its first call.
     """
-    install()
     return _switch_to(True)
 
 
@@ -51,13 +53,15 @@ def backend(module: GraphModule, inputs: Any, mode: str | None = None, options: 
 
 
 def install() -> None:
-    """Puts the pass behind any that the user has set."""
-    current = getattr(config, _HOOK)
-    passes = [] if current is None else list(current) if isinstance(current, list | tuple) else [current]
-    if not any(isinstance(each, FusionPass) for each in passes):
-        fusion = FusionPass(passes)
-        setattr(config, _HOOK, fusion)
-        config._config[_HOOK].default = fusion  # type: ignore[attr-defined]  # some versions assign per thread
+    """Reading the hook gives our pass behind whatever the user has set, whenever and however that was set."""
+
+    def read(config: Any) -> FusionPass:
+        given = config.__getattr__(_HOOK)
+        if isinstance(given, FusionPass):
+            return given
+        return FusionPass(() if given is None else given if isinstance(given, list | tuple) else [given])
+
+    setattr(type(config), _HOOK, property(read))  # each of torch's configs has a class of its own
 
 
 def _switch_to(state: bool | None) -> contextlib.ExitStack:
@@ -99,18 +103,35 @@ def _refuse_python_ops(graph: Graph) -> None:
         )
 
 
+def _let_scans_compile(graph: Graph) -> None:
+    """Inductor turns a `scan` into a loop whose counter it reads as a scalar, but allows that only with `fullgraph`."""
+    has_scan = graph.find_nodes(op="call_function", target=scan_op)
+    if has_scan and our_calls(graph.owning_module) and (fake_mode := detect_fake_mode()):
+        fake_mode.allow_scalar_outputs = True
+
+
 class FusionPass(CustomGraphPass):
     def __init__(self, earlier: Sequence[Callable[[Graph], None]]) -> None:
         self.earlier = earlier
 
     def __call__(self, graph: Graph) -> None:
-        for each in self.earlier:
-            each(graph)
+        """A pass of the user's may call the hook's earlier value. Only the outermost call fuses."""
+        is_outermost, token = _passing.get() is not graph, _passing.set(graph)
+        try:
+            for each in self.earlier:
+                each(graph)
+        finally:
+            _passing.reset(token)
+        if not is_outermost:
+            return
         accounting.tell_partitioner()
         if V.aot_compilation is True:
             _refuse_python_ops(graph)
         elif is_on():
             fuse_attention(graph)
+        _let_scans_compile(graph)
+        if self.uuid() is None and (ours := next(filter(is_our_op, graph.nodes), None)):
+            ours.name += f"_{_source_hash()}"  # torch then keys its caches by the graph's code alone
 
     def uuid(self) -> Any:
         """None, which makes torch run the passes before it consults a cache, if one of the user's has no identity."""
