@@ -5,6 +5,7 @@ The names in `__all__` are the public interface. So are the submodules `distribu
 """
 
 from compiled_attn.kernels.choice import use_kernel
+from compiled_attn.lowering import aliasing as _aliasing
 from compiled_attn.lowering import hook as _hook
 from compiled_attn.lowering.aoti.package import aoti_compile_and_package
 from compiled_attn.lowering.explain import explain
@@ -28,3 +29,4 @@ __all__ = [
 ]
 
 _hook.install()
+_aliasing.install()

@@ -18,7 +18,7 @@ from compiled_attn.kernels.launch import Tensors
 from compiled_attn.kernels.problem import AppendProblem
 from compiled_attn.kernels.ragged_validation import is_trainable
 from compiled_attn.kernels.reference.ragged import differentiable_forward
-from compiled_attn.ops import core, gradients
+from compiled_attn.ops import core, forward_only, gradients
 from compiled_attn.ops.registration import define, implement
 from compiled_attn.ops.slots import SAVED
 
@@ -105,10 +105,24 @@ def _plain(*args: Any) -> tuple[Tensor, Tensor]:
 
 def _require_derivatives(tensors: Tensors) -> None:
     if not is_trainable(tensors):
-        raise NotImplementedError("compiled_attn has no backward or forward mode for a cache, for 8 bits or for qv")
+        forward_only.refuse()
+
+
+def _save(ctx: Any, args: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+    ctx.is_trainable = is_trainable(by_name(TENSORS, args))
+    if ctx.is_trainable:
+        _of_forward.save(ctx, args, results)  # type: ignore[misc]
+    else:
+        forward_only.remember_inputs(ctx, args)
+        ctx.mark_non_differentiable(results[1])
+
+
+def _differentiate(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
+    """The backward op has no result for `qv` or a descale, so a compiler would drop it if only they need one."""
+    return _of_forward.backward(ctx, *grads) if ctx.is_trainable else forward_only.refused_gradients(ctx, grads)  # type: ignore[misc]
 
 
 _of_forward, _of_backward = gradients.derivatives(_plain, ragged_backward, len(TENSORS) - SLOTS, SLOTS)
-implement(ragged_forward, run_forward, _fake_forward, _of_forward)
+implement(ragged_forward, run_forward, _fake_forward, _of_forward._replace(save=_save, backward=_differentiate))
 implement(ragged_backward, _backward, _fake_backward, _of_backward)
 implement(cache_append, run_append, _fake_append)

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import get_base
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from compiled_attn.kernels import dispatch
 from compiled_attn.kernels.calls import RaggedOptions, traced_layouts
@@ -16,9 +19,9 @@ from compiled_attn.kernels.memo import by_layouts
 from compiled_attn.kernels.problem import ALIGNMENT, Layout, capacity, sequence_count
 from compiled_attn.kernels.ragged_validation import check_append, check_ragged
 from compiled_attn.kernels.validation import check_devices
-from compiled_attn.ops import checks, ragged
+from compiled_attn.ops import checks, forward_only, ragged
 from compiled_attn.ops.arguments import are_concrete, autocast, draw_seed, has_heads_inner, in_slots_for, read_options
-from compiled_attn.ops.registration import define_composite, would_reach_kernel
+from compiled_attn.ops.registration import define_composite, is_inductor_tracing, would_reach_kernel
 from compiled_attn.ops.transforms import refuse_forward_mode
 
 _SHARED = (
@@ -58,6 +61,10 @@ _ONLY_WITH_KEY = ("value", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rota
 
 Results = tuple[Tensor, Tensor, Tensor]
 
+# For the tensor that holds a cache, the last keys or values appended that need a gradient. Autograd cannot record a
+# write to every kind of view.
+_awaiting_gradients = WeakIdKeyDictionary()
+
 
 def varlen(*args: Any, **given: Any) -> Results:
     """(out, row_max, log_sum)."""
@@ -87,7 +94,11 @@ def kvcache(
     """Likewise. The result is `out` if a kernel can write there, and otherwise a new tensor."""
     refuse_forward_mode("flash_kvcache")
     given.update(query=query, key_cache=key_cache, value_cache=value_cache, cache_seqlens=cache_seqlens)
-    tensors = {name: x.detach() if x.requires_grad else x for name, x in _tensors_in(given).items()}
+    tensors = _tensors_in(given)
+    sources = _gradient_sources(tensors) if torch.is_grad_enabled() else []
+    if out is not None and (sources or out.requires_grad):
+        out = None  # the caller's copy is a write that autograd sees
+    tensors = {name: x.detach() if x.requires_grad else x for name, x in tensors.items()}
     if "key" in tensors and tensors["key"].ndim == 3 and "cu_seqlens_q" in tensors:
         tensors.setdefault("cu_seqlens_k_new", tensors["cu_seqlens_q"])
     _unpack(tensors, ("query", "qv"), "cu_seqlens_q" in tensors)
@@ -98,11 +109,41 @@ def kvcache(
         if are_concrete(tensors, ()):
             dispatch.check_forward_after_append(*ragged.separate(_flatten(tensors | caches, options)), tensors)
         switches = given.get("rotary_interleaved", True), given.get("rotary_per_query", True)
-        append = ragged.run_append if is_direct else append
+        append = ragged.run_append if is_direct else _append_to_copies if _would_fix_offsets(caches) else append
         rotated, tensors["cache_seqlens"] = append(*map(tensors.get, ragged.APPENDED), *switches)
         if "rotary_cos" in tensors:
             tensors["query"] = rotated
-    return attend(_flatten(tensors | caches, options), is_direct, out)
+    results = attend(_flatten(tensors | caches, options), is_direct, out)
+    return forward_only.depending_on(sources, results) if sources else results
+
+
+def _gradient_sources(tensors: Tensors) -> list[Tensor]:
+    """What needs a gradient through this call, or was appended to its caches by an earlier one."""
+    sources = {name: x for name, x in tensors.items() if x.requires_grad}
+    if not (sources or _awaiting_gradients):
+        return []
+    for name in ("key", "value"):
+        cache = tensors[f"{name}_cache"]
+        owner = cache if cache._base is None else cache._base
+        if name in sources:
+            _awaiting_gradients[owner] = sources[name]
+        elif owner in _awaiting_gradients:
+            sources[name] = _awaiting_gradients[owner]
+    return list(sources.values())
+
+
+def _would_fix_offsets(caches: Tensors) -> bool:
+    """Back ends other than Inductor write to a view at the offset that it was traced with. They copy a cache anyway."""
+    is_view = any(isinstance(x, FunctionalTensor) and get_base(x) is not None for x in caches.values())
+    return is_view and torch._guards.CompileContext.try_get() is not None and not is_inductor_tracing()
+
+
+def _append_to_copies(key_cache: Any, value_cache: Any, *args: Any) -> Any:
+    keys, values = key_cache.clone(), value_cache.clone()
+    results = ragged.cache_append(keys, values, *args)
+    key_cache.copy_(keys)
+    value_cache.copy_(values)
+    return results
 
 
 def _tensors_in(given: Mapping[str, Any]) -> Tensors:
