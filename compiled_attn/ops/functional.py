@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from compiled_attn.ops import composite  # noqa: F401  (registers the ops)
+from compiled_attn.ops import causal_bias, composite  # noqa: F401  (they register the ops)
 
 
 def flash(
@@ -40,6 +40,7 @@ def flash(
         key: `(..., Hkv, S, D)`, where `Hkv` divides `H`. Query head `h` reads key head `h // (H // Hkv)`.
         value: `(..., Hkv, S, Dv)`.
         attn_mask: Broadcasts to `(..., H, L, S)`. Boolean, where true is visible, or floating, to be added.
+            Or one of torch's `CausalBias` objects.
         dropout_p: The probability of dropping a weight. Follows `torch.manual_seed`.
         is_causal: Shows only keys with `j <= i`.
         scale: `1 / sqrt(D)` by default.

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 
 from compiled_attn.kernels.problem import capacity, output_dtype
-from compiled_attn.ops import ragged_composite
+from compiled_attn.ops import causal_bias, ragged_composite
 
 _ops = torch.ops.compiled_attn
 
@@ -117,8 +118,9 @@ def flash_kvcache(
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """Appends `key` and `value` to a cache in place, and attends to it, aligned bottom right. It has no backward.
+    """Appends `key` and `value` to a cache in place, and attends to it, aligned bottom right.
 
+    It has no backward: one that reaches its result raises.
     Options that are not listed mean what they do in `flash`.
 
     Args:
@@ -161,6 +163,8 @@ def flash_kvcache(
         window_right=window_right, chunk_size=chunk_size, qv=qv, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, scheduler_metadata=scheduler_metadata, num_splits=num_splits, sm_margin=sm_margin,
     )  # fmt: skip
+    if isinstance(attn_mask, CausalBias) or isinstance(bias, CausalBias):
+        causal_bias.refuse_for_sequences()
     if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
         cache_seqlens = _for_every_sequence(cache_seqlens, query, key_cache, options)
     if out is not None:
