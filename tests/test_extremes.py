@@ -10,6 +10,8 @@ from test_ring import through_ring
 
 from compiled_attn import flash, flash_varlen
 
+pytestmark = pytest.mark.usefixtures("default_settings")
+
 ON_GPU = [
     pytest.param(name, marks=pytest.mark.gpu)
     for name in ("triton-cuda-bfloat16", "triton-cuda-float32", "hopper-cuda-bfloat16", "hopper-cuda-float16")

@@ -18,9 +18,8 @@ pytestmark = pytest.mark.interpreted_once
 
 
 @pytest.fixture(autouse=True)
-def as_by_default(monkeypatch, request):
+def as_by_default(default_settings, request):
     """A CPU checks at once, so there the kernels are left to themselves by a patch."""
-    monkeypatch.delenv("COMPILED_ATTN_CHECK")
     with contextlib.nullcontext() if request.node.get_closest_marker("gpu") else unchecked():
         yield
 

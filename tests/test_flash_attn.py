@@ -19,9 +19,7 @@ def backend(request):
     return Backend.named(request.param)
 
 
-@pytest.fixture(autouse=True)
-def default_settings(monkeypatch):
-    monkeypatch.delenv("COMPILED_ATTN_CHECK")
+pytestmark = pytest.mark.usefixtures("default_settings")
 
 
 def oracle(q, k, v, **options):

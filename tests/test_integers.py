@@ -110,8 +110,7 @@ def relative(q, k, v, table, window):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_fused_program_takes_any_window_and_refuses_a_short_table(device, monkeypatch):
-    monkeypatch.delenv("COMPILED_ATTN_CHECK")
+def test_a_fused_program_takes_any_window_and_refuses_a_short_table(device, default_settings):
     inputs, table, fused = (
         torch.randn(3, 2, 2, 40, 64, device=device),
         torch.randn(55, device=device),

@@ -204,7 +204,7 @@ def test_what_no_query_sees_may_hold_anything(backend, queries, page_size, optio
     assert_decodes(attend(q, *caches, ints(backend, lengths), page_table=table, **options), q, k, v, lengths, **options)
 
 
-def test_an_int8_cache_needs_descales():
+def test_an_int8_cache_needs_descales(default_settings):
     q, cache, descale = torch.ones(1, 1, 1, 16), torch.zeros(1, 1, 8, 16, dtype=torch.int8), torch.ones(1, 1)
     for given, missing in (({}, "k_descale"), ({"k_descale": descale}, "v_descale")):
         with pytest.raises(ValueError, match=f"needs {missing}"):

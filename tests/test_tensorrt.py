@@ -96,9 +96,8 @@ class Calling(torch.nn.Module):
 
 
 @pytest.fixture
-def lowered(monkeypatch):
+def lowered(default_settings):
     """Runs a function as TensorRT's attention layer would."""
-    monkeypatch.delenv("COMPILED_ATTN_CHECK")
 
     def run(function, *args, uses_the_layer=True):
         program = exported.lower(torch.export.export(Calling(function), args), lambda *_: None, additive.lower_forward)

@@ -15,10 +15,7 @@ import compiled_attn
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
-
-@pytest.fixture(autouse=True)
-def default_settings(monkeypatch):
-    monkeypatch.delenv("COMPILED_ATTN_CHECK")
+pytestmark = pytest.mark.usefixtures("default_settings")
 
 
 def first_layer(model, x, start=0, **options):

@@ -7,8 +7,10 @@ import pytest
 import torch
 import transformers
 from test_transformers import DECODER, SIZES, build, stores_no_mask  # noqa: F401
-from test_transformers_models import CLOSE, as_keyword, default_settings  # noqa: F401
+from test_transformers_models import CLOSE, as_keyword
 from torch.testing import assert_close
+
+pytestmark = pytest.mark.usefixtures("default_settings")
 
 DOCUMENTS = [{"input_ids": list(range(start, end))} for start, end in ((5, 17), (20, 21), (30, 41))]
 

@@ -108,7 +108,7 @@ def test_few_queries_decode_and_still_have_a_backward(backend, splits):
 
 @pytest.mark.parametrize("hints", [(0, 0), (2, 90), (140, 9), (3, 10**10)], ids=str)
 @pytest.mark.parametrize("splits", [0, 2])
-def test_lengths_are_only_hints(backend, hints, splits):
+def test_lengths_are_only_hints(backend, hints, splits, default_settings):
     hinted = functools.partial(attend, max_seqlen_q=hints[0], max_seqlen_k=hints[1], num_splits=splits)
     assert_matches(hinted, eager_varlen, *packed(backend, (37, 2, 3), (50, 70, 5), spare=1), is_causal=True)
 
