@@ -192,7 +192,7 @@ def test_out(backend, transposed):
 
 @pytest.mark.parametrize("options", [{"window_left": 21, "is_causal": True}, {"chunk_size": 45}], ids=str)
 @pytest.mark.parametrize(("queries", "page_size"), [(1, None), (2, 1), (3, 16), (70, None), (70, 16), (70, 4)])
-def test_what_no_query_sees_may_hold_anything(backend, queries, page_size, options):
+def test_what_no_query_sees_may_hold_anything(backend, queries, page_size, options, default_settings):
     (q, k, v), lengths = inputs(backend, queries, (2, 1), capacity=400), (397, 71, 290)
     firsts = [length - queries for length in lengths]
     firsts = [max(first - 21, 0) if "window_left" in options else first // 45 * 45 for first in firsts]

@@ -76,6 +76,7 @@ DENSE = {
     "flash's slopes": lambda q, k, v, x: compiled_attn.flash(q, k, v, alibi_slopes=x[0, :2]),
     "flash's sinks": lambda q, k, v, x: compiled_attn.flash(q, k, v, sinks=x[0, :2]),
     "flash's padding": lambda q, k, v, x: compiled_attn.flash(q, k, v, x[:2, None, None]),
+    "flash's mask, cloned": lambda q, k, v, x: compiled_attn.flash(q, k, v, x.clone()[None].split(S, -1)[0]),
 }
 
 
@@ -85,7 +86,7 @@ def test_any_other_refill_is_autograds_error(name):
         gradients_after_a_refill(compiled(DENSE[name]), torch.rand(3, S, S))
 
 
-@pytest.mark.parametrize("name", [name for name in DENSE if name.startswith("flash")])
+@pytest.mark.parametrize("name", [name for name in DENSE if name.startswith("flash") and "cloned" not in name])
 def test_and_so_it_is_without_compiling(name):
     with pytest.raises(RuntimeError, match=MODIFIED):
         gradients_after_a_refill(DENSE[name], torch.rand(3, S, S))
@@ -118,6 +119,16 @@ def test_a_mask_that_the_graph_refills_after_flash():
         assert MODIFIED in str(error)
     else:
         torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
+def test_a_dense_mask_from_inference_mode_serves_in_training():
+    with torch.inference_mode():
+        mask = torch.randn(24, 24)
+
+    def function(q, k, v, *_):
+        return attend(q, k, v, mask[None])
+
+    assert_as_eager(compiled(function), function)
 
 
 def test_inference_copies_nothing():

@@ -191,7 +191,7 @@ def pose_problem(layouts: Mapping[str, Layout], options: Options | RaggedOptions
         queries, keys = _longest_possible(layouts, Variant.parse(options.variant))
         shape = sequence_count(layouts, query), query.shape[1], queries, keys
         hints = options.max_queries if "cu_seqlens_q" in layouts else queries, options.max_keys
-        expected = (torch.sym_max(torch.sym_min(*pair), 1) for pair in zip(hints, shape[2:], strict=True))
+        expected: Any = (torch.sym_max(torch.sym_min(*pair), 1) for pair in zip(hints, shape[2:], strict=True))
         ragged = Ragged(layouts, options.aligns_ends, options.num_splits, tuple(expected))
         device = device._replace(multiprocessors=max(device.multiprocessors - options.sm_margin, 1))
     scores = make_scores(layouts, options.variant, shape, options.ints, options.floats, device)

@@ -136,6 +136,11 @@ class Dataflow:
             self._written[node] = self._given_to(node) if observed is None else observed
         return self._written[node]
 
+    def is_inference_tensor(self, value: Value) -> bool:
+        """Whether it is an input that autograd refuses to save. Its example does not tell."""
+        argument = self._aliases[storage_of(value.example)][0].meta.get("grapharg")
+        return isinstance(given := getattr(argument, "example", None), torch.Tensor) and given.is_inference()
+
     def grad_mode(self, time: int) -> tuple[bool, int]:
         return self._grad_modes[time]
 

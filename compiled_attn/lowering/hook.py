@@ -105,8 +105,8 @@ def _refuse_python_ops(graph: Graph) -> None:
 
 def _let_scans_compile(graph: Graph) -> None:
     """Inductor turns a `scan` into a loop whose counter it reads as a scalar, but allows that only with `fullgraph`."""
-    has_scan = graph.find_nodes(op="call_function", target=scan_op)
-    if has_scan and our_calls(graph.owning_module) and (fake_mode := detect_fake_mode()):
+    has_scan, module = graph.find_nodes(op="call_function", target=scan_op), graph.owning_module
+    if has_scan and module and our_calls(module) and (fake_mode := detect_fake_mode()):
         fake_mode.allow_scalar_outputs = True
 
 

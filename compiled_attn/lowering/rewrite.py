@@ -127,7 +127,8 @@ class Rewriter:
         assert value.node is not None
         is_training = site.output.example.requires_grad
         write, now = self.flow.next_write(value), site.output.time
-        if not (is_training and is_small) and (write is None or (write > now and not is_training)):
+        needs_copy = is_training and (is_small or write is not None or self.flow.is_inference_tensor(value))
+        if not needs_copy and (write is None or write > now):
             return value.node
         self.emit.position = now if write is None else min(write, now)
         mode = self.flow.grad_mode(self.emit.position)

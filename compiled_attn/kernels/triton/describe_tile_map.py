@@ -93,7 +93,8 @@ def _add_product_bound(program: Program, problem: Problem) -> ProductBound:
     scores = problem.scores
     if scores.largest_product == math.inf or not problem.scale:
         return ProductBound(Pointer(None, torch.float32), 0, 0.0)
-    count = torch.sym_min(math.prod(scores.shape[:-2]) * ceil_div(sum(scores.shape[-2:]), _NORM_ROWS), _MOST_NORMS)
+    tiles = math.prod(scores.shape[:-2]) * ceil_div(sum(scores.shape[-2:]), _NORM_ROWS)
+    count: Any = torch.sym_min(tiles, _MOST_NORMS)
     if "norms" not in program.buffers:
         norms = program.allocate("norms", Layout.packed(torch.float32, (count, 2)))
         inputs = matrix("query", problem.query), matrix("key", problem.key)

@@ -23,7 +23,7 @@ def install() -> None:
     def aot_module_simplified(module: Any, inputs: Sequence[Any], *args: Any, **options: Any) -> Any:
         if is_inductor_tracing() and "partition_fn" in options:
             options["partition_fn"] = saving_inputs(options["partition_fn"])
-        context = torch._guards.TracingContext.try_get()
+        context: Any = torch._guards.TracingContext.try_get()
         if context is None or context.fake_mode is None or not isinstance(module, GraphModule):
             return theirs(module, inputs, *args, **options)
         stand_ins, entangled = separate_caches(module, context.fake_mode, is_inductor_tracing())

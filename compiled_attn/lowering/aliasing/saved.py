@@ -5,6 +5,7 @@ Inductor saves a view of an input as a tensor with a version counter of its own,
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -58,7 +59,7 @@ def _save_inputs(forward: GraphModule, backward: GraphModule, read: dict[str, No
     for saved in results[first_saved:]:
         if saved.name not in read or saved.op == "placeholder":
             continue
-        for owner in [owner for storage in storages_of(saved) for owner in owners.get(storage, ())]:
+        for owner in [owner for storage in storages_of(_viewed(saved)) for owner in owners.get(storage, ())]:
             if owner in results[first_saved:]:
                 continue
             position = results.index(saved, first_saved)
@@ -70,6 +71,13 @@ def _save_inputs(forward: GraphModule, backward: GraphModule, read: dict[str, No
     output.args = (tuple(results),)
     forward.recompile()
     backward.recompile()
+
+
+def _viewed(node: Any) -> Node:
+    """A view's example still has the memory of any `clone` that Inductor has dropped from under it."""
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node
 
 
 def _inputs_by_storage(forward: GraphModule) -> dict[StorageWeakRef, list[Node]]:
