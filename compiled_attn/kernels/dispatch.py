@@ -69,6 +69,8 @@ def backward(
     """grad_query, grad_key, grad_value, grad_tensor<slot>, and delta: each row's dO·O less its grad_lse."""
     faults.raise_reported(out.device)
     out, grad_out = with_plain_rows(out), with_plain_rows(grad_out)
+    if grad_out.is_cuda and not Layout.of(grad_out).suits_tma and Layout.of(tensors["value"]).suits_tma:
+        grad_out = grad_out.clone(memory_format=torch.contiguous_format)  # far cheaper than a slower kernel
     tensors.update(out=out, grad_out=grad_out, row_max=row_max.contiguous(), log_sum=log_sum.contiguous())
     if grad_lse is not None:
         tensors["grad_lse"] = grad_lse.contiguous()

@@ -173,14 +173,12 @@ def best_plan(problem: Problem) -> Plan:
 
 
 def plan_backward(task: BackwardProblem, kernel: str | None = None) -> Plan | Refusal:
-    """Like `plan`. Triton takes a gradient that TMA cannot read, even if the Hopper kernel was asked for."""
+    """Like `plan`."""
     if not _NARROW_HEADS.holds(task.forward):  # whatever kernel took the forward
         return Plan("reference")
     found = plan(task.forward, kernel or "hopper")
     if isinstance(found, Refusal) or found.kernel != "hopper":
         return plan(task.forward, kernel)
-    if not task.grad_out.suits_tma:
-        return Plan("triton", triton=found.triton)
     found = found._replace(hopper_passes=tuning.hopper_backward(task))
     return (
         found if kernel else _unless_slower(found, "deterministic" if task.deterministic else "backward", task.forward)
