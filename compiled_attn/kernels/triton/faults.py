@@ -26,7 +26,7 @@ INDEX_FAULT = tl.constexpr(Fault.INDEX.value)
 REPORTED_FAULT = tl.constexpr(Fault.REPORTED.value)
 
 FAULT_BITS, REPORTED_LENGTH = tl.constexpr(faults.FAULT_BITS), tl.constexpr(faults.REPORTED_LENGTH)
-NAN, INF = tl.constexpr(float("nan")), tl.constexpr(float("inf"))
+INF = tl.constexpr(float("inf"))
 # Entries of a table that are read at once.
 CHUNK = tl.constexpr(1024)
 

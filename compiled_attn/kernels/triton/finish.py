@@ -16,7 +16,6 @@ from compiled_attn.kernels.problem import Problem, ceil_div
 from compiled_attn.kernels.triton.faults import (
     CHUNK,
     INDEX_FAULT,
-    NAN,
     cache_fault,
     falls,
     falls_at,
@@ -197,7 +196,7 @@ def _fill_head(
     targets: tl.tuple, head: Head, row: tl.tensor, is_filled: tl.tensor, is_faulty: tl.tensor, spec: tl.constexpr
 ) -> None:
     for index in tl.static_range(len(targets)):
-        values = tl.where(is_faulty, NAN, targets[index].fill)
+        values = tl.where(is_faulty, float("nan"), targets[index].fill)
         _store(row_address(targets[index].matrix, head, row), values, is_filled, spec.widths[index])
 
 

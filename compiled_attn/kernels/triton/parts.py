@@ -5,7 +5,7 @@ import triton.language as tl
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import Parts, Results, Side, Sizes
-from compiled_attn.kernels.triton.faults import NAN, SCHEDULE_FAULT, falls, report
+from compiled_attn.kernels.triton.faults import SCHEDULE_FAULT, falls, report
 from compiled_attn.kernels.triton.scores import INF
 from compiled_attn.kernels.triton.sequences import clamp, span
 from compiled_attn.kernels.triton.tiles import Head, row_address
@@ -96,7 +96,7 @@ def triton_merge(
         total = total * correction[:, None] + tl.sum(weights[:, :, None] * outs, 0)
         row_max, row_sum = new_max, row_sum * correction + tl.sum(weights, 0)
 
-    row_sum = tl.where(is_misled, NAN, row_sum)
+    row_sum = tl.where(is_misled, float("nan"), row_sum)
     total /= tl.where(row_sum == 0, 1.0, row_sum)[:, None]
     tl.store(row_address(results.out, head, start + i)[:, None] + column, total, exists[:, None] & in_width)
     index = (sequence.to(tl.int64) * (queries.starts is None) * sizes.heads + head.head) * queries.rows + start + i
