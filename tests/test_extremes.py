@@ -27,6 +27,7 @@ LARGE_OPTIONS = {
     "plain": lambda b, keys: {},
     "causal": lambda b, keys: {"is_causal": True, "align": "bottom_right"},
     "fill": lambda b, keys: {"attn_mask": b.put(torch.where(torch.arange(keys) < keys - 9, 0, -torch.inf))},
+    "mask": lambda b, keys: {"attn_mask": b.put(torch.arange(keys) < keys - 9)},
     "bias": lambda b, keys: {"bias": b.randn(keys, grad=False)},
     "negative scale": lambda b, keys: {"scale": -0.11},
 }
@@ -43,6 +44,26 @@ def test_huge_logits_give_one_hot_rows(backend, size, queries, dim, name):
     want = outputs_and_gradients(functools.partial(only_output, **options), [*map(widened, inputs)], {})
     tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
     torch.testing.assert_close(got, want, check_dtype=False, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("backend", ON_GPU, indirect=True)
+def test_one_huge_row_late_in_one_head(backend, is_packed):
+    query, key, value = torch.randn(3, 1700, 2, 64).clamp(-3, 3)
+    query[1600, 1] *= 2e4
+    key[1000, 1] = 2 * query[1600, 1].sign()  # a score near 3e5
+    inputs, bounds = [backend.put(x, grad=True) for x in (query, key, value)], starts([300, 1400], backend.device)
+
+    def attend(attention, packed):
+        if is_packed:
+            return lambda *args: packed(*args, bounds, bounds)
+        return lambda *args: attention(*(x.transpose(0, 1) for x in args))
+
+    got = outputs_and_gradients(attend(flash, flash_varlen), inputs, {})
+    want = outputs_and_gradients(attend(only_output, lambda *x: eager_varlen(*x)[0]), [*map(widened, inputs)], {})
+    tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
+    for name in ("output 0", "gradient of argument 2"):
+        torch.testing.assert_close(got[name], want[name], check_dtype=False, atol=tolerance, rtol=tolerance)
 
 
 def test_a_large_bias_is_no_mask(backend):

@@ -108,6 +108,7 @@ def test_ten_thousand_lengths_grow_neither_memory_nor_the_kernels():
         gc.collect()
         return kernels, torch.cuda.memory_allocated(), len(gc.get_objects())
 
+    memo.forget()  # or earlier tests would decide when it overflows
     empty = usage_after([1, 2, 20, 40, 200, 600, 2000, 10_000])
     full = usage_after(lengths[:1000])  # which nearly fills what is remembered about layouts
     later = usage_after(lengths[1000:])
