@@ -101,17 +101,8 @@ struct Channels {
         work(shared.work, shared.work_barriers) {}
 };
 
-// Looking for large maxima would cost a clear tile 2%, so a head that has one visits all its tiles as mixed. That is
-// no use beside finite fills, which give ordinary heads large maxima.
-constexpr bool LARGE_MAXIMA_ARE_MIXED = FOLDS_SCALE && ONLY_HIDES;
-
 INLINE void schedule(const Arguments& args, Shared& shared) {
-  const auto amend = [&](Work& work) {
-    if (!LARGE_MAXIMA_ARE_MIXED || work.visits == work.mixed) return;
-    const float largest = args.rows.row(work.head, RowStatistics::VECTORS)[work.sequence.padded_row(0)];
-    if (is_large(largest)) work.mixed = work.visits;
-  };
-  send_work(args.schedule, args.scoring, Channels(shared).work, amend,
+  send_work(args.schedule, args.scoring, Channels(shared).work,
             [&](const Work& work) { OwnSide::prefetch(args.own, args.scoring, work); });
 }
 
@@ -257,10 +248,10 @@ class Consumer {
     const auto& scoring = localised(args_.scoring, work_.sequence);
     ScoreTile<MIXED> tile(scoring, work_, consumer_, first_visited, channels_.staged);
     const BackwardTile<MIXED> backward = {tile, OWNS_KEYS ? visited.statistics() : own.statistics(), first_row()};
-    constexpr bool MAY_BE_LARGE = ScoreTile<MIXED>::SCALE_IS_PENDING && (MIXED || !LARGE_MAXIMA_ARE_MIXED);
-    if constexpr (OWNS_KEYS && MAY_BE_LARGE) has_large_maximum_ = visited.statistics().has_large_maximum();
+    constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
+    if constexpr (OWNS_KEYS && SCALE_IS_PENDING) has_large_maximum_ = visited.statistics().has_large_maximum();
     finish<DIFFERENTIATES_SCORES>(scores);
-    if (MAY_BE_LARGE && has_large_maximum_) [[unlikely]] backward.subtract_large_maxima(scores);
+    if (SCALE_IS_PENDING && has_large_maximum_) [[unlikely]] backward.subtract_large_maxima(scores);
     backward.prepare(scores);
     if constexpr (SUMS_QUERIES && VISIT_ROWS > WARPGROUP_ROWS) {
       // Any branch keeps ptxas from moving the next wait ahead of the exponentials. That pays only in wide tiles.

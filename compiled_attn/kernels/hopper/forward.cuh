@@ -64,7 +64,7 @@ struct Channels {
 };
 
 INLINE void schedule(const Arguments& args, Shared& shared) {
-  send_work(args.schedule, args.scoring, Channels(shared).work, [](Work&) {}, [&](const Work& work) {
+  send_work(args.schedule, args.scoring, Channels(shared).work, [&](const Work& work) {
     for (int row = 0; row < TILE_QUERIES; row += WARPGROUP_ROWS) {
       QueryTile::prefetch(args.query, query_corner(work.sequence, work.head, work.first_row + row));
     }

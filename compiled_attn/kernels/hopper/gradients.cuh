@@ -47,13 +47,9 @@ struct BackwardTile {
   const RowStatistics& statistics;
   int first_row;
 
-  // LOG2_TOTAL leaves them out. Volatile, or the compiler would load all at once and spill in the usual path.
+  // LOG2_TOTAL leaves them out.
   INLINE void subtract_large_maxima(Scores& scores) const {
-    const volatile float* const maxima = reinterpret_cast<const float*>(statistics.pairs[ROW_MAX]);
-    const auto row_max = [&](int r, int c) -> float {
-      if constexpr (OWNS_KEYS) return maxima[Scores::thread_column() + Scores::column_offset(c)];
-      return statistics.of(ROW_MAX, first_row, r, c);
-    };
+    const auto row_max = [&](int r, int c) { return statistics.of(ROW_MAX, first_row, r, c); };
     ::subtract_large_maxima(scores, tile.scoring.scale, row_max);
   }
 

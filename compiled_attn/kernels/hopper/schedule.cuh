@@ -121,10 +121,9 @@ INLINE Item packed_item(u32 index, u32 heads, const Schedule& schedule, const Sc
   return {batch * heads + head, rank, tiles};
 }
 
-// Sends a block its work: for each owned tile, one item per member. `amend` may change an item before that.
-template <typename Amend, typename Prefetch>
-INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel channel, Amend amend,
-                      Prefetch prefetch) {
+// Sends a block its work: for each owned tile, one item per member.
+template <typename Prefetch>
+INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel channel, Prefetch prefetch) {
   const Sizes& sizes = call.sizes;
   const u32 members = OWNS_KEYS ? schedule.members : 1, heads = sizes.heads / members;
   for (u32 index = blockIdx.x; index < schedule.items;
@@ -136,8 +135,7 @@ INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel
     Head head = head_in_turn(turn, members, schedule.batches_first, sizes);
     u32 visits = 0;
     for (u32 member = 0; member < members; ++member, ++head.head) {
-      Work work = work_for(head, OWNS_KEYS ? rank : tiles - 1 - rank, call, schedule.tile_lists);
-      amend(work);
+      const Work work = work_for(head, OWNS_KEYS ? rank : tiles - 1 - rank, call, schedule.tile_lists);
       channel.reserve() = work;
       channel.publish().arrive_if(true);
       if (member == 0) prefetch(work);

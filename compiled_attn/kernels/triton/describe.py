@@ -108,7 +108,7 @@ def add_saved(program: Program, task: BackwardProblem, query_tiles: Sequence[int
         )
     else:
         padded = round_up(max(round_up(queries, rows) for rows in query_tiles), 64)
-    rows = Layout.packed(torch.float32, (*leading, ROW_VECTORS + 1, padded))
+    rows = Layout.packed(torch.float32, (*leading, ROW_VECTORS, padded))
     program.allocate("rows", rows)
     return Saved(*_inputs(task.forward), matrix("grad_out", task.grad_out), matrix("rows", rows))
 
@@ -132,7 +132,7 @@ def add_row_preparation(
     spec = Spec(queries=_PREPARED_ROWS, value_dim=problem.value_dim, sum_columns=sum_columns)
     results, call = _add_forward_results(program, task), scoring._replace(dropout=(), operands=())
     args = saved.rows, results, saved.grad_out, query_sums, call, Constant(spec)
-    blocks = math.prod(program.buffers["rows"].shape) // ((ROW_VECTORS + 1) * _PREPARED_ROWS)
+    blocks = math.prod(program.buffers["rows"].shape) // (ROW_VECTORS * _PREPARED_ROWS)
     program.launches.append(Launch(TritonKernel(triton_attention_prepare_rows), blocks, args))
 
 

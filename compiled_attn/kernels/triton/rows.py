@@ -1,8 +1,7 @@
 """What every backward reads for each query, as four vectors per head, in which each sequence is padded to whole tiles.
 
 They are the `Normaliser`'s two numbers; both in one logarithm, for the Hopper kernel, unless the maximum is large and
-left out; and delta, which is dO·O less grad_lse. For the Hopper kernel, a fifth vector starts with the size of the
-sequence's largest maximum.
+left out; and delta, which is dO·O less grad_lse.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +24,6 @@ from compiled_attn.kernels.triton.sequences import (
 from compiled_attn.kernels.triton.tiles import Head, head_at, load_tile, row_address
 
 LARGEST_FOLDED_MAX = tl.constexpr(arguments.LARGEST_FOLDED_MAX)
-ROW_VECTORS = tl.constexpr(arguments.ROW_VECTORS)
 
 
 class ForwardResults(NamedTuple):
@@ -54,23 +52,10 @@ def triton_attention_prepare_rows(
     sequence = sequence_at(call, head.batch)
     grad_out = from_row(grad_out, sequence.query_start)
     grad_o = load_tile(grad_out, head, first_query, sequence.queries, spec.queries, spec.value_dim)
-    rows = padded_rows(rows, addressing, head.batch)
-    store_rows(rows, results, grad_o, head, first_query, call, sequence, spec)
-    if first_query == 0:
-        largest = _largest_size(results.row_max + first_statistic(call, head, sequence), sequence.queries)
-        tl.store(row_address(rows, head, tl.full([], ROW_VECTORS, tl.int32)), largest)
+    store_rows(padded_rows(rows, addressing, head.batch), results, grad_o, head, first_query, call, sequence, spec)
     for piece in tl.static_range(spec.sum_columns // 16):
         first = (program.to(tl.int64) * spec.sum_columns + piece * 16) * spec.queries
         tl.store(query_sums + first + tl.arange(0, spec.queries * 16), 0.0)
-
-
-@triton.jit
-def _largest_size(numbers: tl.tensor, count: tl.tensor) -> tl.tensor:
-    largest = tl.zeros([1024], tl.float32)
-    for first in range(0, count, 1024):
-        index = first + tl.arange(0, 1024)
-        largest = tl.maximum(largest, tl.abs(tl.load(numbers + index, index < count, 0.0)))
-    return tl.max(largest)
 
 
 @triton.jit
