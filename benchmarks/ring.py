@@ -13,8 +13,8 @@ import torch
 
 import compiled_attn
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from simulated_ring import SimulatedRing
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.interfaces.simulated_ring import SimulatedRing
 
 HEADS, DIM = 16, 128
 

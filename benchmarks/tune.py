@@ -26,11 +26,12 @@ from search_space import Case
 from tuned_source import print_tables
 
 import compiled_attn
-from compiled_attn.kernels import memo, tuned, tuning
+from compiled_attn.kernels import tuned, tuning
 from compiled_attn.kernels.tiles import TritonConfig
+from compiled_attn.problem import memo
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from support import assert_flash_matches
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.support import assert_flash_matches
 
 RAGGED_LENGTH = 464
 # A challenger must win by this much, or noise would rewrite the tables at every run.

@@ -7,8 +7,8 @@ The names in `__all__` are the public interface. So are the submodules `distribu
 from compiled_attn.kernels.choice import use_kernel
 from compiled_attn.lowering import aliasing as _aliasing
 from compiled_attn.lowering import hook as _hook
-from compiled_attn.lowering.aoti.package import aoti_compile_and_package
 from compiled_attn.lowering.explain import explain
+from compiled_attn.lowering.export.aoti.package import aoti_compile_and_package
 from compiled_attn.lowering.hook import disable, enable
 from compiled_attn.ops import probabilities as _probabilities  # noqa: F401  (stored programs may hold its op)
 from compiled_attn.ops.functional import flash, flash_with_lse

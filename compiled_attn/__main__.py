@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 import compiled_attn
-from compiled_attn.kernels.cache import cache_directory
-from compiled_attn.kernels.calls import Options, traced_problem
-from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.plan import REQUIREMENTS, best_plan, refusal
-from compiled_attn.kernels.problem import Problem
+from compiled_attn.problem.calls import Options, traced_problem
+from compiled_attn.problem.device import describe_device
+from compiled_attn.problem.records import Problem
+from compiled_attn.runtime.cache import cache_directory
 from compiled_attn.variant.expression import SCORE
 from compiled_attn.variant.variant import Variant
 

@@ -21,7 +21,7 @@ from torch_tensorrt.dynamo.conversion import dynamo_tensorrt_converter
 from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor
 from torch_tensorrt.dynamo.lowering._decomposition_groups import TORCH_TRT_DECOMPOSITIONS
 
-from compiled_attn.lowering import additive, exported
+from compiled_attn.lowering.export import additive, exported
 
 __all__ = ["compile"]
 

@@ -71,7 +71,7 @@ def default_settings(monkeypatch):
 @pytest.fixture(autouse=True)
 def poisoned_buffers(monkeypatch):
     """Outputs and scratch start as NaN, or as a large integer, so that an element nobody wrote shows."""
-    from compiled_attn.kernels.problem import Layout
+    from compiled_attn.problem.layout import Layout
 
     def poison(dtype):
         return float("nan") if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max // 2
@@ -99,7 +99,7 @@ def poisoned_buffers(monkeypatch):
 )
 def backend(request):
     """A kernel, forced for the test, with a device and dtype that it takes."""
-    from support import Backend
+    from tests.support import Backend
 
     if request.param == "triton-cpu-float16" and request.node.get_closest_marker("interpreted_once"):
         pytest.skip("the interpreter is slow, and runs this in float32")

@@ -152,7 +152,7 @@ def run_python(*args, **environment):
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("COMPILED_ATTN", "TRITON_I"))
     }
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     result = subprocess.run(
         [sys.executable, *map(str, args)],
         env=inherited | {"PYTHONPATH": path} | environment,

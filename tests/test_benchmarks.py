@@ -5,7 +5,8 @@ import weakref
 from unittest import mock
 
 import torch
-from support import ROOT
+
+from tests.support import ROOT
 
 
 def test_a_captured_call_keeps_what_it_reads(monkeypatch):

@@ -4,9 +4,9 @@ import inspect
 import re
 
 import pytest
-from support import ROOT, run_python
 
 import compiled_attn
+from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

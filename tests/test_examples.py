@@ -4,8 +4,9 @@ import runpy
 import pytest
 import torch
 import transformers
-from graphs import Fused, assert_as_eager
-from support import ROOT, run_python
+
+from tests.lowering.graphs import Fused, assert_as_eager
+from tests.support import ROOT, run_python
 
 
 @pytest.mark.parametrize("name", ["custom_variant", "document_mask", "pair_bias"])

@@ -5,10 +5,11 @@ import graphlib
 import importlib
 
 import pytest
-from support import ROOT
+
+from tests.support import ROOT
 
 # Each may import itself and those before it.
-PARTS = ["settings", "variant", "kernels", "ops", "lowering"]
+PARTS = ["settings", "variant", "problem", "runtime", "kernels", "ops", "lowering"]
 PUBLIC = ["distributed", "flash_attn", "tensorrt", "transformers"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -41,8 +42,16 @@ def test_a_part_imports_only_those_before_it(part):
     for module in (module for module in MODULES if part_of(module) == part):
         for name in imports_of(module):
             assert name not in MODULES or part_of(name) in allowed, f"{module} imports {name}"
-            if part in ("variant", "kernels"):
+            if part in ("variant", "problem", "runtime", "kernels"):
                 assert not name.startswith(("torch.fx", "torch._inductor", "torch._dynamo")), f"{module} imports {name}"
+
+
+@pytest.mark.parametrize(("folder", "others"), [("graph", []), ("sites", ["graph"])])
+def test_reading_a_graph_needs_no_later_step(folder, others):
+    allowed = tuple(f"compiled_attn.lowering.{name}" for name in (folder, *others))
+    for module in (module for module in MODULES if module.startswith(allowed[0])):
+        for name in imports_of(module):
+            assert part_of(name) != "lowering" or name.startswith(allowed), f"{module} imports {name}"
 
 
 def test_no_modules_import_each_other():

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.place import Chunk, Place, chunks_of
-from compiled_attn.kernels.calls import Inputs
 from compiled_attn.ops import core
+from compiled_attn.problem.calls import Inputs
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import AXES, HIDDEN, KEY, QUERY, load, scalar, shift_axes
 from compiled_attn.variant.primitives import Kind

@@ -12,14 +12,14 @@ from torch import Tensor
 from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.place import Arrival, Place, define_parallel
 from compiled_attn.kernels import auxiliary
-from compiled_attn.kernels.calls import Inputs, slots_in
-from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.ops import checks, composite, core
 from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
 from compiled_attn.ops.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.merge import merge
 from compiled_attn.ops.registration import would_reach_kernel
 from compiled_attn.ops.slots import FIRST_SLOT, flatten, unflatten
+from compiled_attn.problem.calls import Inputs, slots_in
+from compiled_attn.problem.records import statistic_dtype
 
 Results = Sequence[Tensor]  # (out, row_max, log_sum)
 

@@ -1,4 +1,4 @@
-"""The structs that GPU kernels take. Triton reads them by these names; hopper/arguments.cuh declares them for CUDA.
+"""The structs that GPU kernels take. Triton reads them by these names, and cuda/common/arguments.cuh mirrors them.
 
 On the host their fields hold a launch description's leaves, and inside a Triton kernel the values of those.
 """
@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from compiled_attn.kernels.dropout import keep_scale, keep_threshold
-from compiled_attn.kernels.faults import FAULT_WORD
-from compiled_attn.kernels.launch import Constant, Integer, Pointer, Program
-from compiled_attn.kernels.problem import ALIGNMENT, Layout, Problem, Scores, capacity, ceil_div, padded_shape
+from compiled_attn.problem.layout import ALIGNMENT, Layout, ceil_div, padded_shape
+from compiled_attn.problem.records import Problem, Scores, capacity
+from compiled_attn.runtime.faults import FAULT_WORD
+from compiled_attn.runtime.launch import Constant, Integer, Pointer, Program
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.expression import KEY, QUERY
 from compiled_attn.variant.spelling import to_float32

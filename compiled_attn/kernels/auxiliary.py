@@ -7,19 +7,21 @@ from collections.abc import Sequence
 
 import torch
 
-from compiled_attn.kernels import choice, faults, table_values
-from compiled_attn.kernels.calls import in_kernel_form, layouts_on, make_scores, name_slots, traced_layouts
-from compiled_attn.kernels.device import Device, describe_device
-from compiled_attn.kernels.fallback import CompileError, warn_once
-from compiled_attn.kernels.launch import Program, Runner, Tensors
-from compiled_attn.kernels.memo import by_layouts
+from compiled_attn.kernels import choice, table_values
 from compiled_attn.kernels.plan import MAX_GPU_HEAD_DIM, converts_fp8, runs_triton
-from compiled_attn.kernels.problem import FP8, AppendProblem
-from compiled_attn.kernels.ragged_validation import check_append
 from compiled_attn.kernels.reference import append as reference_append
 from compiled_attn.kernels.reference import merge as reference_merge
 from compiled_attn.kernels.reference.tile_map import make_tile_map
-from compiled_attn.kernels.validation import check_scores
+from compiled_attn.problem.calls import in_kernel_form, layouts_on, make_scores, name_slots, traced_layouts
+from compiled_attn.problem.device import Device, describe_device
+from compiled_attn.problem.layout import FP8, Tensors
+from compiled_attn.problem.memo import by_layouts
+from compiled_attn.problem.ragged_validation import check_append
+from compiled_attn.problem.records import AppendProblem
+from compiled_attn.problem.validation import check_scores
+from compiled_attn.runtime import faults
+from compiled_attn.runtime.fallback import CompileError, warn_once
+from compiled_attn.runtime.launch import Program, Runner
 
 
 def tile_map(

@@ -8,8 +8,12 @@ from typing import TypeVar
 
 import torch
 
-from compiled_attn.kernels import choice, faults, table_values
-from compiled_attn.kernels.calls import (
+from compiled_attn.kernels import choice, table_values
+from compiled_attn.kernels.plan import Plan, Refusal, has_few_queries, plan, plan_after, plan_backward
+from compiled_attn.kernels.reference import attention as reference
+from compiled_attn.kernels.reference import ragged as reference_ragged
+from compiled_attn.kernels.reference.indices import with_index_check
+from compiled_attn.problem.calls import (
     Options,
     RaggedOptions,
     layouts_on,
@@ -19,16 +23,14 @@ from compiled_attn.kernels.calls import (
     traced_problem,
     with_plain_rows,
 )
-from compiled_attn.kernels.device import describe_device
-from compiled_attn.kernels.fallback import CompileError, warn_once
-from compiled_attn.kernels.indices import index_check
-from compiled_attn.kernels.launch import Program, Runner, Tensors
-from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.plan import Plan, Refusal, has_few_queries, plan, plan_after, plan_backward
-from compiled_attn.kernels.problem import AppendProblem, BackwardProblem, Layout, Problem
-from compiled_attn.kernels.reference import attention as reference
-from compiled_attn.kernels.reference import ragged as reference_ragged
-from compiled_attn.kernels.reference.indices import with_index_check
+from compiled_attn.problem.device import describe_device
+from compiled_attn.problem.indices import index_check
+from compiled_attn.problem.layout import Layout, Tensors
+from compiled_attn.problem.memo import by_layouts
+from compiled_attn.problem.records import AppendProblem, BackwardProblem, Problem
+from compiled_attn.runtime import faults
+from compiled_attn.runtime.fallback import CompileError, warn_once
+from compiled_attn.runtime.launch import Program, Runner
 from compiled_attn.variant.expression import AXES, ZERO, Expr
 
 Task = TypeVar("Task", Problem, BackwardProblem)
@@ -157,7 +159,7 @@ def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> tor
 
 def describe_forward(problem: Problem, found: Plan) -> Program:
     if found.kernel == "hopper":
-        from compiled_attn.kernels.hopper import describe as hopper
+        from compiled_attn.kernels.cuda.hopper import describe as hopper
 
         if found.decode is not None:
             return hopper.decode(problem, found.decode)
@@ -176,7 +178,7 @@ def describe_backward(task: BackwardProblem, found: Plan) -> Program:
     if has_few_queries(task.forward) and task.forward.dtype.itemsize == 2:  # decoding may permute the columns
         task = task._replace(forward=task.forward._replace(sums_differently=True))
     if found.hopper_passes:
-        from compiled_attn.kernels.hopper import describe as hopper
+        from compiled_attn.kernels.cuda.hopper import describe as hopper
 
         return hopper.backward(task, found.hopper_passes, found.triton)
     from compiled_attn.kernels.triton import describe

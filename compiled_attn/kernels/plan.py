@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 
 from compiled_attn.kernels import tuned, tuning
-from compiled_attn.kernels.device import Device, is_installed
-from compiled_attn.kernels.problem import FP8, BackwardProblem, Problem, ceil_div
 from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonConfig
+from compiled_attn.problem.device import Device, is_installed
+from compiled_attn.problem.layout import FP8, ceil_div
+from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.variant.expression import KEY, QUERY
 
 MAX_GPU_HEAD_DIM, MAX_LATENT_DIM = 256, 512
@@ -54,7 +55,7 @@ _NARROW_HEADS = Requirement(
 
 
 def _has_nvrtc() -> bool:
-    from compiled_attn.kernels.hopper.compiler import has_nvrtc
+    from compiled_attn.kernels.cuda.hopper.compiler import has_nvrtc
 
     return has_nvrtc()
 

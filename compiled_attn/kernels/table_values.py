@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from compiled_attn import settings
-from compiled_attn.kernels.faults import REPORTED_LENGTH, RULES, Fault
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import AppendProblem, Problem, capacity
 from compiled_attn.kernels.reference.spans import Spans, first_seen_keys, spans_of
+from compiled_attn.problem.layout import Tensors
+from compiled_attn.problem.records import AppendProblem, Problem, capacity
+from compiled_attn.runtime.faults import REPORTED_LENGTH, RULES, Fault
 
 
 class Rule(NamedTuple):

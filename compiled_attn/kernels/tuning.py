@@ -8,8 +8,9 @@ import torch
 
 from compiled_attn.kernels import tuned
 from compiled_attn.kernels.arguments import tile_count
-from compiled_attn.kernels.problem import FP8, BackwardProblem, Problem, ceil_div
 from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonConfig, TritonTiles
+from compiled_attn.problem.layout import FP8, ceil_div
+from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.variant.band import evaluate_band
 from compiled_attn.variant.expression import KEY, QUERY, SCORE
 

@@ -11,24 +11,25 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
 from compiled_attn import settings
-from compiled_attn.kernels.calls import allows_tf32
-from compiled_attn.kernels.device import describe_device
 from compiled_attn.kernels.plan import best_plan, why_eager_wins, why_sdpa_wins
-from compiled_attn.kernels.problem import Layout, Problem, Scores
-from compiled_attn.lowering.dataflow import Dataflow
-from compiled_attn.lowering.decline import Decline
+from compiled_attn.lowering.graph.dataflow import Dataflow
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.modules import OpenedModules, is_module
+from compiled_attn.lowering.graph.read import PRODUCTS, SDPA, example_of, name_of
+from compiled_attn.lowering.graph.sizes import Size, estimate
+from compiled_attn.lowering.graph.views import VIEWS
 from compiled_attn.lowering.lookups import LOOKUPS
-from compiled_attn.lowering.match import match
-from compiled_attn.lowering.modules import OpenedModules, is_module
-from compiled_attn.lowering.pointwise import POINTWISE
-from compiled_attn.lowering.read import PRODUCTS, SDPA, example_of, name_of
 from compiled_attn.lowering.report import SiteReport, report_declined, report_fused
 from compiled_attn.lowering.rewrite import Rewriter
-from compiled_attn.lowering.sdpa import match_sdpa
-from compiled_attn.lowering.site import Site
-from compiled_attn.lowering.sizes import Size, estimate
-from compiled_attn.lowering.softmax import ANCHORS, NORMALISERS, SOFTMAX_OPS, find_softmax
-from compiled_attn.lowering.views import VIEWS
+from compiled_attn.lowering.sites.match import match
+from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.sites.sdpa import match_sdpa
+from compiled_attn.lowering.sites.site import Site
+from compiled_attn.lowering.sites.softmax import ANCHORS, NORMALISERS, SOFTMAX_OPS, find_softmax
+from compiled_attn.problem.calls import allows_tf32
+from compiled_attn.problem.device import describe_device
+from compiled_attn.problem.layout import Layout
+from compiled_attn.problem.records import Problem, Scores
 from compiled_attn.variant.bounds import MAX_SIZE
 
 logger = logging.getLogger("compiled_attn")

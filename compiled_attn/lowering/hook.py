@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from compiled_attn import settings
 from compiled_attn.lowering.fuse import fuse_attention, graph_modules
-from compiled_attn.lowering.sdpa import allows_every_backend
+from compiled_attn.lowering.sites.sdpa import allows_every_backend
 from compiled_attn.ops import accounting
 
 # The only hook that runs before autograd, so that training gets the op's own backward.

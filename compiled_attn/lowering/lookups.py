@@ -13,16 +13,16 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from compiled_attn.kernels.problem import statistic_dtype
-from compiled_attn.lowering.dataflow import Value
-from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.emit import Emitter
-from compiled_attn.lowering.operands import Operand
-from compiled_attn.lowering.pointwise import POINTWISE
-from compiled_attn.lowering.site import Site
-from compiled_attn.lowering.sizes import estimate
-from compiled_attn.lowering.views import VIEWS
+from compiled_attn.lowering.graph.dataflow import Value
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.emit import Emitter
+from compiled_attn.lowering.graph.sizes import estimate
+from compiled_attn.lowering.graph.views import VIEWS
+from compiled_attn.lowering.sites.operands import Operand
+from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.sites.site import Site
 from compiled_attn.ops.sharded import is_sharded
+from compiled_attn.problem.records import statistic_dtype
 
 aten = torch.ops.aten
 

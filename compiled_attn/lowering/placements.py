@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.read import example_of, stored
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.read import example_of, stored
 
 
 def check_placements(result: Node, eager: Any, added: Container[Node]) -> None:

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
-from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.operands import Operand
-from compiled_attn.lowering.site import Site
-from compiled_attn.lowering.sizes import Size
-from compiled_attn.lowering.views import CASTS, is_selection, is_view
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.sizes import Size
+from compiled_attn.lowering.graph.views import CASTS, is_selection, is_view
+from compiled_attn.lowering.sites.operands import Operand
+from compiled_attn.lowering.sites.site import Site
 from compiled_attn.variant.expression import SCORE, Expr, substitute
 from compiled_attn.variant.masking import split_masks
 from compiled_attn.variant.readable import readable

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from compiled_attn.kernels.calls import Inputs
-from compiled_attn.kernels.problem import statistic_dtype
-from compiled_attn.lowering.coordinates import FEATURE, arrange, digits_of
-from compiled_attn.lowering.dataflow import Dataflow, Value
-from compiled_attn.lowering.decline import Decline
-from compiled_attn.lowering.emit import Emitter
+from compiled_attn.lowering.graph.coordinates import FEATURE, arrange, digits_of
+from compiled_attn.lowering.graph.dataflow import Dataflow, Value
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.emit import Emitter
 from compiled_attn.lowering.lookups import crowded_lookups, spread
-from compiled_attn.lowering.operands import Operand
 from compiled_attn.lowering.placements import check_placements
-from compiled_attn.lowering.site import Site
+from compiled_attn.lowering.sites.operands import Operand
+from compiled_attn.lowering.sites.site import Site
 from compiled_attn.ops import core, sharded, snapshot  # noqa: F401 (registers the op)
 from compiled_attn.ops.arguments import SEED_RANGE
 from compiled_attn.ops.slots import flatten, in_slots
+from compiled_attn.problem.calls import Inputs
+from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.variant.expression import HEAD, KEY, QUERY
 
 aten, ours = torch.ops.aten, torch.ops.compiled_attn

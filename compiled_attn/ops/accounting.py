@@ -13,11 +13,11 @@ from torch.utils import checkpoint
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import register_flop_formula
 
-from compiled_attn.kernels.calls import traced_problem
 from compiled_attn.kernels.reference.spans import spans_of
 from compiled_attn.ops import core, ragged
 from compiled_attn.ops.registration import library
 from compiled_attn.ops.slots import SAVED
+from compiled_attn.problem.calls import traced_problem
 
 aten, ours = torch.ops.aten, torch.ops.compiled_attn
 

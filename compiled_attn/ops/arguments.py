@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compiled_attn.kernels.problem import RANK
 from compiled_attn.ops import checks
+from compiled_attn.problem.layout import RANK
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.options import Broadcast, Present, variant_for
 from compiled_attn.variant.variant import Variant

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels.validation import FLOAT_DTYPES
+from compiled_attn.problem.validation import FLOAT_DTYPES
 
 
 def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels.calls import Inputs
-from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.problem import RANK
 from compiled_attn.ops import checks, core, nested, sharded
 from compiled_attn.ops.arguments import are_concrete, autocast, draw_seed, has_heads_inner, in_slots_for, read_options
 from compiled_attn.ops.registration import define_composite, would_reach_kernel
 from compiled_attn.ops.slots import flatten
+from compiled_attn.problem.calls import Inputs
+from compiled_attn.problem.layout import RANK
+from compiled_attn.problem.memo import by_layouts
 from compiled_attn.variant.variant import Variant
 
 ARGUMENTS = (

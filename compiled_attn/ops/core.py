@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels import auxiliary, dispatch
-from compiled_attn.kernels.calls import Inputs, separate, traced_problem
-from compiled_attn.kernels.problem import Layout, output_dtype, statistic_dtype
 from compiled_attn.kernels.reference import differentiable
-from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.ops import core_batching, gradients
 from compiled_attn.ops.registration import define, implement
 from compiled_attn.ops.slots import FIRST_SLOT, in_slots, unflatten
+from compiled_attn.problem.calls import Inputs, separate, traced_problem
+from compiled_attn.problem.layout import Layout
+from compiled_attn.problem.records import output_dtype, statistic_dtype
+from compiled_attn.problem.tile_map import tile_map_shape
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
 _OPERANDS = ", ".join(f"Tensor? tensor{slot}" for slot in range(TENSOR_SLOTS)) + ", SymInt[] ints, float[] floats"

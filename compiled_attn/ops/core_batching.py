@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from compiled_attn.kernels.calls import Inputs, slots_in
-from compiled_attn.kernels.tile_map import tile_map_shape
 from compiled_attn.ops.batching import batch_operands, first_dims, free_axis, one_by_one, samples_at
 from compiled_attn.ops.slots import SAVED, flatten, unflatten
+from compiled_attn.problem.calls import Inputs, slots_in
+from compiled_attn.problem.tile_map import tile_map_shape
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels import auxiliary
-from compiled_attn.kernels.problem import statistic_dtype
 from compiled_attn.kernels.reference import merge as reference
-from compiled_attn.kernels.validation import FLOAT_DTYPES
 from compiled_attn.ops.batching import first_dims, samples_at
 from compiled_attn.ops.registration import define, implement
 from compiled_attn.ops.transforms import Derivatives
+from compiled_attn.problem.records import statistic_dtype
+from compiled_attn.problem.validation import FLOAT_DTYPES
 
 merge_op = define("merge", "(Tensor outs, Tensor lses, ScalarType? out_dtype=None) -> (Tensor out, Tensor lse)")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_attn.kernels.calls import traced_problem
-from compiled_attn.kernels.problem import output_dtype
 from compiled_attn.kernels.reference.ragged import signed_weights
 from compiled_attn.ops import ragged, ragged_composite
 from compiled_attn.ops.registration import define_composite
+from compiled_attn.problem.calls import traced_problem
+from compiled_attn.problem.records import output_dtype
 
 
 def attend(*args: Any, **given: Any) -> tuple[Tensor, Tensor, Tensor]:

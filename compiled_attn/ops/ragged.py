@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels import auxiliary, dispatch
-from compiled_attn.kernels.calls import RaggedOptions, separate_ragged, traced_layouts, traced_problem
-from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import AppendProblem
-from compiled_attn.kernels.ragged_validation import is_trainable
 from compiled_attn.kernels.reference.ragged import differentiable_forward
 from compiled_attn.ops import core, forward_only, gradients
 from compiled_attn.ops.registration import define, implement
 from compiled_attn.ops.slots import SAVED
+from compiled_attn.problem.calls import RaggedOptions, separate_ragged, traced_layouts, traced_problem
+from compiled_attn.problem.device import Device
+from compiled_attn.problem.layout import Tensors
+from compiled_attn.problem.ragged_validation import is_trainable
+from compiled_attn.problem.records import AppendProblem
 
 SLOTS = 4
 # fmt: off

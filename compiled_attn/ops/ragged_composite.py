@@ -13,16 +13,16 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compiled_attn.kernels import dispatch
-from compiled_attn.kernels.calls import RaggedOptions, traced_layouts
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.memo import by_layouts
-from compiled_attn.kernels.problem import ALIGNMENT, Layout, capacity, sequence_count
-from compiled_attn.kernels.ragged_validation import check_append, check_ragged
-from compiled_attn.kernels.validation import check_devices
 from compiled_attn.ops import checks, forward_only, ragged
 from compiled_attn.ops.arguments import are_concrete, autocast, draw_seed, has_heads_inner, in_slots_for, read_options
 from compiled_attn.ops.registration import define_composite, is_inductor_tracing, would_reach_kernel
 from compiled_attn.ops.transforms import refuse_forward_mode
+from compiled_attn.problem.calls import RaggedOptions, traced_layouts
+from compiled_attn.problem.layout import ALIGNMENT, Layout, Tensors
+from compiled_attn.problem.memo import by_layouts
+from compiled_attn.problem.ragged_validation import check_append, check_ragged
+from compiled_attn.problem.records import capacity, sequence_count
+from compiled_attn.problem.validation import check_devices
 
 _SHARED = (
     "SymInt? max_seqlen_q=None, Tensor? attn_mask=None, bool is_causal=False, float? scale=None, "

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 
-from compiled_attn.kernels.problem import capacity, output_dtype
 from compiled_attn.ops import causal_bias, ragged_composite
+from compiled_attn.problem.records import capacity, output_dtype
 
 _ops = torch.ops.compiled_attn
 

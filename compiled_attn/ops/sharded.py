@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels.calls import Inputs
-from compiled_attn.kernels.problem import Layout, ceil_div
 from compiled_attn.ops import core
 from compiled_attn.ops.arguments import with_key_heads_for
 from compiled_attn.ops.registration import define_composite
 from compiled_attn.ops.slots import flatten, unflatten
+from compiled_attn.problem.calls import Inputs
+from compiled_attn.problem.layout import Layout, ceil_div
 from compiled_attn.variant.expression import AXES, HEAD, Expr, is_direct, scalar, shift_axes
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from compiled_attn.kernels.calls import Inputs
+from compiled_attn.problem.calls import Inputs
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
 FIRST_SLOT = Inputs._fields.index("tensors")

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
-from compiled_attn.kernels.calls import Inputs
 from compiled_attn.ops import checks, composite, core
 from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
 from compiled_attn.ops.slots import flatten
+from compiled_attn.problem.calls import Inputs
 from compiled_attn.transformers import dense
 from compiled_attn.transformers.documents import Packing
 from compiled_attn.transformers.sinks import are_per_query, with_sinks

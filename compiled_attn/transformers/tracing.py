@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels.validation import KINDS
+from compiled_attn.problem.validation import KINDS
 from compiled_attn.variant.bounds import SCALAR
 from compiled_attn.variant.expression import TRUE, Expr, constant, load, scalar
 from compiled_attn.variant.primitives import Kind

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import faults, table_values
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import AppendProblem, statistic_dtype
+from compiled_attn.kernels import table_values
 from compiled_attn.kernels.reference.spans import Spans, cache_places
+from compiled_attn.problem.layout import Tensors
+from compiled_attn.problem.records import AppendProblem, statistic_dtype
+from compiled_attn.runtime import faults
 
 
 def append(task: AppendProblem, tensors: Tensors, device: torch.device) -> Tensors:

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import torch
 
 from compiled_attn.kernels.dropout import keep_scale
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, statistic_dtype
 from compiled_attn.kernels.reference.blocks import Block, Evaluator, operand_view, padded, split_scores, trim_keys
 from compiled_attn.kernels.reference.dropout import dropped
-from compiled_attn.kernels.tile_map import MIXED
+from compiled_attn.problem.layout import Layout, Tensors
+from compiled_attn.problem.records import BackwardProblem, Problem, statistic_dtype
+from compiled_attn.problem.tile_map import MIXED
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import GRAD, SCORE, Expr
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from compiled_attn.kernels import tile_map
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import RANK, Scores, ceil_div, padded_shape
+from compiled_attn.problem import tile_map
+from compiled_attn.problem.layout import RANK, Tensors, ceil_div, padded_shape
+from compiled_attn.problem.records import Scores
 from compiled_attn.variant.expression import AXES, KEY, QUERY, ZERO, Expr, is_direct, scalar
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.spelling import evaluate

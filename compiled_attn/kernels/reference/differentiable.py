@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import Problem, padded_shape, statistic_dtype
 from compiled_attn.kernels.reference import whole
 from compiled_attn.kernels.reference.blocks import Block, scores_per_block
 from compiled_attn.kernels.reference.dropout import dropped
 from compiled_attn.kernels.reference.summed import summed
+from compiled_attn.problem.layout import Tensors, padded_shape
+from compiled_attn.problem.records import Problem, statistic_dtype
 
 # Each block also pays for whole tensors of gradients, which lower ones would not be worth.
 _FEWEST_QUERIES = 32

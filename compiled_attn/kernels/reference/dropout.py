@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from compiled_attn.kernels.dropout import PHILOX_ROUNDS, keep_threshold
-from compiled_attn.kernels.problem import Problem, ceil_div, padded_shape
 from compiled_attn.kernels.reference.blocks import Block
+from compiled_attn.problem.layout import ceil_div, padded_shape
+from compiled_attn.problem.records import Problem
 from compiled_attn.variant.expression import BATCH, HEAD, OUTER
 
 _WORD = 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""Looks at each computed index in plain PyTorch; see kernels/indices.py."""
+"""Looks at each computed index in plain PyTorch; see problem/indices.py."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import math
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import faults, table_values
-from compiled_attn.kernels.indices import IndexCheck
-from compiled_attn.kernels.launch import Runner, Tensors
+from compiled_attn.kernels import table_values
 from compiled_attn.kernels.reference.blocks import Evaluator, padded, split_scores
+from compiled_attn.problem.indices import IndexCheck
+from compiled_attn.problem.layout import Tensors
+from compiled_attn.runtime import faults
+from compiled_attn.runtime.launch import Runner
 
 
 def with_index_check(check: IndexCheck, run: Runner, is_checked_by_run: bool) -> Runner:

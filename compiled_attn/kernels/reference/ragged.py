@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compiled_attn.kernels import faults, table_values
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import BackwardProblem, Layout, Problem, statistic_dtype
+from compiled_attn.kernels import table_values
 from compiled_attn.kernels.reference import attention, differentiable, whole
 from compiled_attn.kernels.reference.dropout import dropped
 from compiled_attn.kernels.reference.spans import Spans, cache_places, first_seen_keys, spans_of
 from compiled_attn.kernels.reference.tile_map import make_tile_map
+from compiled_attn.problem.layout import Layout, Tensors
+from compiled_attn.problem.records import BackwardProblem, Problem, statistic_dtype
+from compiled_attn.runtime import faults
 from compiled_attn.variant.expression import BATCH, HIDDEN, KEY, QUERY, load, substitute
 from compiled_attn.variant.options import FIRST_QUERY
 from compiled_attn.variant.primitives import Kind

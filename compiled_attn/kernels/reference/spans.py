@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import Problem, capacity
+from compiled_attn.problem.layout import Tensors
+from compiled_attn.problem.records import Problem, capacity
 
 
 class Spans(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import Scores, ceil_div
 from compiled_attn.kernels.reference.blocks import Evaluator, split_scores
-from compiled_attn.kernels.tile_map import BLOCK, CLEAR, HIDDEN, MIXED, tile_map_shape
+from compiled_attn.problem.layout import Tensors, ceil_div
+from compiled_attn.problem.records import Scores
+from compiled_attn.problem.tile_map import BLOCK, CLEAR, HIDDEN, MIXED, tile_map_shape
 
 
 def make_tile_map(scores: Scores, tensors: Tensors, device: torch.device) -> Tensors:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels.dropout import keep_scale
-from compiled_attn.kernels.indices import index_check
-from compiled_attn.kernels.launch import Tensors
-from compiled_attn.kernels.problem import Problem, padded_shape, statistic_dtype
 from compiled_attn.kernels.reference.blocks import Block, Evaluator, padded
+from compiled_attn.problem.indices import index_check
+from compiled_attn.problem.layout import Tensors, padded_shape
+from compiled_attn.problem.records import Problem, statistic_dtype
 from compiled_attn.variant.expression import SCORE
 
 _NEG_INF = float("-inf")

@@ -14,10 +14,10 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from compiled_attn.kernels.cache import cached
-from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.fallback import compiled_once
-from compiled_attn.kernels.launch import Cubin, Path
+from compiled_attn.problem.device import Device
+from compiled_attn.runtime.cache import cached
+from compiled_attn.runtime.fallback import compiled_once
+from compiled_attn.runtime.launch import Cubin, Path
 
 _knobs_lock = threading.Lock()
 

@@ -33,7 +33,7 @@ def triton_accumulate(total: Matrix, term: Matrix, sizes: Sizes, spec: tl.conste
 
 @triton.jit
 def triton_bias_gradient(sums: Matrix, target: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
-    """Rounds the sums of hopper/bias_sums.cuh, and puts them in order."""
+    """Rounds the sums of cuda/hopper/bias_sums.cuh, and puts them in order."""
     query_tiles, key_tiles = tl.cdiv(sizes.queries, spec.queries), tl.cdiv(sizes.keys, spec.keys)
     head = head_at(tl.program_id(0) // key_tiles // query_tiles, sizes.batch, sizes.heads)
     first_query = tl.program_id(0) // key_tiles % query_tiles * spec.queries

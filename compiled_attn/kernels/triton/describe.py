@@ -10,9 +10,6 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, PADDED_ROWS, ROW_VECTORS, Matrix, Scoring, Sizes, Strided, matrix
-from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
-from compiled_attn.kernels.problem import ALIGNMENT, BackwardProblem, Layout, Problem, ceil_div, padded_shape, round_up
 from compiled_attn.kernels.tiles import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton.backward import (
     Grid,
@@ -29,6 +26,10 @@ from compiled_attn.kernels.triton.forward import triton_attention_forward
 from compiled_attn.kernels.triton.rows import ForwardResults, triton_attention_prepare_rows
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
+from compiled_attn.problem.device import Device
+from compiled_attn.problem.layout import ALIGNMENT, Layout, ceil_div, padded_shape, round_up
+from compiled_attn.problem.records import BackwardProblem, Problem
+from compiled_attn.runtime.launch import Constant, Integer, Launch, Pointer, Program
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import AXES, BATCH, GRAD, KEY, QUERY, SCORE, Expr
 

@@ -10,10 +10,6 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, Parts, Results, Scoring, Side, Sizes, Strided, matrix
-from compiled_attn.kernels.device import Device
-from compiled_attn.kernels.faults import FAULT_WORD
-from compiled_attn.kernels.launch import Constant, Integer, Launch, Pointer, Program
-from compiled_attn.kernels.problem import ALIGNMENT, AppendProblem, Layout, Problem, ceil_div
 from compiled_attn.kernels.tiles import DecodeTiles, TritonTiles
 from compiled_attn.kernels.triton.append import Copy, Rotary, triton_cache_append
 from compiled_attn.kernels.triton.decode import triton_attention_decode
@@ -22,6 +18,11 @@ from compiled_attn.kernels.triton.finish import finish_results
 from compiled_attn.kernels.triton.parts import triton_merge, triton_schedule
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec
+from compiled_attn.problem.device import Device
+from compiled_attn.problem.layout import ALIGNMENT, Layout, ceil_div
+from compiled_attn.problem.records import AppendProblem, Problem
+from compiled_attn.runtime.faults import FAULT_WORD
+from compiled_attn.runtime.launch import Constant, Integer, Launch, Pointer, Program
 
 # A shorter part costs more to start and to merge than it gains.
 _FEWEST_KEYS_IN_PART = 256

@@ -9,9 +9,6 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, Sizes, matrix
-from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
-from compiled_attn.kernels.problem import Layout, Problem, Scores, ceil_div
-from compiled_attn.kernels.tile_map import BLOCK, MIN_BLOCKS, tile_map_shape
 from compiled_attn.kernels.triton.runtime import TritonKernel
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
 from compiled_attn.kernels.triton.tile_map import (
@@ -21,6 +18,10 @@ from compiled_attn.kernels.triton.tile_map import (
     triton_tile_lists,
     triton_tile_map,
 )
+from compiled_attn.problem.layout import Layout, ceil_div
+from compiled_attn.problem.records import Problem, Scores
+from compiled_attn.problem.tile_map import BLOCK, MIN_BLOCKS, tile_map_shape
+from compiled_attn.runtime.launch import Constant, Launch, Pointer, Program
 from compiled_attn.variant.spelling import to_float32
 
 NO_COUNTER = Pointer(None, torch.int32)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from compiled_attn.kernels import faults
 from compiled_attn.kernels.arguments import Addressing, Side, Sizes, Table
-from compiled_attn.kernels.faults import Fault
 from compiled_attn.kernels.triton.sequences import cache_row, clamp, entry, is_outside, span
+from compiled_attn.runtime import faults
+from compiled_attn.runtime.faults import Fault
 
 # Triton reads no enum.
 CU_SEQLENS_Q_FAULT = tl.constexpr(Fault.CU_SEQLENS_Q.value)

@@ -9,10 +9,6 @@ import triton.language as tl
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import Operands, Scoring, Side, Sizes
-from compiled_attn.kernels.faults import FAULT_WORD
-from compiled_attn.kernels.indices import index_check
-from compiled_attn.kernels.launch import Constant, Launch, Pointer, Program
-from compiled_attn.kernels.problem import Problem, ceil_div
 from compiled_attn.kernels.triton.faults import (
     CHUNK,
     INDEX_FAULT,
@@ -34,6 +30,11 @@ from compiled_attn.kernels.triton.sequences import (
 )
 from compiled_attn.kernels.triton.spec import Spec, jit_expression
 from compiled_attn.kernels.triton.tiles import Head, Position, head_at, padded_width, row_address
+from compiled_attn.problem.indices import index_check
+from compiled_attn.problem.layout import ceil_div
+from compiled_attn.problem.records import Problem
+from compiled_attn.runtime.faults import FAULT_WORD
+from compiled_attn.runtime.launch import Constant, Launch, Pointer, Program
 
 _ROWS = 64
 _INDEX_ROWS, _INDEX_KEYS = 16, 256

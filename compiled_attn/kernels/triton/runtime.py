@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import triton
 
-from compiled_attn.kernels.device import Device, is_installed
-from compiled_attn.kernels.launch import Constant, Cubin, Integer, Pointer, Tensors, leaves, map_leaves
-from compiled_attn.kernels.packing import number_in
-from compiled_attn.kernels.problem import ALIGNMENT
 from compiled_attn.kernels.triton.compiler import Job, compile_cubin, compile_triton
+from compiled_attn.problem.device import Device, is_installed
+from compiled_attn.problem.layout import ALIGNMENT, Tensors
+from compiled_attn.runtime.launch import Constant, Cubin, Integer, Pointer, leaves, map_leaves
+from compiled_attn.runtime.packing import number_in
 
 _TYPE_NAMES = {
     torch.bool: "u8",
@@ -54,7 +54,7 @@ class TritonKernel:
         if not isinstance(self.function, triton.JITFunction):  # TRITON_INTERPRET=1
             launch = self.function[(blocks,)]
         elif device.is_nvidia and is_installed("cuda.bindings"):  # Triton's launcher is slower, and needs a C compiler
-            from compiled_attn.kernels import driver
+            from compiled_attn.runtime import driver
 
             return driver.bind(self.cubin(args, device), blocks, device.ordinal)
         else:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from compiled_attn.kernels import tile_map as map_format
 from compiled_attn.kernels.arguments import Matrix, Operands, Sizes
 from compiled_attn.kernels.triton.tiles import Head, Position, head_at, is_inside, load_tile, row_address
+from compiled_attn.problem import tile_map as map_format
 
 BLOCK, MIN_BLOCKS = tl.constexpr(map_format.BLOCK), tl.constexpr(map_format.MIN_BLOCKS)
 HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, map_format.MIXED))

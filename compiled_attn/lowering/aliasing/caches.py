@@ -24,8 +24,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from compiled_attn.lowering.aliasing.overlap import may_overlap
 from compiled_attn.lowering.fuse import graph_modules
-from compiled_attn.lowering.read import example_of, name_of, storage_of, storages_of, without_guards
-from compiled_attn.lowering.sizes import as_number
+from compiled_attn.lowering.graph.read import example_of, name_of, storage_of, storages_of, without_guards
+from compiled_attn.lowering.graph.sizes import as_number
 from compiled_attn.ops import ragged
 
 _WITH_CACHES = ("compiled_attn.flash_kvcache", "compiled_attn.cache_append")

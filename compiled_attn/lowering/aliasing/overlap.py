@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_attn.lowering.sizes import as_shape, estimate
+from compiled_attn.lowering.graph.sizes import as_shape, estimate
 
 # With more ways than this to take one stride, the views count as overlapping.
 _MAX_CHOICES = 16

@@ -14,8 +14,8 @@ from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from compiled_attn.lowering.graph.read import storages_of
 from compiled_attn.lowering.hook import our_calls
-from compiled_attn.lowering.read import storages_of
 from compiled_attn.ops import core, ragged
 
 Partition = Callable[..., tuple[GraphModule, GraphModule]]

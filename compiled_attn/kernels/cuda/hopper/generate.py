@@ -1,0 +1,131 @@
+"""Prints "generated.cuh": the kernel's constants, the variant, and the wgmma calls for its tile sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from compiled_attn.kernels.arguments import Operands
+from compiled_attn.kernels.cuda.hopper.staging import Staging
+from compiled_attn.problem.records import Scores
+from compiled_attn.runtime.launch import Constant
+from compiled_attn.variant.expression import KEY, QUERY, Expr
+from compiled_attn.variant.spelling import CudaPrinter
+
+_TYPE_NAMES = {
+    torch.bool: "unsigned char",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "Float8",
+    torch.float16: "Float16",
+    torch.bfloat16: "Bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+_PTX_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3"}
+
+
+def header(dtype: torch.dtype, constants: Mapping[str, int], *parts: str) -> str:
+    lines = ["#pragma once", '#include "arguments.cuh"', '#include "functions.cuh"']
+    lines.append(f"using Element = {_TYPE_NAMES[dtype]};")
+    lines += [f"constexpr {type(value).__name__} {name} = {int(value)};" for name, value in constants.items()]
+    return "\n".join([*lines, *parts, ""])
+
+
+def decode_types(query: torch.dtype, cached: torch.dtype) -> str:
+    """`Factor` is what the products take."""
+    factor = query if cached.itemsize == 2 else torch.float16
+    names = {
+        "Query": _TYPE_NAMES[query],
+        "Cached": "Int8" if cached == torch.int8 else _TYPE_NAMES[cached],
+        "Factor": _TYPE_NAMES[factor],
+    }
+    instruction = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(_PTX_NAMES[factor])
+    return "".join(f"using {alias} = {name};\n" for alias, name in names.items()) + (
+        "INLINE void warp_mma(float (&d)[2][2], uint4 a, uint2 b) {\n"
+        f'  asm volatile("{instruction} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"\n'
+        '      : "+f"(d[0][0]), "+f"(d[0][1]), "+f"(d[1][0]), "+f"(d[1][1])\n'
+        '      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));\n}'
+    )
+
+
+def operands_struct(operands: Operands) -> str:
+    members = []
+    for slot, tensor in enumerate(operands.tensors):
+        if tensor:
+            has_unit_stride = any(isinstance(stride, Constant) for stride in tensor.strides)
+            parameters = f"{_TYPE_NAMES[tensor.data.dtype]}, {len(tensor.sizes)}, {int(has_unit_stride)}"
+            members.append(f"Strided<{parameters}> tensor{slot};")
+    for name, values in (("int", operands.ints), ("float", operands.floats)):
+        if values:
+            members.append(f"{name} {name}s[{len(values)}];")
+    return f"struct Operands {{ {' '.join(members)} }};\nusing Scoring = ScoringWith<Operands>;"
+
+
+def staged_loads(staging: Staging) -> str:
+    """The entry after the last load has the end of them all as its offset."""
+    entries = [", ".join(str(int(field)) for field in load) for load in staging.loads.values()]
+    table = ", ".join(f"{{{entry}}}" for entry in (*entries, staging.stage_bytes))
+    return f"constexpr StagedLoad staged_load(int index) {{ const StagedLoad all[] = {{{table}}}; return all[index]; }}"
+
+
+def variant_function(signature: str, mixed: Expr, clear: Expr, scores: Scores, staging: Staging) -> str:
+    """`signature` is the function's name and its first parameters, without the closing parenthesis."""
+    staged = {
+        node: f"staged.template read<{_TYPE_NAMES[layout.dtype]}, {index}>()"
+        for index, node in enumerate(staging.loads)
+        if (layout := scores.tensors[node.value])
+    }
+    # A clear tile may overhang the last query, but never the last key.
+    when_mixed, when_clear = (
+        "".join(f"    {line}\n" for line in CudaPrinter(staged, overhanging).body(root))
+        for root, overhanging in ((mixed, (QUERY, KEY)), (clear, (QUERY,)))
+    )
+    return (
+        "template <bool MIXED, typename Staged>\n"
+        f"INLINE float {signature}, Position at, const Operands& operands, const Staged& staged) {{\n"
+        f"  if constexpr (MIXED) {{\n{when_mixed}  }} else {{\n{when_clear}  }}\n}}"
+    )
+
+
+# An asm statement must name each accumulator register, and no template can write that list for any width.
+
+
+def mma_functions(dtype: torch.dtype, columns: int) -> str:
+    """`d = a · bᵀ`, 32 bytes deep, with `b` in shared memory and `a` there or in registers.
+
+    With ACCUMULATE it is `d +=`. TRANSPOSED transposes whichever of the two are in shared memory, except in FP8.
+    """
+    first = columns // 2
+    in_registers = (
+        f"{{{', '.join(f'%{first + 2 + k}' for k in range(4))}}}",
+        ", ".join(f'"r"(a[{k}])' for k in range(4)),
+    )
+    functions = []
+    for parameter, (a, inputs), transposes in (
+        ("u64 a", (f"%{first + 2}", '"l"(a)'), f"%{first + 1}, %{first + 1}"),
+        ("const u32 (&a)[4]", in_registers, f"%{first + 1}"),
+    ):
+        inputs = f'"l"(b), "n"(int(TRANSPOSED)), {inputs}'
+        modifiers = "1, 1" if dtype.itemsize == 1 else f"1, 1, {transposes}"
+        add, overwrite = (
+            _wgmma(dtype, columns, constraint, f"{a}, %{first}, {keep}, {modifiers}", inputs)
+            for keep, constraint in ((1, "+f"), (0, "=f"))
+        )
+        functions.append(
+            f"template <bool ACCUMULATE, bool TRANSPOSED> INLINE void mma(float (&d)[{first}], {parameter}, u64 b) {{\n"
+            f"  if constexpr (ACCUMULATE) {add}\n  else {overwrite}\n}}"
+        )
+    return "\n".join(functions)
+
+
+def _wgmma(dtype: torch.dtype, columns: int, constraint: str, operands: str, inputs: str) -> str:
+    element, depth = _PTX_NAMES[dtype], 32 // dtype.itemsize
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element}"
+    registers = ", ".join(f"%{k}" for k in range(columns // 2))
+    outputs = ", ".join(f'"{constraint}"(d[{k}])' for k in range(columns // 2))
+    return f'asm volatile("{instruction} {{{registers}}}, {operands};" : {outputs} : {inputs});'

@@ -1,0 +1,216 @@
+"""What each Hopper kernel is compiled for: its constants, and how it shares out its shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from compiled_attn.kernels import arguments
+from compiled_attn.kernels.arguments import LARGEST_FOLDED_MAX, PADDED_ROWS, PRODUCT_BITS, ROW_VECTORS, SCHEDULE_BITS
+from compiled_attn.kernels.cuda.hopper import generate
+from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
+from compiled_attn.kernels.cuda.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
+from compiled_attn.kernels.dropout import PHILOX_ROUNDS
+from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles
+from compiled_attn.problem.layout import FP8, ceil_div, round_up
+from compiled_attn.problem.records import Problem
+from compiled_attn.runtime.faults import FAULT_BITS, REPORTED_LENGTH, Fault
+from compiled_attn.variant.derivative import gradient
+from compiled_attn.variant.expression import GRAD, SCORE
+
+SLAB_COLUMNS = SLAB_ROW_BYTES // 2
+WARPGROUP_ROWS = 64
+WINDOW_ROWS = 256  # of a ragged call's tensor maps: the highest box that TMA copies
+_WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
+_BARRIER_BYTES = SWIZZLE_BYTES
+_WIDEST_PIECE, _WIDEST_OUTPUT_PIECE = 96, 128
+
+
+class _Rings(NamedTuple):
+    """A kernel's tiles of queries, keys and values."""
+
+    owns_keys: bool
+    own_rows: int
+    own_bytes: int
+    visit_rows: int
+    visit_bytes: int
+    visit_stages: int
+    other_bytes: int = 0
+
+
+def fit_forward(problem: Problem, tiles: HopperTiles) -> HopperTiles:
+    """`tiles`, or narrower ones if only those leave room to stage every load, which is worth a factor of two."""
+    if problem.dtype == FP8:  # which stages nothing
+        return tiles
+    choices = (tiles._replace(keys=keys) for keys in range(tiles.keys, _MMA_DEPTH, -_MMA_DEPTH))
+    return next((choice for choice in choices if forward_kernel(problem, choice)[1].is_complete), tiles)
+
+
+def fit_backward(problem: Problem, part: HopperPass) -> HopperPass:
+    """Likewise."""
+    step = WARPGROUP_ROWS if part.sums_queries else _MMA_DEPTH
+    choices = (part._replace(visit_rows=rows) for rows in range(part.visit_rows, _MMA_DEPTH, -step))
+    return next((choice for choice in choices if backward_kernel(problem, choice)[1].is_complete), part)
+
+
+def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
+    is_fp8 = problem.dtype == FP8
+    key_columns, value_columns = (dim * problem.dtype.itemsize // 2 for dim in (problem.head_dim, problem.value_dim))
+    visit_bytes = _tile_bytes(tiles.keys, key_columns) + _tile_bytes(tiles.keys, value_columns)
+    visit_bytes += is_fp8 * tiles.keys * problem.value_dim  # the transposed values
+    rings = _Rings(
+        False, tiles.queries, _tile_bytes(tiles.queries, key_columns), tiles.keys, visit_bytes, visit_stages=2
+    )
+    constants = {
+        "HOLDS_QUERIES": tiles.holds_queries,
+        "PAGED_ROWS": paged_rows(problem, tiles),
+        "PIECE_COLUMNS": _output_piece_columns(problem),
+    }
+    return _attention_kernel("fp8_forward" if is_fp8 else "forward", problem, rings, constants)
+
+
+def _output_piece_columns(problem: Problem) -> int:
+    """An FP8 forward adds to its output in equal pieces, as wide as its spare registers allow."""
+    columns = round_up(problem.value_dim, _MMA_DEPTH)
+    return next(width for width in range(_WIDEST_OUTPUT_PIECE, 0, -_MMA_DEPTH) if columns % width == 0)
+
+
+def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
+    """The most keys that always lie in one page and one tile; 0 without pages."""
+    if not problem.has("page_table"):
+        return 0
+    return next(
+        rows for rows in range(tiles.keys, 0, -8) if tiles.keys % rows == 0 and problem.key.shape[-2] % rows == 0
+    )
+
+
+def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
+    scores, nothing = problem.scores, Staging({}, 0, 1, True)
+    shared_bytes = tiles.warps * tiles.rows * (problem.value_dim + 4 + 2) * 4
+    constants = {
+        "TILE_ROWS": tiles.rows,
+        "TILE_KEYS": tiles.keys,
+        "WARPS": tiles.warps,
+        "RESIDENTS": tiles.residents,
+        "SHARED_BYTES": shared_bytes,
+        "SCHEDULE_BITS": SCHEDULE_BITS,
+        "IS_PAGED": problem.has("page_table"),
+        "IS_BFLOAT16": problem.dtype == torch.bfloat16,
+        "PACKS_QUERIES": problem.has("cu_seqlens_q"),
+        "FAULT_BITS": FAULT_BITS,
+        "REPORTED_LENGTH": REPORTED_LENGTH,
+        **{f"{fault.name}_FAULT": fault.value for fault in Fault},
+    }
+    mixed = scores.variant.mixed_score
+    generated = generate.header(
+        problem.out.dtype,
+        _call_constants(problem) | constants,
+        generate.decode_types(problem.dtype, problem.key.dtype),
+        generate.operands_struct(arguments.operands(scores)),
+        generate.variant_function("variant_score(float score", mixed, mixed, scores, nothing),
+    )
+    return CudaKernel("decode.cu", "hopper_attention_decode", generated, 32 * tiles.warps, shared_bytes)
+
+
+def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
+    def side_bytes(rows: int, is_keys: bool, has_paired: bool) -> int:
+        statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
+        return _tile_bytes(rows, problem.head_dim) + has_paired * _tile_bytes(rows, problem.value_dim) + statistics
+
+    differentiates_scores = part.gradients != "v"
+    sum_bytes = 2 * _tile_bytes(part.own_rows, part.visit_rows) + part.own_rows * piece_columns(problem) * 4
+    rings = _Rings(
+        part.owns_keys,
+        part.own_rows,
+        side_bytes(part.own_rows, part.owns_keys, differentiates_scores),
+        part.visit_rows,
+        side_bytes(part.visit_rows, not part.owns_keys, True),
+        part.stages,
+        sum_bytes if part.sums_queries else 0,
+    )
+    variant = problem.scores.variant
+    constants = {
+        "DIFFERENTIATES_SCORES": differentiates_scores,
+        "DIFFERENTIATES_VALUES": "v" in part.gradients,
+        "SUMS_QUERIES": part.sums_queries,
+        "SUMS_BIAS": sums_bias,
+        "SUMS_DIFFERENTLY": problem.sums_differently,
+        "PRODUCT_BITS": PRODUCT_BITS,
+        "PIECE_COLUMNS": piece_columns(problem),
+        "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
+        "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
+    }
+    return _attention_kernel("backward", problem, rings, constants)
+
+
+def query_gradient_kernel(problem: Problem, part: HopperPass) -> CudaKernel:
+    constants = {"TILE_QUERIES": part.visit_rows, "PIECE_COLUMNS": piece_columns(problem)}
+    generated = generate.header(problem.dtype, _call_constants(problem) | constants)
+    return CudaKernel("query_gradient.cu", "hopper_attention_query_gradient", generated, _WARPGROUP_THREADS, 0)
+
+
+def piece_columns(problem: Problem) -> int:
+    """The width of a piece of the queries' sums: the whole head if that fits in registers."""
+    return round_up(problem.head_dim, _MMA_DEPTH) if problem.head_dim <= _WIDEST_PIECE else SLAB_COLUMNS
+
+
+def _attention_kernel(
+    direction: str, problem: Problem, rings: _Rings, constants: dict[str, int]
+) -> tuple[CudaKernel, Staging]:
+    scores, variant = problem.scores, problem.scores.variant
+    queries, keys = (rings.visit_rows, rings.own_rows) if rings.owns_keys else (rings.own_rows, rings.visit_rows)
+    used = rings.own_bytes + rings.visit_stages * rings.visit_bytes + rings.other_bytes + _BARRIER_BYTES
+    room = 0 if problem.dtype == FP8 else scores.device.shared_memory - used
+    staging = plan_staging(scores, queries, keys, rings.owns_keys, room)
+    used += staging.stages * staging.stage_bytes
+    own_stages = 2 if used + rings.own_bytes <= scores.device.shared_memory else 1
+    used += (own_stages - 1) * rings.own_bytes
+    common = {
+        "OWNS_KEYS": rings.owns_keys,
+        "IS_FP8": problem.dtype == FP8,
+        "TILE_QUERIES": queries,
+        "TILE_KEYS": keys,
+        "OWN_STAGES": own_stages,
+        "VISIT_STAGES": rings.visit_stages,
+        "STAGED_LOADS": len(staging.loads),
+        "STAGED_STAGES": staging.stages,
+        "SHARED_BYTES": used,
+        "FOLDS_SCALE": problem.folds_scale,
+        "LARGEST_FOLDED_MAX": LARGEST_FOLDED_MAX,
+        "ONLY_HIDES": variant.shown_score is SCORE,
+        "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),
+        "HAS_TILE_MAP": variant.masking is not None,
+        "HAS_DROPOUT": problem.dropout_p > 0,
+        "PHILOX_ROUNDS": PHILOX_ROUNDS,
+    }
+    mixed, clear = variant.mixed_score, variant.clear_score
+    gradients = gradient(variant.shown_score, SCORE), gradient(clear, SCORE)
+    widths = rings.visit_rows, problem.head_dim, problem.value_dim, constants["PIECE_COLUMNS"]
+    generated = generate.header(
+        problem.out.dtype,
+        _call_constants(problem) | common | constants,
+        generate.operands_struct(arguments.operands(scores)),
+        generate.staged_loads(staging),
+        generate.variant_function("variant_score(float score", mixed, clear, scores, staging),
+        generate.variant_function("variant_gradient(float score, float grad", *gradients, scores, staging),
+        *(generate.mma_functions(problem.dtype, width) for width in sorted({round_up(x, _MMA_DEPTH) for x in widths})),
+    )
+    threads = (1 + rings.own_rows // WARPGROUP_ROWS) * _WARPGROUP_THREADS
+    return CudaKernel(f"{direction}.cu", f"hopper_attention_{direction}", generated, threads, used), staging
+
+
+def _call_constants(problem: Problem) -> dict[str, int]:
+    return {
+        "HEAD_DIM": problem.head_dim,
+        "VALUE_DIM": problem.value_dim,
+        "IS_RAGGED": problem.ragged is not None,
+        "SKIPS_FIRST_KEYS": problem.skips_first_keys,
+        "HAS_DESCALES": problem.key.dtype.itemsize == 1,
+        "PADDED_ROWS": PADDED_ROWS,
+        "WINDOW_ROWS": WINDOW_ROWS,
+    }
+
+
+def _tile_bytes(rows: int, columns: int) -> int:
+    return rows * ceil_div(columns, SLAB_COLUMNS) * SLAB_ROW_BYTES

@@ -1,0 +1,1 @@
+"""Lowers exported programs for runtimes that have no Python: AOTInductor and TensorRT."""

@@ -1,0 +1,164 @@
+"""Prepares an exported program for a runtime that has no Python."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch.fx import Graph, Node
+
+from compiled_attn.kernels.reference import whole
+from compiled_attn.kernels.reference.merge import merge
+from compiled_attn.kernels.reference.ragged import whole_forward
+from compiled_attn.lowering import hook
+from compiled_attn.lowering.export.appends import KeepsHelpers, open_appends
+from compiled_attn.lowering.export.names import check_names
+from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
+from compiled_attn.lowering.graph.read import example_of
+from compiled_attn.lowering.graph.sizes import as_shape
+from compiled_attn.ops import core, ragged, snapshot
+from compiled_attn.ops.registration import COMPOSITES
+from compiled_attn.ops.slots import unflatten
+from compiled_attn.problem.calls import Options, RaggedOptions, name_slots, narrowed, options_of, traced_problem
+from compiled_attn.problem.layout import Tensors
+from compiled_attn.problem.ragged_validation import TABLES
+from compiled_attn.problem.records import Problem
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+aten, ours = torch.ops.aten, torch.ops.compiled_attn
+
+# Gives a forward's results, or NotImplemented to keep the op. Sizes may be symbols, and looking at one adds a guard.
+LowerForward = Callable[[Problem, Tensors], Any]
+
+
+def _keeps_none(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
+    return False
+
+
+def lower(
+    program: ExportedProgram,
+    objection: Objection,
+    lower_forward: LowerForward,
+    keeps_helpers: KeepsHelpers = _keeps_none,
+) -> ExportedProgram:
+    """A copy, with the same weights, in which attention is fused and each forward is offered to `lower_forward`."""
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise TypeError(f"expected the result of torch.export.export, got {type(program).__name__}")
+    check_names(program)
+    program, dynamic = _copy(program), _dynamic_sizes(program)
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        _spell_out_literals(program)
+        for module in graph_modules(program.graph_module):
+            _drop_formalities(module.graph)
+            if hook.is_on():
+                fuse_attention(module.graph, objection)
+            _narrow_tables(module.graph)
+            open_appends(module.graph, keeps_helpers)
+            module.recompile()
+    program = program.run_decompositions(decompositions(lower_forward, keeps_helpers))
+    if fixed := dynamic - _dynamic_sizes(program):  # a package would not check them
+        raise RuntimeError(f"lowering fixed these dynamic sizes, as (input, dim): {sorted(fixed)}")
+    return program
+
+
+def _dynamic_sizes(program: ExportedProgram) -> set[tuple[str, int]]:
+    inputs = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    shapes = {name: as_shape(x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+    return {(name, dim) for name, shape in shapes.items() for dim, size in enumerate(shape) if not size.is_number}
+
+
+def decompositions(
+    lower_forward: LowerForward, keeps_helpers: KeepsHelpers = _keeps_none
+) -> dict[Any, Callable[..., Any]]:
+    """A tile map stays only if a forward that reads it does."""
+
+    def lower_dense(*args: Any) -> Any:
+        inputs = unflatten(args)
+        tensors = {name: x for name, x in inputs._asdict().items() if isinstance(x, torch.Tensor)}
+        return offer(tensors | name_slots(inputs.tensors), options_of(inputs))
+
+    def offer(tensors: Tensors, options: Options | RaggedOptions) -> Any:
+        return lower_forward(traced_problem(tensors, options), tensors)
+
+    def lower_merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
+        dtype = out_dtype or outs.dtype
+        return (
+            NotImplemented
+            if keeps_helpers(outs.device, (outs.dtype, dtype))
+            else tuple(merge(outs, lses, dtype).values())
+        )
+
+    return {
+        **{op: function for op, function in COMPOSITES.items() if not op._schema.is_mutable},
+        ours.snapshot.default: snapshot.copy,
+        ours.merge.default: lower_merge,
+        core.attention_forward: lower_dense,
+        ragged.ragged_forward: lambda *args: offer(*ragged.separate(args)),
+        core.attention_backward: _refuse_backward,
+        ragged.ragged_backward: _refuse_backward,
+    }
+
+
+def in_plain_ops(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    return whole_forward(problem, tensors) if problem.ragged else whole.forward(problem, tensors)
+
+
+def _copy(program: ExportedProgram) -> ExportedProgram:
+    module = copy.deepcopy(program.graph_module)  # weights are its inputs, so this copies none
+    return torch.export.ExportedProgram(
+        module,
+        module.graph,
+        copy.deepcopy(program.graph_signature),
+        program.state_dict,
+        program.range_constraints,
+        copy.deepcopy(program.module_call_graph),
+        program.example_inputs,
+        program.constants,
+        verifiers=program.verifiers,
+    )
+
+
+def _spell_out_literals(program: ExportedProgram) -> None:
+    """Export turns `torch.tensor(0.0)` into an input, in which the pass could not recognise a mask's zero or fill."""
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    for node in program.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        constant: Any = program.constants.get(names.get(node.args[0].name, ""))
+        if type(constant) is torch.Tensor and constant.ndim == 0:
+            node.target, node.args = aten.full.default, ([], constant.item())
+            node.kwargs = {"dtype": constant.dtype, "device": constant.device}
+
+
+def _drop_formalities(graph: Graph) -> None:
+    """Export asserts a dtype before each cast and detaches each literal in place. Neither matters to a forward."""
+    for target in (aten._assert_tensor_metadata.default, aten.detach_.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def _narrow_tables(graph: Graph) -> None:
+    """A package can only cast an int64 table, which could wrap a wrong value into range."""
+
+    def narrow(name: str, table: Any) -> Any:
+        if name not in TABLES or not isinstance(table, Node) or (example := example_of(table)).dtype != torch.int64:
+            return table
+        result = graph.call_function(narrowed, (table,))
+        result.meta["val"] = narrowed(example)
+        return result
+
+    for node in graph.nodes:
+        op: Any = node.args[0] if node.target is auto_functionalized_v2 else node.target
+        if getattr(op, "namespace", None) == "compiled_attn":
+            names = (argument.name for argument in op._schema.arguments)
+            with graph.inserting_before(node):
+                node.args = tuple(map(narrow, names, node.args))
+                node.kwargs = {name: narrow(name, value) for name, value in node.kwargs.items()}
+
+
+def _refuse_backward(*args: Any) -> NoReturn:
+    raise NotImplementedError("compiled_attn can deploy a forward, but this program holds attention's backward")

@@ -1,0 +1,170 @@
+"""Reads a node as ATen calls, whichever of Python's many spellings it has, by running it on fake tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Node, map_arg
+from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.sizes import SYMBOLIC, as_number
+from compiled_attn.ops.sharded import is_sharded
+
+_IN_PLACE_OPERATORS = {
+    f"i{name}"
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+}
+SDPA = "scaled_dot_product_attention"
+PRODUCTS = {"matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    op: str  # without overload, dunder or in-place suffix; empty if the node cannot be read
+    args: dict[str, Any]  # by the schema's names; a tensor is the Node or the Call that gave it
+    result: torch.Tensor
+    overload: Any = None
+    helpers: tuple[Node, ...] = ()  # other nodes that exist only to make this call
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_plain_tensor(example: Any) -> bool:
+    """A DTensor counts, as it means its whole. Other subclasses, and tensors inside `vmap`, have rules of their own."""
+    example = stored(example)
+    return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
+
+
+def stored(example: Any) -> Any:
+    return example._local_tensor if is_sharded(example) else example
+
+
+def storage_of(example: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(stored(example).untyped_storage())
+
+
+def storages_of(node: Node) -> list[StorageWeakRef]:
+    return [storage_of(leaf) for leaf in tree_leaves(example_of(node)) if is_plain_tensor(leaf)]
+
+
+def without_guards(fake_mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
+    return fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else contextlib.nullcontext()
+
+
+def name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").split(".")[0]
+
+
+def read_node(node: Node, known_ops: Container[str]) -> Call:
+    """The call that gives the node's result. A node that makes any call outside `known_ops` is not read."""
+    result = example_of(node)
+    if node.target is torch.tensor and node.args and isinstance(node.args[0], int | float):
+        return Call("full", {"fill_value": node.args[0]}, result)
+    if (maximum := _read_maximum(node)) is not None:
+        return maximum
+    if is_plain_tensor(result) and is_torch_call(node):
+        with contextlib.suppress(Exception):  # whatever goes wrong, the node's result can still be used as it is
+            return _Recorder(node, known_ops).replay()
+    return Call("", {}, result)
+
+
+def call_target(node: Node, args: Any, kwargs: Any) -> Any:
+    target = node.target
+    return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
+
+
+def _read_maximum(node: Node) -> Call | None:
+    """`x.max(dim).values`, which takes two nodes."""
+    is_first_item = node.target in (operator.getitem, getattr) and node.args[1] in (0, "values")
+    pair = node.args[0] if is_first_item else None
+    if not (isinstance(pair, Node) and name_of(pair) == "max" and is_torch_call(pair)):
+        return None
+    given = dict(zip(("input", "dim", "keepdim"), pair.args, strict=False)) | dict(pair.kwargs)
+    if not isinstance(given.get("dim"), int) or not is_plain_tensor(example_of(node)):
+        return None
+    args = {"self": given["input"], "dim": [given["dim"]], "keepdim": given.get("keepdim", False)}
+    return Call("amax", args, example_of(node), helpers=(pair, *(user for user in pair.users if not user.users)))
+
+
+def is_torch_call(node: Node) -> bool:
+    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+        return node.op == "call_method"
+    owner = getattr(node.target, "__objclass__", node.target)
+    module = getattr(owner, "__module__", None) or ""
+    return node.target is getattr or module.split(".")[0] in ("torch", "_operator", "math")
+
+
+def _is_from_factory(origin: Node | Call) -> bool:
+    return isinstance(origin, Call) and "pin_memory" in origin.args and "non_blocking" not in origin.args
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, node: Node, known_ops: Container[str]) -> None:
+        super().__init__()
+        self.node, self.known_ops, self.result = node, known_ops, example_of(node)
+        self.origins: dict[torch.Tensor, Node | Call] = {}
+        self.written: list[torch.Tensor] = []
+
+    def replay(self) -> Call:
+        fake_mode = stored(self.result).fake_mode
+        # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
+        with fake_mode, without_guards(fake_mode), torch.inference_mode(), torch._C._DisableAutocast():
+            args, kwargs = map_arg((self.node.args, self.node.kwargs), self._stand_in)
+            with self:
+                result = call_target(self.node, args, kwargs)
+        if any(tensor is not result for tensor in self.written):
+            raise Decline("it writes to more than its result")
+        if result.ndim != self.result.ndim:
+            raise Decline("its shape is changed in place")
+        origin = self.origins[result]
+        call = origin if isinstance(origin, Call) else Call("alias", {"self": origin}, result)
+        return dataclasses.replace(call, result=self.result)  # under autocast, only this has the right dtype
+
+    def _stand_in(self, node: Node) -> Any:
+        example = example_of(node)
+        if isinstance(example, (*SYMBOLIC, torch.Size, int, float)):
+            return example
+        if not is_plain_tensor(example):
+            raise Decline("an argument is no plain tensor")
+        fresh = torch.empty(example.shape, dtype=example.dtype, device=example.device)
+        self.origins[fresh] = node
+        return fresh
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        op = func._opname.strip("_")
+        if op == "detach" and _is_from_factory(origin := self.origins[args[0]]):  # torch's own step after a factory
+            self.origins[result := func(*args)] = origin
+            return result
+        op = op[1:] if op in _IN_PLACE_OPERATORS else op
+        if func.namespace != "aten" or op not in self.known_ops or any(p.is_out for p in func._schema.arguments):
+            raise Decline(f"{op} is not known")
+        self.written += args[: func._schema.is_mutable]
+        named = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
+        named |= dict(zip(named, args, strict=False)) | kwargs
+        named = {name: map_aggregate(arg, self._describe) for name, arg in named.items()}
+        if op in PRODUCTS or op == SDPA:  # if autocast reconciled their operands, running them again would fail
+            result = torch.empty(self.result.shape, dtype=self.result.dtype, device=self.result.device)
+        else:
+            result = func(*args, **kwargs)
+        self.origins[result] = Call(op, named, result, func)
+        return result
+
+    def _describe(self, arg: Any) -> Any:
+        if isinstance(arg, torch.SymBool | complex):
+            raise Decline("an argument is no real number")
+        return self.origins[arg] if isinstance(arg, torch.Tensor) else as_number(arg)

@@ -1,0 +1,126 @@
+"""The tensors and numbers that a variant reads, collected while it is lifted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+import sympy
+import torch
+
+from compiled_attn.lowering.graph.coordinates import Arrangement, Coordinates, arrange, axes_of, index_of
+from compiled_attn.lowering.graph.dataflow import Value
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.read import example_of
+from compiled_attn.lowering.graph.sizes import ONE, Number, Size, as_number, estimate
+from compiled_attn.problem.validation import KINDS
+from compiled_attn.variant.expression import KEY, QUERY, ZERO, Expr, constant, load, scalar, transform, walk, with_args
+from compiled_attn.variant.primitives import Kind
+
+_Item = TypeVar("_Item")
+# A table with fewer entries is small, however short the sequences are.
+_LARGE_TABLE = 2**20
+
+
+class Operand(NamedTuple):
+    """A tensor of the graph, and the views to take of it first."""
+
+    value: Value
+    arrangement: Arrangement | None = None
+    is_packed: bool = False  # copied, so that neighbouring keys are adjacent
+
+
+class Operands:
+    """Hands out slots freely, since lifting backtracks. `compact` then keeps those that are used."""
+
+    def __init__(self, axes: Mapping[Expr, Size], device: torch.device, fixed_symbols: set[sympy.Symbol]) -> None:
+        self.axes, self.device, self.fixed_symbols = axes, device, fixed_symbols
+        self.tensors: list[Operand | sympy.Expr] = []  # an expression stands for a 0-d tensor that holds it
+        self.ints: list[sympy.Expr] = []
+        self.floats: list[sympy.Expr] = []
+
+    def integer(self, size: Size) -> Expr:
+        return self.number(as_number(size), Kind.INT)
+
+    def number(self, number: Number, kind: Kind) -> Expr:
+        if not isinstance(number, sympy.Expr):
+            return constant(number, kind)
+        if number.is_integer:
+            return scalar(_slot(self.ints, number), Kind.INT).to(kind)
+        # torch specialises a graph on each float argument, so one that follows a length must travel as a tensor.
+        if all(symbol in self.fixed_symbols or symbol.name.startswith("zf") for symbol in number.free_symbols):
+            return scalar(_slot(self.floats, number), Kind.FLOAT).to(kind)
+        return load(_slot(self.tensors, number), Kind.FLOAT, ()).to(kind)
+
+    def load(self, value: Value, coordinates: Coordinates) -> Expr:
+        if value.node is None or value.dtype not in KINDS or (value.example.device != self.device and value.shape):
+            raise Decline("an operand cannot be read by the kernel")
+        varying = axes_of(coordinates)
+        axes = {axis: size if axis in varying else ONE for axis, size in self.axes.items()}
+        try:
+            arrangement = arrange(coordinates, axes)
+        except Decline:
+            if value.example.requires_grad:
+                raise
+            arrangement = None
+        # Filling a gap copies the tensor, which only a gradient is worth: it needs a dimension per axis.
+        if arrangement and (value.example.requires_grad or arrangement.with_gaps == arrangement.filled):
+            operand = Operand(value, arrangement, self._is_worth_packing(value, coordinates))
+            indices = [ZERO if size == 1 else axis for axis, size in axes.items()]
+        else:
+            operand, indices = Operand(value), [index_of(dim, self.integer) for dim in coordinates]
+        return load(_slot(self.tensors, operand), KINDS[value.dtype], indices)
+
+    def needs_gradient(self, expression: Expr) -> bool:
+        loaded = (self.tensors[node.value] for node in expression.sources if node.op == "load")
+        return any(isinstance(operand, Operand) and operand.value.example.requires_grad for operand in loaded)
+
+    def is_dense(self, slot: int, loads: Iterable[Expr]) -> bool:
+        """Whether a tensor stores an element for each pair of a query and a key, unlike padding or a table."""
+        operand = self.tensors[slot]
+        assert isinstance(operand, Operand)
+        value, arrangement, _ = operand
+        examples = [value.example, *map(example_of, value.flow.nodes[0].graph.find_nodes(op="placeholder"))]
+
+        def count(sizes: Iterable[Size]) -> int:
+            return estimate(math.prod(sizes, start=ONE), examples)
+
+        pairs, strides = count([self.axes[QUERY], self.axes[KEY]]), map(as_number, value.example.stride())
+        stored = count(size for size, stride in zip(value.shape, strides, strict=True) if stride != 0)
+        for node in (node for node in loads if node.value == slot):
+            dims = zip(node.args, arrangement.merged if arrangement else value.shape, strict=True)
+            varying = [(axes, size) for index, size in dims if (axes := index.sources & {QUERY, KEY})]
+            is_matrix = {frozenset([QUERY]), frozenset([KEY])} <= {frozenset(axes) for axes, _ in varying}
+            if min(stored, count(size for _, size in varying)) >= (pairs if is_matrix else max(pairs, _LARGE_TABLE)):
+                return True
+        return False
+
+    def compact(self, root: Expr) -> Expr:
+        """Drops the operands that `root` does not read, and returns it with the slots that the rest now have."""
+        slots: dict[Expr, int] = {}
+        for pool, op, kinds in (
+            (self.tensors, "load", tuple(Kind)),
+            (self.ints, "scalar", (Kind.INT,)),
+            (self.floats, "scalar", (Kind.FLOAT,)),
+        ):
+            used: list[int] = []
+            slots |= {node: _slot(used, node.value) for node in walk(root) if node.op == op and node.kind in kinds}
+            pool[:] = [pool[slot] for slot in used]
+
+        def renumber(node: Expr, args: list[Expr]) -> Expr:
+            return Expr(node.op, node.kind, tuple(args), slots[node]) if node in slots else with_args(node, args)
+
+        return transform(root, renumber)
+
+    def _is_worth_packing(self, value: Value, coordinates: Coordinates) -> bool:
+        *_, query, key = self.axes
+        strides = [as_number(stride) for stride in value.example.stride()]
+        is_adjacent = any(dim and dim[-1].source is key and s == 1 for dim, s in zip(coordinates, strides, strict=True))
+        return {query, key} <= axes_of(coordinates) and not is_adjacent and 0 not in strides
+
+
+def _slot(pool: list[_Item], item: _Item) -> int:
+    if item not in pool:
+        pool.append(item)
+    return pool.index(item)

@@ -1,0 +1,149 @@
+"""What each pointwise or constructing ATen op computes at one position, in a variant's primitives."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.views import CASTS
+from compiled_attn.variant.expression import Expr, constant
+from compiled_attn.variant.primitives import Kind
+
+
+class Arguments(Protocol):
+    """An op's arguments, by the names in its schema, at one position of its result."""
+
+    kind: Kind  # of the result
+    raw: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Expr:
+        """Converted to the result's kind."""
+
+    def stored(self, name: str) -> Expr:
+        """Converted to the result's dtype, which rounds a constant."""
+
+    def integer(self, name: str) -> Expr: ...
+
+    def truth(self, name: str) -> Expr: ...
+
+    def compared(self) -> tuple[Expr, Expr]:
+        """`self` and `other` in their common type, with exactly eager's values."""
+
+    def reciprocal(self, name: str) -> Expr | None:
+        """Taken ahead of the kernel, if the argument is a number."""
+
+    def add(self, left: Expr, right: Expr) -> Expr: ...
+
+    def index(self, dim: int) -> Expr: ...
+
+
+Rule = Callable[[Arguments], Expr]
+
+
+def _add(x: Arguments) -> Expr:
+    return (
+        x["self"] | x["other"] if x.kind is Kind.BOOL and x.raw["alpha"] else x.add(x["self"], x["other"] * x["alpha"])
+    )
+
+
+def _multiply(x: Arguments) -> Expr:
+    return x["self"] & x["other"] if x.kind is Kind.BOOL else x["self"] * x["other"]
+
+
+def _divide(x: Arguments) -> Expr:
+    if x.raw.get("rounding_mode") == "floor":
+        return x["self"] // x["other"]
+    if x.raw.get("rounding_mode"):
+        raise Decline("a division is rounded towards zero")
+    reciprocal = x.reciprocal("other")
+    return x["self"] / x["other"] if reciprocal is None else x["self"] * reciprocal
+
+
+def _power(x: Arguments) -> Expr:
+    base, exponent = x["self"], x.raw["exponent"]
+    if exponent == 0.5:
+        return base.apply("sqrt")
+    if exponent not in (1, 2, 3, 4):
+        raise Decline("a power is not small and whole")
+    return functools.reduce(operator.mul, [base] * int(exponent))
+
+
+def _clamp(x: Arguments) -> Expr:
+    """Selections, because at a bound `clamp` passes the whole gradient, where `maximum` passes half."""
+    value = x["self"]
+    for name, is_beyond in (("min", operator.lt), ("max", operator.gt)):
+        if x.raw.get(name) is not None:
+            if not isinstance(x.raw[name], int | float) and x.kind is Kind.FLOAT:
+                raise Decline("a clamp's bound varies")
+            value = is_beyond(value, x.stored(name)).where(x.stored(name), value)
+    return value
+
+
+def _extreme(primitive: str) -> Rule:
+    return lambda x: x.stored("self").apply(primitive, x.stored("other"))
+
+
+def _unary(primitive: str) -> Rule:
+    return lambda x: x["self"].apply(primitive)
+
+
+def _comparison(compare: Callable[[Expr, Expr], Expr]) -> Rule:
+    return lambda x: compare(*x.compared())
+
+
+def _triangle(keeps: Callable[[Expr, Expr], Expr]) -> Rule:
+    return lambda x: keeps(x.index(-1), x.index(-2) + x.integer("diagonal")).where(x["self"], 0)
+
+
+def _range(x: Arguments) -> Expr:
+    index = x.index(0).to(x.kind)
+    index = index * x["step"] if "step" in x.raw else index
+    return index + x["start"] if "start" in x.raw else index
+
+
+def _equal(a: Expr, b: Expr) -> Expr:
+    return a.apply("eq", b)
+
+
+_RULES: dict[str, Rule] = {
+    "add": _add,
+    "sub subtract": lambda x: x["self"] - x["other"] * x["alpha"],
+    "rsub": lambda x: x["other"] - x["self"] * x["alpha"],
+    "mul multiply": _multiply,
+    "div divide true_divide": _divide,
+    "floor_divide": lambda x: x["self"] // x["other"],
+    "remainder": lambda x: x["self"] % x["other"],
+    "reciprocal": lambda x: constant(1, x.kind) / x["self"],
+    "rsqrt": lambda x: constant(1, x.kind) / x["self"].apply("sqrt"),
+    "square": lambda x: x["self"] * x["self"],
+    "pow": _power,
+    "relu": lambda x: (x["self"] <= 0).where(0, x["self"]),
+    "clamp clip clamp_min clamp_max": _clamp,
+    "maximum max": _extreme("maximum"),
+    "minimum min": _extreme("minimum"),
+    **{name: _unary(name) for name in ("neg", "abs", "exp", "log", "sqrt", "tanh", "sigmoid", "sin", "cos")},
+    **{name: _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    "eq": _comparison(_equal),
+    "ne": _comparison(lambda a, b: ~_equal(a, b)),
+    "and bitwise_and": lambda x: x["self"] & x["other"],
+    "or bitwise_or": lambda x: x["self"] | x["other"],
+    "bitwise_not": lambda x: ~x["self"],
+    "logical_and": lambda x: (x.truth("self") & x.truth("other")).to(x.kind),
+    "logical_or": lambda x: (x.truth("self") | x.truth("other")).to(x.kind),
+    "logical_not": lambda x: (~x.truth("self")).to(x.kind),
+    "where": lambda x: x.truth("condition").where(x.stored("self"), x.stored("other")),
+    "masked_fill": lambda x: x.truth("mask").where(x.stored("value"), x["self"]),
+    "tril": _triangle(operator.le),
+    "triu": _triangle(operator.ge),
+    "arange": _range,
+    "zeros zeros_like new_zeros": lambda x: constant(0, x.kind),
+    "ones ones_like new_ones": lambda x: constant(1, x.kind),
+    "full full_like new_full": lambda x: x.stored("fill_value"),
+    "scalar_tensor": lambda x: x.stored("s"),
+    "fill": lambda x: x.stored("value"),
+    " ".join(CASTS): lambda x: x.stored("self"),
+}
+POINTWISE = {name: rule for names, rule in _RULES.items() for name in names.split()}

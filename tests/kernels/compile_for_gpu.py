@@ -1,0 +1,135 @@
+"""Compiles kernels for a GPU that need not be there, and prints a line of JSON about each.
+
+    python -m tests.kernels.compile_for_gpu KERNEL ARCH DTYPE HEAD_DIM[/VALUE_DIM] CASE [CASE ...]
+
+It is a script because the tests' own process has Triton interpreting.
+"""
+
+import json
+import re
+import struct
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+
+from compiled_attn.kernels.cuda.hopper.compiler import compile_cuda
+from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
+from compiled_attn.kernels.dispatch import describe_backward, describe_forward
+from compiled_attn.kernels.plan import plan, plan_backward
+from compiled_attn.kernels.triton import describe_tile_map
+from compiled_attn.kernels.triton.compiler import compile_triton
+from compiled_attn.problem.device import Device
+from compiled_attn.problem.layout import FP8, Layout
+from compiled_attn.problem.records import BackwardProblem, Problem, Ragged, Scores
+from compiled_attn.runtime.launch import HostCall
+from compiled_attn.runtime.packing import format_of
+from compiled_attn.variant.options import Broadcast, Present, variant_for
+
+# What one block may use.
+SHARED_MEMORY = {
+    "sm80": 166912, "sm86": 101376, "sm89": 101376, "sm90": 232448, "sm100": 232448, "sm120": 101376, "gfx942": 65536,
+}  # fmt: skip
+LENGTH = 4096
+
+
+def problem_for(case, arch, dtype, dims, length=LENGTH):
+    """`case` joins features with "+". `dims` has the head dim, and the values' if it differs."""
+    features = case.split("+")
+    mask = Layout.packed(dtype if "fill" in features else torch.bool, (2, 1, length, length))
+    tensors = (
+        mask if {"mask", "fill"} & set(features) else None,
+        Layout.packed(dtype, (1, 8, length, length)) if "bias" in features else None,
+        Layout.packed(torch.float32, (8, 1, 1)) if "alibi" in features else None,
+    )
+    described = [x and Broadcast(x.dtype, tuple(size != 1 for size in x.shape)) for x in tensors]
+    switches = [name in features for name in ("softcap", "causal", "window", "window", "chunks")]
+    device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
+    variant = variant_for(Present(*described, *switches))
+    scores = Scores(variant, (2, 8, length, length), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
+    if "bare" in features:  # as the pass makes them: without the ints and floats of `flash`
+        scores = scores._replace(ints=(), floats=())
+    key, value = (Layout.packed(dtype, (2, 8, length, int(width))) for width in (dims[0], dims[-1]))
+    problem = Problem(scores, key, key, value, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False)
+    return as_ragged(problem, features) if {"packed", "paged"} & set(features) else problem
+
+
+def as_ragged(problem, features):
+    """Packed, or with "paged" a cache, which "decode" reads with one query and "draft" with 32.
+
+    "fp8" is for all, and "int8" for the cache.
+    """
+    cached = FP8 if "fp8" in features else torch.int8 if "int8" in features else problem.dtype
+    query = problem.query._replace(dtype=FP8) if "fp8" in features else problem.query
+    key, value = (x._replace(dtype=cached) for x in (problem.key, problem.value))
+    names = ("cache_seqlens", "page_table") if "paged" in features else ("cu_seqlens_q", "cu_seqlens_k")
+    tables = {name: Layout.packed(torch.int32, (2, 1) if name == "page_table" else (3,)) for name in names}
+    scores = problem.scores._replace(variant=problem.scores.variant.unmapped)
+    if queries := 1 if "decode" in features else 32 if "draft" in features else None:
+        query = query._replace(shape=(2, 8, queries, query.shape[-1]))
+        scores = scores._replace(shape=(2, 8, queries, LENGTH))
+    if "batched" in features:  # packed queries beside a cache
+        tables["cu_seqlens_q"] = Layout.packed(torch.int32, (3,))
+    if "qv" in features:
+        tables["qv"] = Layout.packed(query.dtype, (*query.shape[:-1], problem.value_dim))
+    return problem._replace(
+        scores=scores, query=query, key=key, value=value, ragged=Ragged(tables, True, 0, scores.shape[-2:])
+    )
+
+
+def programs_for(problem, kernel, deterministic):
+    yield describe_forward(problem, plan(problem, kernel))
+    if problem.has("page_table") or problem.dtype == FP8:
+        return
+    slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
+    task = BackwardProblem(problem, problem.out, problem.out, False, slots, deterministic)
+    if (found := plan_backward(task, kernel)).kernel == kernel:
+        yield describe_backward(task, found)
+    if kernel == "triton" and problem.scores.variant.masking:
+        yield describe_tile_map.tile_map(problem.scores)
+
+
+def assert_parameters_match(binary, cubin):
+    """We launch Triton's cubins ourselves, and so must pass what each declares."""
+    declared = [
+        int(bits) // 8 for bits in re.findall(rf"\.param \.[a-z](\d+) .*{binary.name}_param", binary.asm["ptx"])
+    ]
+    assert declared == [struct.calcsize(format_of(leaf)) for leaf in cubin.parameters]
+
+
+def report(launch, device):
+    kernel = launch.kernel
+    if isinstance(kernel, CudaKernel):
+        name, shared, (cubin, log) = kernel.name, kernel.shared_memory, compile_cuda(kernel.source, kernel.generated)
+    else:
+        binary = compile_triton(kernel.job(launch.args, device))
+        name, cubin, shared, log = binary.name, binary.asm.get("cubin"), binary.metadata.shared, ""
+        if cubin:
+            assert_parameters_match(binary, kernel.cubin(launch.args, device))
+    usage = {}
+    if cubin:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(cubin)
+            file.flush()
+            text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = {key.lower(): int(re.search(rf"{key}:(\d+)", text)[1]) for key in ("REG", "STACK")}
+    return {
+        "name": name,
+        "shared": shared,
+        "limit": device.shared_memory,
+        "warnings": re.findall(r"\(C\d+\).*", log),
+        **usage,
+    }
+
+
+if __name__ == "__main__":
+    kernel, arch, dtype, dim, *cases = sys.argv[1:]
+    for case in cases:
+        for program in programs_for(
+            problem_for(case, arch, getattr(torch, dtype), dim.split("/")), kernel, "deterministic" in case
+        ):
+            for launch in program.launches:
+                if not isinstance(launch.kernel, HostCall):
+                    print(json.dumps({"case": case, **report(launch, program.device)}), flush=True)

@@ -1,0 +1,117 @@
+"""Both GPU back ends, compiled for real with or without a GPU."""
+
+import json
+import os
+
+import pytest
+import torch
+
+from compiled_attn.kernels import tuned, tuning
+from compiled_attn.kernels.cuda.hopper import kernels
+from compiled_attn.kernels.plan import plan
+from tests.kernels.compile_for_gpu import SHARED_MEMORY, problem_for
+from tests.support import run_python
+
+EVERYTHING = "fill+bias+alibi+softcap+window+chunks+dropout+sinks"
+
+
+def build(*args):
+    reports = [json.loads(line) for line in run_python("-m", "tests.kernels.compile_for_gpu", *args).splitlines()]
+    assert reports
+    for report in reports:
+        assert report["shared"] <= report["limit"], report
+    return reports
+
+
+@pytest.mark.parametrize(
+    ("dim", "case", "forward_spill", "backward_spill"),
+    [
+        # Where a tile spills a few registers, it measured faster than those that do not.
+        (64, "causal", 0, 32),
+        (128, "causal", 0, 0),
+        (256, "causal+alibi+sinks", 0, 0),
+        (64, "causal+dropout", 32, 48),
+        (128, "causal+softcap", 0, 16),
+        (64, "bias", 0, 0),
+        (128, "mask", 0, 32),
+    ],
+)
+def test_hopper_spills_little_and_never_serialises(dim, case, forward_spill, backward_spill):
+    for report in build("hopper", "sm90", "bfloat16", dim, case):
+        assert report["stack"] <= (forward_spill if report["name"].endswith("forward") else backward_spill), report
+        assert not report["warnings"], report
+
+
+def test_hopper_serves_without_serialising():
+    """What spills here is the loader's, or a few registers of FP8's."""
+    for report in build("hopper", "sm90", "bfloat16", 128, "packed+causal", "paged+fp8", "paged+decode+int8+alibi"):
+        assert report["stack"] <= 64 and not report["warnings"], report
+
+
+def test_hopper_takes_every_option_at_once():
+    build("hopper", "sm90", "float16", 256, EVERYTHING)
+
+
+@pytest.mark.parametrize("case", ["plain", "causal+dropout", "mask", "bias"])
+@pytest.mark.parametrize("dims", tuning.WIDTHS, ids=str)
+def test_every_row_of_the_tables_fits_and_can_stage_a_dense_operand(dims, case):
+    problem = problem_for(case, "sm90", torch.bfloat16, dims)
+    for row in (row for row in tuned.HOPPER_FORWARD if row[:2] == dims):
+        built = [kernels.forward_kernel(problem, kernels.fit_forward(problem, tuned.HOPPER_FORWARD[row]))]
+        for part in tuned.HOPPER_BACKWARD[row] + tuned.HOPPER_DETERMINISTIC[row]:
+            built.append(kernels.backward_kernel(problem, kernels.fit_backward(problem, part)))
+        for kernel, staging in built:
+            assert kernel.shared_memory <= SHARED_MEMORY["sm90"], row
+            assert staging.is_complete, row
+
+
+def test_triton_spills_only_in_the_key_gradient():
+    """That kernel holds two accumulators."""
+    for report in build("triton", "sm90", "bfloat16", 128, "causal"):
+        assert report["stack"] <= (64 if report["name"].endswith("key_gradient") else 0), report
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "dim", "case"),
+    [
+        ("sm90", "float16", 64, EVERYTHING),
+        ("sm90", "float32", 256, "paged+draft"),
+        ("sm80", "bfloat16", 64, "packed+causal"),
+        ("sm86", "bfloat16", 128, "bare+mask+bias"),
+        ("sm86", "float32", 256, "causal"),
+        ("sm89", "bfloat16", "64/512", "paged+decode+fp8"),
+        ("sm89", "float16", 64, "window"),
+        ("sm100", "bfloat16", 128, "causal"),
+        ("sm120", "bfloat16", 256, "causal"),
+        ("gfx942", "float16", 256, "causal+softcap+dropout"),
+    ],
+)
+def test_triton_fits_in_shared_memory(arch, dtype, dim, case):
+    build("triton", arch, dtype, dim, case)
+
+
+@pytest.mark.parametrize(("arch", "kernel"), [("sm80", "triton"), ("sm86", "reference"), ("sm90", "triton")])
+def test_float32_latent_attention_goes_where_it_fits(arch, kernel):
+    assert plan(problem_for("paged+decode+qv", arch, torch.float32, (64, 512))).kernel == kernel
+
+
+def test_triton_kernel_that_cannot_fit_is_refused():
+    script = """if True:
+        import compile_for_gpu, torch
+        compile_for_gpu.SHARED_MEMORY["sm86"] = 1024
+        problem = compile_for_gpu.problem_for("plain", "sm86", torch.float16, [16])
+        program = next(compile_for_gpu.programs_for(problem, "triton", False))
+        try:
+            compile_for_gpu.report(program.launches[0], program.device)
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "bytes of shared memory for this call, and sm86 has 1,024" in run_python("-c", script)
+
+
+@pytest.mark.skipif("ALL_GPU_BUILDS" not in os.environ, reason="takes over an hour of one core; set ALL_GPU_BUILDS")
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_row_of_tritons_table_fits_on_every_chip(arch, dtype, dim):
+    build("triton", arch, dtype, dim, "causal+mask+bias", "paged+decode", "paged+draft+qv")

@@ -1,0 +1,89 @@
+"""`explain`, and how variants read."""
+
+import logging
+import re
+
+import torch
+from expecttest import assert_expected_inline
+
+import compiled_attn
+from compiled_attn.variant.expression import KEY, QUERY, SCORE
+from compiled_attn.variant.readable import readable
+from tests.lowering.graphs import inputs
+from tests.support import NEG_INF
+
+
+class Capped(torch.nn.Module):
+    def forward(self, q, k, v, bias, keep):
+        i = torch.arange(q.shape[-2])
+        scores = (q @ k.mT / 4).tanh() * 3 + bias
+        return scores.masked_fill((i > i[:, None]) | ~keep, NEG_INF).softmax(-1) @ v
+
+
+class Gated(torch.nn.Module):
+    def forward(self, q, k, v, bias, keep):
+        return ((q @ k.mT).softmax(-1) * bias) @ v
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([Capped(), Gated()])
+
+    def forward(self, q, k, v, bias, keep):
+        for layer in self.layers:
+            q = layer(q, k, v, bias, keep)
+        return q
+
+
+def test_the_table(caplog):
+    with caplog.at_level(logging.INFO, "compiled_attn"):
+        report = compiled_attn.explain(Model(), *inputs())
+    assert_expected_inline(
+        re.sub(r"(?<=py:)\d+", "NN", str(report)),
+        """\
+Source              Module    Outcome           Details
+test_explain.py:NN  layers.0  fused, reference  tanh(dot(q, k) * 0.25) * 3 + bias[head, i, j] where j <= i and keep[batch, i, j]
+test_explain.py:NN  layers.1  not fused         the weights are changed before they meet the values; apply a factor per query to the output instead, and one per key to the values
+1 of 2 fused""",
+    )
+    assert report[0].source == f"{__file__}:{Capped.forward.__code__.co_firstlineno + 3}"
+    assert caplog.messages == list(map(str, report))
+
+
+def test_parts_that_are_compiled_already_and_graph_breaks():
+    layer = torch.compile(Capped())
+
+    def model(q, *rest, model):
+        q = layer(q, *rest)
+        torch._dynamo.graph_break()
+        return model(q, *rest)
+
+    assert [site.fused for site in compiled_attn.explain(model, *inputs(), model=Gated())] == [True, False]
+
+
+def test_a_graph_break_inside_the_attention():
+    def attention(q, k, v, *_):
+        scores = q @ k.mT
+        torch._dynamo.graph_break()
+        weights = scores.softmax(-1)
+        torch._dynamo.graph_break()
+        return weights @ v
+
+    (site,) = compiled_attn.explain(attention, *inputs())
+    assert site.advice == "keep graph breaks out of the attention"
+
+
+def test_a_model_without_attention():
+    report = compiled_attn.explain(lambda x: x.exp().sum(), torch.ones(3, 3))
+    assert (len(report), str(report)) == (0, "No attention was found.")
+
+
+def test_parentheses_and_long_expressions():
+    assert (
+        readable(QUERY - (KEY - 1) * (KEY // (QUERY * 2)) - (KEY + 1), {}) == "i - (j - 1) * (j // (i * 2)) - (j + 1)"
+    )
+    score = SCORE
+    for _ in range(60):
+        score = score * score
+    assert len(readable(score, {})) <= 400

@@ -1,0 +1,152 @@
+"""Calls of SDPA, and `nn.MultiheadAttention`."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from compiled_attn.lowering import fuse
+from compiled_attn.problem.device import Device
+from tests.lowering.graphs import D, Fused, H, S, assert_as_eager, assert_fuses, inputs
+from tests.support import NEG_INF
+
+
+def window(q, k, v, bias, keep):
+    i = torch.arange(q.shape[-2])
+    return sdpa(q, k, v, (i <= i[:, None]) & (i[:, None] - i < 5) & keep[:, :, :1])
+
+
+def repeated_heads(q, k, v, bias, keep):
+    k, v = (x[:, :2, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+    return sdpa(q, k, v, attn_mask=keep).transpose(1, 2).flatten(2)
+
+
+def with_autocast(q, k, v, bias, keep):
+    with torch.autocast("cpu", torch.bfloat16):
+        return sdpa(q, k, v, torch.where(keep & keep.mT, bias.round(), torch.finfo().min))
+
+
+CALLS = {
+    "plain": lambda q, k, v, *_: sdpa(q, k, v),
+    "causal with fewer queries": lambda q, k, v, *_: sdpa(q[:, :, 5:], k, v[..., :4], is_causal=True, scale=-0.3),
+    "empty rows": lambda q, k, v, bias, keep: sdpa(q, k, v, keep & keep.mT),
+    "additive": lambda q, k, v, bias, keep: sdpa(q, k, v, torch.where(keep, bias, NEG_INF)),
+    "three dimensions": lambda q, k, v, bias, keep: sdpa(q[0], k[0], v[0], bias),
+    "two dimensions": lambda q, k, v, bias, keep: sdpa(q[0, 0], k[0, 0], v[0, 0], keep[0, 0]),
+    "broadcast": lambda q, k, v, bias, keep: sdpa(q[:1], k[:, :1], v[0], bias[0]),
+    "window": window,
+    "repeated heads": repeated_heads,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fuses(name, dynamic):
+    assert_fuses(CALLS[name], dynamic)
+
+
+def test_grouped_heads():
+    def attention(q, k, v, bias, keep):
+        return sdpa(q, k[:, :2], v[:, :1], keep, enable_gqa=True)
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention)
+    assert fused.is_fused
+
+
+def test_a_mask_is_lifted():
+    fused = Fused(window)
+    fused(*inputs())
+    assert_expected_inline(
+        fused.variants, """where(and(and(le(j, i), lt(sub(i, j), 5)), tensor0[batch, 0, 0, j]), score, -inf)"""
+    )
+
+
+def test_autocast_turns_the_lowest_float32_into_an_infinity():
+    fused = Fused(with_autocast)
+    assert_as_eager(fused, with_autocast, tolerance=0.05)
+    assert fused.is_fused
+
+
+def test_a_float16_fill_does_not_swallow_the_score():
+    q, k, v, *_ = inputs(dtype=torch.float16)
+    fill = torch.full((S, S), torch.finfo(torch.float16).min, dtype=torch.float16)
+    torch.testing.assert_close(Fused(lambda: sdpa(q, k, v, fill))(), sdpa(q, k, v, fill), atol=0.01, rtol=0.01)
+
+
+def test_dropout_keeps_its_rate():
+    fused = Fused(lambda q, k, *_: sdpa(q, k, torch.eye(S), dropout_p=0.25))
+    assert (fused(*inputs()) == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert fused.is_fused
+
+
+def test_a_chosen_backend_is_respected():
+    def attention(q, k, v, *_):
+        with sdpa_kernel(SDPBackend.MATH):
+            q = sdpa(q, k, v)
+        return sdpa(q, k, v)
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention)
+    assert [report.fused for report in fused.reports] == [False, True]
+    fused = Fused(CALLS["plain"])
+    with sdpa_kernel(SDPBackend.MATH):
+        fused(*inputs())
+    assert "sdpa_kernel" in fused.reports[0].reason
+
+
+@pytest.mark.parametrize(
+    ("arch", "has_mask", "is_fused"),
+    [("sm90", True, True), ("sm90", False, False), ("sm80", True, False), ("", True, False)],
+)
+def test_by_default_only_masks_on_hopper_are_taken(monkeypatch, arch, has_mask, is_fused):
+    monkeypatch.delenv("COMPILED_ATTN_FUSE")
+    monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda" if arch else "cpu", 0, arch))
+    x, mask = torch.ones(1, 2, 32, 64, dtype=torch.bfloat16), torch.ones(32, 32, dtype=torch.bool)
+    fused = Fused(lambda: sdpa(x, x, x, mask if has_mask else None), backend="eager")
+    fused()
+    assert fused.is_fused == is_fused
+
+
+def through_module(returns_weights=False, **options):
+    module = torch.nn.MultiheadAttention(D, H // 2, batch_first=True)
+
+    def attention(q, k, v, bias, keep):
+        masks = {"key_padding_mask": torch.where(keep[:, 0, 0], 0.0, NEG_INF), "attn_mask": bias[0]}
+        out, weights = module(q[:, 0], k[:, 0], v[:, 0], **masks, **options)
+        return (out, weights) if returns_weights else out
+
+    return attention
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_multihead_attention(need_weights, dynamic):
+    attention = through_module(need_weights=need_weights)
+    fused = Fused(attention, dynamic)
+    assert_as_eager(fused, attention)
+    assert fused.is_fused, fused.reports
+    with torch.compiler.set_stance("fail_on_recompile" if dynamic else "default"):
+        assert_as_eager(fused, attention, lambda: inputs(17))
+
+
+def test_a_module_whose_weights_are_used_stays_whole():
+    attention = through_module(returns_weights=True)
+    fused = Fused(attention)
+    assert_as_eager(fused, attention)
+    assert fused.calls("multi_head_attention_forward")
+    assert not fused.calls("softmax")
+
+
+def test_a_transformer_under_autocast():
+    model = torch.nn.Transformer(D, 2, 1, 1, 16, dropout=0.0, batch_first=True)
+
+    def attention(q, k, v, bias, keep):
+        with torch.autocast("cpu", torch.bfloat16):
+            future = torch.ones(S, S).triu(1) > 0
+            return model(q[:, 0], k[:, 0], src_key_padding_mask=~keep[:, 0, 0], tgt_mask=future, tgt_is_causal=True)
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention, tolerance=0.1)
+    assert [report.fused for report in fused.reports] == [True] * 3, fused.reports

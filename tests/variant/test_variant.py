@@ -1,0 +1,137 @@
+"""Variants: their text, their bands and masks, and each primitive with its derivative in every spelling."""
+
+import pytest
+import torch
+
+from compiled_attn.ops import core, slots
+from compiled_attn.problem.calls import Inputs
+from compiled_attn.variant.band import Band, evaluate_band
+from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, SCORE, constant, load, scalar, walk
+from compiled_attn.variant.primitives import PRIMITIVES, Kind
+from compiled_attn.variant.variant import Variant
+from tests.support import NEG_INF, assert_matches
+
+BIAS, WIDTH = load(0, Kind.FLOAT, (QUERY, KEY)), scalar(0, Kind.INT)
+DISTANCE = QUERY - KEY
+
+
+def attend(score, query, key, value, *tensors, ints=(7,)):
+    variant, shape = Variant.of(score), (*query.shape[:-1], key.shape[-2])
+    tile_map = variant.masking and core.tile_map(
+        *slots.in_slots([x.detach() for x in tensors]), ints, [], shape, query.device, variant.text
+    )
+    inputs = Inputs(query, key, value, None, None, tile_map, tensors, ints, [], 0.125, 0.0, False, variant.text)
+    return core.attention_forward(*slots.flatten(inputs))[0]
+
+
+# A variant, and the same function of (scores, bias, head, i, j) written in PyTorch.
+FORMULAS = {
+    "arithmetic": (
+        -(SCORE * BIAS) / (BIAS.apply("abs") + 2.0) - SCORE.apply("minimum", BIAS) + SCORE.apply("maximum", 0.5),
+        lambda s, b, h, i, j: -(s * b) / (b.abs() + 2) - torch.minimum(s, b) + s.clamp(min=0.5),
+    ),
+    "functions": (
+        (SCORE.apply("exp") + 1.0).apply("log") + (BIAS * BIAS + 1.0).apply("sqrt") * SCORE.apply("tanh"),
+        lambda s, b, h, i, j: (s.exp() + 1).log() + (b * b + 1).sqrt() * s.tanh(),
+    ),
+    "waves": (
+        SCORE.apply("sin") + BIAS.apply("cos") * SCORE.apply("sigmoid") + (KEY * 999).to(Kind.FLOAT).apply("sin"),
+        lambda s, b, h, i, j: s.sin() + b.cos() * s.sigmoid() + (j * 999).double().sin().to(s),
+    ),
+    "integers": (
+        SCORE
+        + BIAS * ((DISTANCE // WIDTH) % -3 + (-DISTANCE).apply("maximum", HEAD).apply("minimum", 2)).to(Kind.FLOAT),
+        lambda s, b, h, i, j: s + b * ((i - j) // 7 % -3 + torch.maximum(j - i, h).clamp(max=2)),
+    ),
+    "wide integers": (
+        SCORE + BIAS * ((QUERY * 2**31 + KEY * (2**33 + 1)) % 5).to(Kind.FLOAT) * 0.25,
+        lambda s, b, h, i, j: s + b * ((i * 2**31 + j * (2**33 + 1)) % 5) * 0.25,
+    ),
+    "logic": (
+        (((KEY < QUERY) & ~(KEY % 3).apply("eq", 1)) | (DISTANCE.apply("abs") <= HEAD)).where(SCORE + BIAS, HIDDEN),
+        lambda s, b, h, i, j: torch.where(((j < i) & (j % 3 != 1)) | ((i - j).abs() <= h), s + b, NEG_INF),
+    ),
+    "masks": (
+        SCORE.apply("add_half", BIAS.apply("mask")),
+        lambda s, b, h, i, j: s + b,
+    ),
+}
+
+
+def test_a_mask_that_also_guards_a_division_still_guards_its_derivative(backend):
+    keep, divisor = load(0, Kind.BOOL, (KEY,)), load(1, Kind.FLOAT, (KEY,))
+    score = keep.where(SCORE / keep.where(divisor, 1.0), HIDDEN)
+
+    def eager(query, key, value, keep, divisor):
+        return (query @ key.mT / 8 / divisor.where(keep, 1)).masked_fill(~keep, NEG_INF).softmax(-1) @ value
+
+    mask = backend.put(torch.arange(40) < 20)
+    assert_matches(lambda *args: attend(score, *args), eager, *backend.qkv(40), mask, backend.put(2.0 * mask))
+
+
+def test_the_formulas_use_every_primitive():
+    assert {node.op for score, _ in FORMULAS.values() for node in walk(score)} >= PRIMITIVES.keys()
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_formula(backend, name):
+    score, formula = FORMULAS[name]
+    h, i, j = (torch.arange(size, device=backend.device) for size in (2, 40, 50))
+
+    def oracle(query, key, value, bias):
+        return formula(query @ key.mT * 0.125, bias, h[:, None, None], i[:, None], j).softmax(-1) @ value
+
+    assert_matches(lambda *args: attend(score, *args), oracle, *backend.qkv(40, 50, (2,)), backend.randn(40, 50))
+
+
+@pytest.mark.parametrize("visible", [KEY <= QUERY - 256, KEY >= QUERY + 256, (KEY < QUERY) & (KEY > QUERY)])
+def test_an_empty_band_hides_every_key(backend, visible):
+    inputs = backend.qkv(200, lead=(1,))
+    out = attend(visible.where(SCORE, HIDDEN), *inputs)
+    assert not any(x.any() for x in (out, *torch.autograd.grad(out.sum(), inputs)))
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_text_gives_the_variant_back(name):
+    score, _ = FORMULAS[name]
+    text = Variant.of(score).text
+    assert Variant.parse(text).score is score
+    assert not set(text) & set("\"'\\\n")
+
+
+def test_the_text_format():
+    """Exported programs hold these strings."""
+    assert Variant.of((KEY <= QUERY).where(SCORE, HIDDEN)).text == "v1 j i le:0,1 score constant:float:-inf where:2,3,4"
+    assert Variant.parse("v1 score i j load:float:0:1,2 add:0,3").score is SCORE + BIAS
+
+
+@pytest.mark.parametrize(
+    ("visible", "band"),
+    [
+        (KEY <= QUERY, Band(-100, 0)),
+        (~(KEY > QUERY + 2), Band(-100, 2)),
+        ((DISTANCE < WIDTH) & (DISTANCE >= 0), Band(-6, 0)),
+        (DISTANCE.apply("abs") <= 3, Band(-3, 3)),
+        ((KEY <= QUERY).to(Kind.FLOAT).apply("eq", 1.0), Band(-100, 0)),
+    ],
+)
+def test_bands_need_no_tile_map(visible, band):
+    variant = Variant.of(SCORE + visible.where(0.0, HIDDEN))
+    assert (evaluate_band(variant.limits, [7], 100, 100), variant.masking, variant.mixed_score) == (band, None, SCORE)
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        (KEY <= QUERY).where(SCORE, -1e9),
+        (KEY <= QUERY * 2).where(SCORE, HIDDEN),
+        ((KEY <= QUERY) | (KEY < 4)).where(SCORE, HIDDEN),
+        (KEY <= QUERY).where(SCORE, HIDDEN).apply("tanh"),
+    ],
+)
+def test_what_is_no_band(score):
+    assert Variant.of(score).limits == ()
+
+
+def test_a_mild_fill_is_no_mask():
+    assert Variant.of(SCORE + (KEY <= QUERY).where(0.0, constant(-1e4, Kind.FLOAT))).masking is None
