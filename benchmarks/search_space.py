@@ -8,7 +8,8 @@ import torch
 from contest import random_inputs
 from torch import Tensor
 
-from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonTiles
+from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
+from compiled_attn.kernels.triton.config import TritonTiles
 
 
 class Case(NamedTuple):
@@ -38,7 +39,7 @@ class Case(NamedTuple):
         return options
 
 
-# By workload, as kernels/tuning.py names them.
+# By workload, as kernels/workload.py names them.
 CASES = {
     "plain": (Case("plain", 4096, 2), Case("causal", 8192, 1)),
     "narrow": (Case("causal", 1024, 16),),

@@ -1,4 +1,4 @@
-"""Regenerates compiled_attn/kernels/tuned.py on a Hopper GPU. Rows that are not selected keep their tiles.
+"""Regenerates the back ends' tuned.py on a Hopper GPU. Rows that are not selected keep their tiles.
 
 A candidate is timed only if it passes the tests' accuracy rule, on a ragged version of the calls that it is timed on.
 """
@@ -23,11 +23,14 @@ import search_space
 import timing
 import torch
 from search_space import Case
-from tuned_source import print_tables
+from tuned_source import write_tables
 
 import compiled_attn
-from compiled_attn.kernels import tuned, tuning
-from compiled_attn.kernels.tiles import TritonConfig
+from compiled_attn.kernels.cuda.hopper import tuned as hopper_tuned
+from compiled_attn.kernels.cuda.hopper import tuning as hopper_tuning
+from compiled_attn.kernels.triton import tuned as triton_tuned
+from compiled_attn.kernels.triton import tuning as triton_tuning
+from compiled_attn.kernels.triton.config import TritonConfig
 from compiled_attn.problem import memo
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -62,15 +65,15 @@ class Contest(NamedTuple):
         return search_space.TRITON_CASES.get(self.part) or search_space.TRITON_CASES[self.workload]
 
     def candidates(self) -> list[Any]:
-        """The holder first. None stands for Triton, as a rival of the Hopper kernel."""
+        """The holder first."""
         if self.kernel == "triton":
-            holder = getattr(tuned.TRITON[self.row], self.part)
+            holder = getattr(triton_tuned.CONFIGS[self.row], self.part)
             found = [holder, *search_space.triton_candidates(self.part, self.dtype.itemsize, self.dim)]
         elif self.part == "forward":
-            found = [tuned.HOPPER_FORWARD[self.row], *search_space.forward_candidates(*self.row[:2]), None]
+            found = [hopper_tuned.FORWARD[self.row], *search_space.forward_candidates(*self.row[:2])]
         else:
-            holders = tuned.HOPPER_BACKWARD[self.row], tuned.HOPPER_DETERMINISTIC[self.row]
-            found = [*holders, *search_space.backward_candidates(*self.row[:2]), None]
+            holders = hopper_tuned.BACKWARD[self.row], hopper_tuned.DETERMINISTIC[self.row]
+            found = [*holders, *search_space.backward_candidates(*self.row[:2])]
         return list(dict.fromkeys(found))
 
     def arguments(self, case: Case) -> tuple[list[torch.Tensor], dict[str, Any]]:
@@ -83,28 +86,23 @@ class Contest(NamedTuple):
     def using(self, candidate: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.kernel == "triton":
-                config = tuned.TRITON[self.row]._replace(**{self.part: candidate})
-                stack.enter_context(mock.patch.object(tuning, "triton_config", lambda _: config))
-            elif candidate is not None:
-                stack.enter_context(mock.patch.object(tuning, f"hopper_{self.part}", lambda _: candidate))
-            stack.enter_context(compiled_attn.use_kernel("triton" if candidate is None else self.kernel))
+                config = triton_tuned.CONFIGS[self.row]._replace(**{self.part: candidate})
+                stack.enter_context(mock.patch.object(triton_tuning, "config_for", lambda _: config))
+            else:
+                lookup = "forward_tiles" if self.part == "forward" else "backward_passes"
+                stack.enter_context(mock.patch.object(hopper_tuning, lookup, lambda _: candidate))
+            stack.enter_context(compiled_attn.use_kernel(self.kernel))
             memo.forget()
             yield
 
     def record(self, times: dict[Any, float]) -> None:
         if self.kernel == "triton":
-            tuned.TRITON[self.row] = tuned.TRITON[self.row]._replace(**{self.part: winner(times)})
-            return
-        ours = {candidate: time for candidate, time in times.items() if candidate is not None}
-        tables: dict[str, Any] = {self.part: (getattr(tuned, f"HOPPER_{self.part.upper()}"), ours)}
-        if self.part == "backward":
-            without_sums = {passes: time for passes, time in ours.items() if not passes[0].sums_queries}
-            tables["deterministic"] = tuned.HOPPER_DETERMINISTIC, without_sums
-        for direction, (table, entrants) in tables.items():
-            table[self.row] = winner(entrants)
-            tuned.TRITON_IS_FASTER.discard((direction, *self.row))
-            if None in times and times[None] * MARGIN < entrants[table[self.row]]:
-                tuned.TRITON_IS_FASTER.add((direction, *self.row))
+            triton_tuned.CONFIGS[self.row] = triton_tuned.CONFIGS[self.row]._replace(**{self.part: winner(times)})
+        elif self.part == "forward":
+            hopper_tuned.FORWARD[self.row] = winner(times)
+        else:
+            without_sums = {passes: time for passes, time in times.items() if not passes[0].sums_queries}
+            hopper_tuned.BACKWARD[self.row], hopper_tuned.DETERMINISTIC[self.row] = winner(times), winner(without_sums)
 
 
 def winner(times: dict[Any, float]) -> Any:
@@ -113,10 +111,10 @@ def winner(times: dict[Any, float]) -> Any:
 
 
 def all_contests() -> Iterator[Contest]:
-    for (size, dim, workload), part in itertools.product(tuned.TRITON, TritonConfig._fields):
+    for (size, dim, workload), part in itertools.product(triton_tuned.CONFIGS, TritonConfig._fields):
         if part != "tensor_gradient" or workload == "heavy":
             yield Contest("triton", part, torch.bfloat16 if size == 2 else torch.float32, dim, dim, workload)
-    for row, part in itertools.product(tuned.HOPPER_FORWARD, ("forward", "backward")):
+    for row, part in itertools.product(hopper_tuned.FORWARD, ("forward", "backward")):
         yield Contest("hopper", part, torch.bfloat16, *row)
 
 
@@ -157,7 +155,7 @@ def race(contest: Contest, candidates: list[Any], turn_ms: float) -> dict[Any, f
         by_case.append(timing.milliseconds(replays, rounds=3, turn_ms=turn_ms))
     print(contest)
     for candidate in candidates:
-        print("   ", *(f"{times[candidate]:.3f}" for times in by_case), candidate or "Triton", flush=True)
+        print("   ", *(f"{times[candidate]:.3f}" for times in by_case), candidate, flush=True)
     return {candidate: statistics.geometric_mean(times[candidate] for times in by_case) for candidate in candidates}
 
 
@@ -168,7 +166,7 @@ def main() -> None:
     )
     parser.add_argument("--jobs", type=int, default=8, help="processes that compile and check candidates")
     parser.add_argument("--turn-ms", type=float, default=20, help="how long a candidate runs at a time")
-    parser.add_argument("--out", type=Path, default=Path(tuned.__file__))
+    parser.add_argument("--out", type=Path, default=Path(compiled_attn.__file__).parent, help="the package's folder")
     options = parser.parse_args()
 
     contests = [contest for contest in all_contests() if re.search(options.only, str(contest))]
@@ -182,7 +180,7 @@ def main() -> None:
                 print(f"rejected {contest} {candidate}: {reason}", flush=True)
     for contest, candidates in fit.items():
         contest.record(race(contest, candidates, options.turn_ms))
-        options.out.write_text(print_tables(torch.cuda.get_device_name()), encoding="utf-8")
+        write_tables(options.out, torch.cuda.get_device_name())
         torch.cuda.empty_cache()
 
 

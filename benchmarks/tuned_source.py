@@ -1,33 +1,41 @@
-"""Prints the tuning tables as the source of compiled_attn/kernels/tuned.py."""
+"""Writes the tuning tables as the source of each back end's tuned.py."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
-from compiled_attn.kernels import tuned
+from compiled_attn.kernels.cuda.hopper import tuned as hopper
+from compiled_attn.kernels.triton import tuned as triton
 
-_TABLES = (
-    ("HOPPER_FORWARD", "HopperTiles", "By head dim, value dim and workload; see tuning.py."),
-    ("HOPPER_BACKWARD", "tuple[HopperPass, ...]", "Likewise."),
-    ("HOPPER_DETERMINISTIC", "tuple[HopperPass, ...]", "The fastest passes that use no atomics."),
-    ("TRITON", "TritonConfig", "By bytes per element, head dim and workload."),
-)
+# For each module, its imports, and each table's name, type and comment.
+_MODULES = {
+    hopper: (
+        ["from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles"],
+        ("FORWARD", "HopperTiles", "By head dim, value dim and workload; see tuning.py."),
+        ("BACKWARD", "tuple[HopperPass, ...]", "Likewise."),
+        ("DETERMINISTIC", "tuple[HopperPass, ...]", "The fastest passes that use no atomics."),
+    ),
+    triton: (
+        [
+            "from compiled_attn.kernels.triton.config import TritonConfig",
+            "from compiled_attn.kernels.triton.config import TritonTiles as Tiles",
+        ],
+        ("CONFIGS", "TritonConfig", "By bytes per element, head dim and workload."),
+    ),
+}
 
 
-def print_tables(gpu: str) -> str:
-    lines = [
-        f'"""The fastest tiles on an {gpu}. benchmarks/tune.py writes this file."""\n',
-        "from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig",
-        "from compiled_attn.kernels.tiles import TritonTiles as Tiles\n",
-        "# fmt: off",
-    ]
-    for name, kind, comment in _TABLES:
-        rows = (f"    {_spell(row)}: {_spell(choice)}," for row, choice in getattr(tuned, name).items())
-        lines += [f"# {comment}", f"{name}: dict[tuple[int, int, str], {kind}] = {{", *rows, "}\n"]
-    rows = "".join(f"    {_spell(row)},\n" for row in sorted(tuned.TRITON_IS_FASTER))
-    lines.append("# The Hopper tables' rows in which Triton beat every candidate.")
-    lines.append("TRITON_IS_FASTER: set[tuple[str, int, int, str]] = " + (f"{{\n{rows}}}" if rows else "set()"))
-    return "\n".join(lines) + "\n"
+def write_tables(package: Path, gpu: str) -> None:
+    for module, (imports, *tables) in _MODULES.items():
+        title = f'"""The fastest tiles on an {gpu}. benchmarks/tune.py writes this file."""'
+        lines = [title, "", *imports, "", "# fmt: off"]
+        for name, kind, comment in tables:
+            rows = (f"    {_spell(row)}: {_spell(choice)}," for row, choice in getattr(module, name).items())
+            lines += [f"# {comment}", f"{name}: dict[tuple[int, int, str], {kind}] = {{", *rows, "}\n"]
+        path = package.joinpath(*module.__name__.split(".")[1:]).with_suffix(".py")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n".join(lines), encoding="utf-8")
 
 
 def _spell(value: Any) -> str:

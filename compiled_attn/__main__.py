@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import compiled_attn
-from compiled_attn.kernels.plan import REQUIREMENTS, best_plan, refusal
+from compiled_attn.kernels.plan import BACKENDS, plan
 from compiled_attn.problem.calls import Options, traced_problem
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.records import Problem
@@ -38,14 +38,14 @@ def main() -> int:
 
     print()
     for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-        _show(str(dtype), f"runs on {best_plan(_problem(dtype, device)).kernel}")
+        _show(str(dtype), f"runs on {plan(_problem(dtype, device)).name}")
 
     print()
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     passes = []
-    for kernel in REQUIREMENTS:
-        if refused := refusal(_problem(dtype, device), kernel):
-            _show(kernel, f"not tested: {refused.reason}")
+    for kernel, backend in BACKENDS.items():
+        if reason := backend.refusal(_problem(dtype, device)):
+            _show(kernel, f"not tested: {reason}")
             continue
         with compiled_attn.use_kernel(kernel):  # type: ignore[arg-type]
             passes.append(_check(kernel, lambda: _compare_with_float64(dtype, device)))

@@ -31,7 +31,7 @@ def patched_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from compiled_attn.kernels.tuning import TRITON_ELSEWHERE
+    from compiled_attn.kernels.triton.tuning import UNTUNED
 
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
@@ -53,7 +53,7 @@ def patched_interpreter():
         patches.setattr(interpreter.InterpreterBuilder, "binary_op", binary_op)
         patches.setattr(interpreter, "_patch_lang", patch_once)
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-        patches.setitem(TRITON_ELSEWHERE, (4, 64), TRITON_ELSEWHERE[2, 64])  # float32's own tiles are small
+        patches.setitem(UNTUNED, (4, 64), UNTUNED[2, 64])  # float32's own tiles are small
         yield
 
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import torch
 
 from compiled_attn.kernels import choice, table_values
-from compiled_attn.kernels.plan import MAX_GPU_HEAD_DIM, converts_fp8, runs_triton
+from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
 from compiled_attn.kernels.reference import append as reference_append
 from compiled_attn.kernels.reference import merge as reference_merge
 from compiled_attn.kernels.reference.tile_map import make_tile_map
+from compiled_attn.kernels.triton.backend import converts_fp8, runs_triton
 from compiled_attn.problem.calls import in_kernel_form, layouts_on, make_scores, name_slots, traced_layouts
 from compiled_attn.problem.device import Device, describe_device
 from compiled_attn.problem.layout import FP8, Tensors
@@ -67,9 +68,8 @@ def accumulate(total: torch.Tensor, term: torch.Tensor) -> None:
 
 def helps_with_triton(device: Device, kernel: str | None, *dtypes: torch.dtype) -> bool:
     """For tensors of these dtypes."""
-    is_wanted = kernel == "triton" or (kernel != "reference" and device.type == "cuda")
     has_dtypes = torch.float64 not in dtypes and (FP8 not in dtypes or converts_fp8(device))
-    return is_wanted and runs_triton(device) and has_dtypes
+    return choice.wants_gpu_kernels(device, kernel) and runs_triton(device) and has_dtypes
 
 
 def _compiled_or(plain: Runner, program: Program, kernel: str | None) -> Runner:

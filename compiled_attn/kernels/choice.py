@@ -10,7 +10,9 @@ from typing import Literal
 
 import torch
 
-from compiled_attn.kernels.plan import REQUIREMENTS
+from compiled_attn.kernels.backend import GpuBackend
+from compiled_attn.kernels.plan import BACKENDS
+from compiled_attn.problem.device import Device
 
 _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("compiled_attn_kernel", default=None)
 
@@ -24,8 +26,8 @@ def use_kernel(name: Literal["hopper", "triton", "reference"]) -> Iterator[None]
 
     This holds for compiled models too. A backward follows its forward's choice, wherever it is called.
     """
-    if name not in REQUIREMENTS:
-        raise ValueError(f"name must be one of {', '.join(map(repr, REQUIREMENTS))}, got {name!r}")
+    if name not in BACKENDS:
+        raise ValueError(f"name must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
     token = _forced.set(name)
     try:
         yield
@@ -35,6 +37,11 @@ def use_kernel(name: Literal["hopper", "triton", "reference"]) -> Iterator[None]
 
 def forced_kernel() -> str | None:
     return _forced.get()
+
+
+def wants_gpu_kernels(device: Device, forced: str | None) -> bool:
+    """On a CPU they are interpreted, and run only if they are forced."""
+    return device.type == "cuda" if forced is None else isinstance(BACKENDS[forced], GpuBackend)
 
 
 def remember_choice(saved: torch.Tensor) -> None:

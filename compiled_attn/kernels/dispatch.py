@@ -1,17 +1,14 @@
-"""Runs attention on the kernel that `plan` picks. GPU back ends are imported on first use."""
+"""Runs attention on the kernel that `plan` picks."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import TypeVar
+import itertools
 
 import torch
 
 from compiled_attn.kernels import choice, table_values
-from compiled_attn.kernels.plan import Plan, Refusal, has_few_queries, plan, plan_after, plan_backward
-from compiled_attn.kernels.reference import attention as reference
-from compiled_attn.kernels.reference import ragged as reference_ragged
+from compiled_attn.kernels.backend import Backend, GpuBackend, Task
+from compiled_attn.kernels.plan import candidates
 from compiled_attn.kernels.reference.indices import with_index_check
 from compiled_attn.problem.calls import (
     Options,
@@ -30,10 +27,7 @@ from compiled_attn.problem.memo import by_layouts
 from compiled_attn.problem.records import AppendProblem, BackwardProblem, Problem
 from compiled_attn.runtime import faults
 from compiled_attn.runtime.fallback import CompileError, warn_once
-from compiled_attn.runtime.launch import Program, Runner
-from compiled_attn.variant.expression import AXES, ZERO, Expr
-
-Task = TypeVar("Task", Problem, BackwardProblem)
+from compiled_attn.runtime.launch import Runner
 
 
 def forward(tensors: Tensors, options: Options | RaggedOptions) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -86,40 +80,21 @@ def _problem(tensors: Tensors, options: Options | RaggedOptions) -> Problem:
     return make_problem(layouts_on(device, tensors), options, describe_device(device))
 
 
-def choose_plan(task: Problem | BackwardProblem, kernel: str | None) -> Plan:
-    problem = task if isinstance(task, Problem) else task.forward
-    sizes = *problem.scores.shape, problem.query.shape[-2], *problem.value.shape[-2:]
-    if any(size == 0 for size in sizes):  # no kernel has anything to launch
-        return Plan("reference")
-    found = plan(task, kernel) if isinstance(task, Problem) else plan_backward(task, kernel)
-    if isinstance(found, Refusal):
-        raise RuntimeError(f"use_kernel({kernel!r}): {found.reason}")
-    return found
-
-
-def _first_that_compiles(task: Task, kernel: str | None, prepare: Callable[[Task, Plan], Runner]) -> Runner:
-    found = choose_plan(task, kernel)
-    while True:
+def _first_that_compiles(task: Task, kernel: str | None) -> tuple[Backend, Runner]:
+    backends = candidates(task, kernel)
+    for backend, following in itertools.pairwise(backends):
         try:
-            return prepare(task, found)
+            return backend, backend.runner(task)
         except CompileError as error:
-            if kernel is not None:
-                raise
-            failed, found = found.kernel, plan_after(task, found.kernel)
-            warn_once(failed, found.kernel, error)
+            warn_once(backend.name, following.name, error)
+    return backends[-1], backends[-1].runner(task)
 
 
 @by_layouts
 def _forward_runner(tensors: Tensors, options: Options | RaggedOptions, kernel: str | None) -> Runner:
-    return _first_that_compiles(_problem(tensors, options), kernel, _prepare_forward)
-
-
-def _prepare_forward(problem: Problem, found: Plan) -> Runner:
-    run: Runner = functools.partial((reference_ragged if problem.ragged else reference).forward, problem)
-    if found.kernel != "reference":
-        run = describe_forward(problem, found).compiled()
-    check = index_check(problem.scores)
-    return with_index_check(check, run, is_checked_by_run=found.kernel != "reference") if check else run
+    problem = _problem(tensors, options)
+    (backend, run), check = _first_that_compiles(problem, kernel), index_check(problem.scores)
+    return with_index_check(check, run, is_checked_by_run=isinstance(backend, GpuBackend)) if check else run
 
 
 @by_layouts
@@ -132,55 +107,4 @@ def _backward_runner(
 ) -> Runner:
     out, grad_out = Layout.of(tensors["out"]), Layout.of(tensors["grad_out"])
     task = BackwardProblem(_problem(tensors, options), out, grad_out, "grad_lse" in tensors, grad_slots, deterministic)
-    return _first_that_compiles(task, kernel, _prepare_backward)
-
-
-def _prepare_backward(task: BackwardProblem, found: Plan) -> Runner:
-    if found.kernel == "reference":
-        return functools.partial((reference_ragged if task.forward.ragged else reference).backward, task)
-    launch = describe_backward(task, found).compiled()
-    loads = {slot: task.forward.scores.variant.differentiable_load(slot) for slot in task.grad_slots}
-
-    def run(tensors: Tensors, device: torch.device) -> Tensors:
-        results = launch(tensors, device)
-        for slot, node in loads.items():
-            results[f"grad_tensor{slot}"] = _sum_to_operand(results[f"sums{slot}"], node, tensors[f"tensor{slot}"])
-        return results
-
-    return run
-
-
-def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> torch.Tensor:
-    """Turns sums that have the scores' axes into the gradient of the tensor that `node` loads."""
-    sums = sums.sum_to_size([size if axis in node.args else 1 for axis, size in zip(AXES, sums.shape, strict=True)])
-    order = [AXES.index(index) for index in node.args if index is not ZERO]
-    return sums.movedim(order, list(range(len(order)))).reshape(tensor.shape).to(tensor.dtype).contiguous()
-
-
-def describe_forward(problem: Problem, found: Plan) -> Program:
-    if found.kernel == "hopper":
-        from compiled_attn.kernels.cuda.hopper import describe as hopper
-
-        if found.decode is not None:
-            return hopper.decode(problem, found.decode)
-        assert found.hopper is not None
-        return hopper.forward(problem, found.hopper)
-    from compiled_attn.kernels.triton import describe, describe_serving
-
-    if found.decode is not None:
-        return describe_serving.decode(problem, found.decode)
-    assert found.triton is not None
-    return describe.forward(problem, found.triton.forward)
-
-
-def describe_backward(task: BackwardProblem, found: Plan) -> Program:
-    assert found.triton is not None
-    if has_few_queries(task.forward) and task.forward.dtype.itemsize == 2:  # decoding may permute the columns
-        task = task._replace(forward=task.forward._replace(sums_differently=True))
-    if found.hopper_passes:
-        from compiled_attn.kernels.cuda.hopper import describe as hopper
-
-        return hopper.backward(task, found.hopper_passes, found.triton)
-    from compiled_attn.kernels.triton import describe
-
-    return describe.backward(task, found.triton)
+    return _first_that_compiles(task, kernel)[1]

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
 from compiled_attn import settings
-from compiled_attn.kernels.plan import best_plan, why_eager_wins, why_sdpa_wins
+from compiled_attn.kernels.plan import plan, why_eager_wins, why_sdpa_wins
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.modules import OpenedModules, is_module
@@ -99,7 +99,7 @@ def _prepare(anchor: Node, rewriter: Rewriter, objection: Objection) -> SiteRepo
         rewriter.prepare(site)
     except Decline as reason:
         return report_declined(anchor, reason)
-    return report_fused(anchor, site, best_plan(problem).kernel)
+    return report_fused(anchor, site, plan(problem).name)
 
 
 def _find_site(anchor: Node, flow: Dataflow) -> Site | None:

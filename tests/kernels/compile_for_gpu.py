@@ -17,8 +17,7 @@ import triton
 
 from compiled_attn.kernels.cuda.hopper.compiler import compile_cuda
 from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
-from compiled_attn.kernels.dispatch import describe_backward, describe_forward
-from compiled_attn.kernels.plan import plan, plan_backward
+from compiled_attn.kernels.plan import plan
 from compiled_attn.kernels.triton import describe_tile_map
 from compiled_attn.kernels.triton.compiler import compile_triton
 from compiled_attn.problem.device import Device
@@ -80,13 +79,13 @@ def as_ragged(problem, features):
 
 
 def programs_for(problem, kernel, deterministic):
-    yield describe_forward(problem, plan(problem, kernel))
+    yield plan(problem, kernel).describe(problem)
     if problem.has("page_table") or problem.dtype == FP8:
         return
     slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
     task = BackwardProblem(problem, problem.out, problem.out, False, slots, deterministic)
-    if (found := plan_backward(task, kernel)).kernel == kernel:
-        yield describe_backward(task, found)
+    if (backend := plan(task, kernel)).name == kernel:
+        yield backend.describe(task)
     if kernel == "triton" and problem.scores.variant.masking:
         yield describe_tile_map.tile_map(problem.scores)
 

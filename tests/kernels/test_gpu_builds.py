@@ -6,8 +6,7 @@ import os
 import pytest
 import torch
 
-from compiled_attn.kernels import tuned, tuning
-from compiled_attn.kernels.cuda.hopper import kernels
+from compiled_attn.kernels.cuda.hopper import kernels, tuned, tuning
 from compiled_attn.kernels.plan import plan
 from tests.kernels.compile_for_gpu import SHARED_MEMORY, problem_for
 from tests.support import run_python
@@ -56,9 +55,9 @@ def test_hopper_takes_every_option_at_once():
 @pytest.mark.parametrize("dims", tuning.WIDTHS, ids=str)
 def test_every_row_of_the_tables_fits_and_can_stage_a_dense_operand(dims, case):
     problem = problem_for(case, "sm90", torch.bfloat16, dims)
-    for row in (row for row in tuned.HOPPER_FORWARD if row[:2] == dims):
-        built = [kernels.forward_kernel(problem, kernels.fit_forward(problem, tuned.HOPPER_FORWARD[row]))]
-        for part in tuned.HOPPER_BACKWARD[row] + tuned.HOPPER_DETERMINISTIC[row]:
+    for row in (row for row in tuned.FORWARD if row[:2] == dims):
+        built = [kernels.forward_kernel(problem, kernels.fit_forward(problem, tuned.FORWARD[row]))]
+        for part in tuned.BACKWARD[row] + tuned.DETERMINISTIC[row]:
             built.append(kernels.backward_kernel(problem, kernels.fit_backward(problem, part)))
         for kernel, staging in built:
             assert kernel.shared_memory <= SHARED_MEMORY["sm90"], row
@@ -92,12 +91,13 @@ def test_triton_fits_in_shared_memory(arch, dtype, dim, case):
 
 @pytest.mark.parametrize(("arch", "kernel"), [("sm80", "triton"), ("sm86", "reference"), ("sm90", "triton")])
 def test_float32_latent_attention_goes_where_it_fits(arch, kernel):
-    assert plan(problem_for("paged+decode+qv", arch, torch.float32, (64, 512))).kernel == kernel
+    assert plan(problem_for("paged+decode+qv", arch, torch.float32, (64, 512))).name == kernel
 
 
 def test_triton_kernel_that_cannot_fit_is_refused():
     script = """if True:
-        import compile_for_gpu, torch
+        import torch
+        from tests.kernels import compile_for_gpu
         compile_for_gpu.SHARED_MEMORY["sm86"] = 1024
         problem = compile_for_gpu.problem_for("plain", "sm86", torch.float16, [16])
         program = next(compile_for_gpu.programs_for(problem, "triton", False))

@@ -9,8 +9,7 @@ import torch
 from compiled_attn import flash, flash_kvcache, flash_varlen
 from compiled_attn.kernels.cuda.hopper.compiler import compile_cuda
 from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
-from compiled_attn.kernels.dispatch import describe_backward, describe_forward
-from compiled_attn.kernels.plan import plan, plan_backward
+from compiled_attn.kernels.plan import plan
 from compiled_attn.kernels.triton.compiler import compile_cubin
 from compiled_attn.problem import memo
 from compiled_attn.problem.layout import Layout
@@ -35,13 +34,13 @@ def test_a_length_past_the_limit_is_refused_at_once():
 
 
 def test_heads_too_wide_for_the_gpu_kernels_go_to_the_reference():
-    assert plan(problem_for("causal", "sm90", torch.bfloat16, [264])).kernel == "reference"
+    assert plan(problem_for("causal", "sm90", torch.bfloat16, [264])).name == "reference"
 
 
 def programs_for(case, arch, length):
     problem = problem_for(case, arch, torch.bfloat16, [128], length)
     task = BackwardProblem(problem, problem.out, problem.out, False, ())
-    return describe_forward(problem, plan(problem)), describe_backward(task, plan_backward(task))
+    return plan(problem).describe(problem), plan(task).describe(task)
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm80"])

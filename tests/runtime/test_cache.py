@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from compiled_attn.kernels.cuda.hopper import compiler
-from compiled_attn.kernels.plan import plan
+from compiled_attn.kernels.plan import BACKENDS, plan
 from compiled_attn.runtime import cache
 from tests.kernels.compile_for_gpu import problem_for
 from tests.support import run_python
@@ -165,12 +165,12 @@ BROKEN_NVRTC = {
 @pytest.mark.parametrize("cause", BROKEN_NVRTC)
 def test_without_a_working_nvrtc_triton_takes_over(cause):
     problem = problem_for("causal", "sm90", torch.bfloat16, [128])
-    assert plan(problem).kernel == "hopper"
+    assert plan(problem).name == "hopper"
     compiler.has_nvrtc.cache_clear()
     try:
         with BROKEN_NVRTC[cause](), pytest.warns(UserWarning, match=f"(?s)NVRTC is unusable.*{cause}") as caught:
-            assert [plan(problem).kernel for _ in range(2)] == ["triton"] * 2
-            assert "working NVRTC" in plan(problem, "hopper").reason
+            assert [plan(problem).name for _ in range(2)] == ["triton"] * 2
+            assert "working NVRTC" in BACKENDS["hopper"].refusal(problem)
     finally:
         compiler.has_nvrtc.cache_clear()
     assert len(caught) == 1

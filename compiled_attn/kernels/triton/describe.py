@@ -10,7 +10,6 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, PADDED_ROWS, ROW_VECTORS, Matrix, Scoring, Sizes, Strided, matrix
-from compiled_attn.kernels.tiles import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton.backward import (
     Grid,
     Saved,
@@ -18,6 +17,7 @@ from compiled_attn.kernels.triton.backward import (
     triton_attention_query_gradient,
     triton_attention_tensor_gradient,
 )
+from compiled_attn.kernels.triton.config import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton.copy import triton_accumulate, triton_aligned_copy
 from compiled_attn.kernels.triton.delta import triton_attention_exact_delta
 from compiled_attn.kernels.triton.describe_tile_map import add_tile_lists, tile_map_layout

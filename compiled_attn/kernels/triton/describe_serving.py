@@ -10,8 +10,9 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, Parts, Results, Scoring, Side, Sizes, Strided, matrix
-from compiled_attn.kernels.tiles import DecodeTiles, TritonTiles
+from compiled_attn.kernels.decoding import DecodeTiles
 from compiled_attn.kernels.triton.append import Copy, Rotary, triton_cache_append
+from compiled_attn.kernels.triton.config import TritonTiles
 from compiled_attn.kernels.triton.decode import triton_attention_decode
 from compiled_attn.kernels.triton.describe import add_launch
 from compiled_attn.kernels.triton.finish import finish_results

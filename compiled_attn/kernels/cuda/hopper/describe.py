@@ -12,9 +12,11 @@ from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import NO_MATRIX, Matrix, Parts, Results, Scoring
 from compiled_attn.kernels.cuda.hopper import kernels
 from compiled_attn.kernels.cuda.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
+from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS, WINDOW_ROWS
 from compiled_attn.kernels.cuda.hopper.staging import Staging, add_tensor_maps
-from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles, TritonConfig
+from compiled_attn.kernels.decoding import DecodeTiles
+from compiled_attn.kernels.triton.config import TritonConfig
 from compiled_attn.kernels.triton.describe import (
     add_exact_delta,
     add_gradient,

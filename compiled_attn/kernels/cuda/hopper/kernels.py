@@ -9,10 +9,11 @@ import torch
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import LARGEST_FOLDED_MAX, PADDED_ROWS, PRODUCT_BITS, ROW_VECTORS, SCHEDULE_BITS
 from compiled_attn.kernels.cuda.hopper import generate
+from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
 from compiled_attn.kernels.cuda.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
+from compiled_attn.kernels.decoding import DecodeTiles
 from compiled_attn.kernels.dropout import PHILOX_ROUNDS
-from compiled_attn.kernels.tiles import DecodeTiles, HopperPass, HopperTiles
 from compiled_attn.problem.layout import FP8, ceil_div, round_up
 from compiled_attn.problem.records import Problem
 from compiled_attn.runtime.faults import FAULT_BITS, REPORTED_LENGTH, Fault

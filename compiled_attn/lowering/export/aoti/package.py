@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from compiled_attn.kernels import table_values
 from compiled_attn.kernels.auxiliary import helps_with_triton
-from compiled_attn.kernels.choice import forced_kernel
-from compiled_attn.kernels.plan import refusal
+from compiled_attn.kernels.choice import forced_kernel, wants_gpu_kernels
+from compiled_attn.kernels.plan import why_no_gpu_kernel
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.export.exported import in_plain_ops, lower
 from compiled_attn.lowering.fuse import why_no_gain
@@ -58,7 +58,8 @@ def aoti_compile_and_package(
 
 
 def _has_kernel(problem: Problem) -> bool:
-    return problem.scores.device.is_nvidia and not refusal(problem, "triton") and forced_kernel() != "reference"
+    device = problem.scores.device
+    return device.is_nvidia and wants_gpu_kernels(device, forced_kernel()) and not why_no_gpu_kernel(problem)
 
 
 def _why_unfused(site: Site, problem: Problem) -> Decline | None:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import choice
-from compiled_attn.kernels.dispatch import choose_plan, describe_forward
+from compiled_attn.kernels.backend import GpuBackend
+from compiled_attn.kernels.plan import plan
 from compiled_attn.kernels.triton import describe_serving as serving
 from compiled_attn.kernels.triton import describe_tile_map
 from compiled_attn.lowering.export.aoti.assumptions import Assumptions, dtype_code
@@ -119,9 +120,9 @@ class Shim:
             problem = make_problem(inputs.layouts, options, self.device)
             if any(x.broadcast_strides[-2] >= MAX_ROW_STRIDE for x in (problem.query, problem.key, problem.value)):
                 raise ValueError(f"rows must be less than {MAX_ROW_STRIDE} elements apart")
-            if (found := choose_plan(problem, choice.forced_kernel())).kernel == "reference":
+            if not isinstance(backend := plan(problem, choice.forced_kernel()), GpuBackend):
                 raise ValueError("there are queries, but no sequence has both a query and a key")
-            return describe_forward(problem, found)
+            return backend.describe(problem)
 
         unchecked = pose_problem(inputs.layouts, options, self.device)
         results = {"out": unchecked.out, "row_max": unchecked.row_statistic, "log_sum": unchecked.row_statistic}

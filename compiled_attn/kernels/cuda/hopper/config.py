@@ -1,4 +1,4 @@
-"""The configurations that kernels are compiled for."""
+"""The configurations that the Hopper kernels are compiled for."""
 
 from __future__ import annotations
 
@@ -33,27 +33,3 @@ class HopperPass(NamedTuple):
     @property
     def sums_queries(self) -> bool:
         return self.gradients == "qkv"
-
-
-class DecodeTiles(NamedTuple):
-    """A row is one query of one head, and a tile's rows share their key head."""
-
-    rows: int
-    keys: int  # of a step, which in the Hopper kernel each warp takes by itself
-    warps: int
-    residents: int  # blocks that share a multiprocessor
-    stages: int = 1
-
-
-class TritonTiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-class TritonConfig(NamedTuple):
-    forward: TritonTiles
-    query_gradient: TritonTiles
-    key_gradient: TritonTiles
-    tensor_gradient: TritonTiles

@@ -1,11 +1,10 @@
 """The fastest tiles on an NVIDIA H100 80GB HBM3. benchmarks/tune.py writes this file."""
 
-from compiled_attn.kernels.tiles import HopperPass, HopperTiles, TritonConfig
-from compiled_attn.kernels.tiles import TritonTiles as Tiles
+from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 
 # fmt: off
 # By head dim, value dim and workload; see tuning.py.
-HOPPER_FORWARD: dict[tuple[int, int, str], HopperTiles] = {
+FORWARD: dict[tuple[int, int, str], HopperTiles] = {
     (32, 32, "plain"): HopperTiles(192, 128),
     (32, 32, "narrow"): HopperTiles(128, 128),
     (32, 32, "short"): HopperTiles(128, 128, holds_queries=True),
@@ -51,7 +50,7 @@ HOPPER_FORWARD: dict[tuple[int, int, str], HopperTiles] = {
 }
 
 # Likewise.
-HOPPER_BACKWARD: dict[tuple[int, int, str], tuple[HopperPass, ...]] = {
+BACKWARD: dict[tuple[int, int, str], tuple[HopperPass, ...]] = {
     (32, 32, "plain"): (HopperPass("qkv", 128),),
     (32, 32, "narrow"): (HopperPass("qkv", 128),),
     (32, 32, "short"): (HopperPass("qkv", 128),),
@@ -97,7 +96,7 @@ HOPPER_BACKWARD: dict[tuple[int, int, str], tuple[HopperPass, ...]] = {
 }
 
 # The fastest passes that use no atomics.
-HOPPER_DETERMINISTIC: dict[tuple[int, int, str], tuple[HopperPass, ...]] = {
+DETERMINISTIC: dict[tuple[int, int, str], tuple[HopperPass, ...]] = {
     (32, 32, "plain"): (HopperPass("kv", 128), HopperPass("q", 128)),
     (32, 32, "narrow"): (HopperPass("kv", 128), HopperPass("q", 128)),
     (32, 32, "short"): (HopperPass("kv", 128), HopperPass("q", 128)),
@@ -141,26 +140,3 @@ HOPPER_DETERMINISTIC: dict[tuple[int, int, str], tuple[HopperPass, ...]] = {
     (256, 256, "biased"): (HopperPass("v", 64), HopperPass("k", 32), HopperPass("q", 32)),
     (256, 256, "heavy"): (HopperPass("v", 64), HopperPass("k", 48), HopperPass("q", 48)),
 }
-
-# By bytes per element, head dim and workload.
-TRITON: dict[tuple[int, int, str], TritonConfig] = {
-    (2, 32, "plain"): TritonConfig(Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
-    (2, 32, "heavy"): TritonConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3), Tiles(64, 64, 4, 3)),
-    (2, 64, "plain"): TritonConfig(Tiles(128, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
-    (2, 64, "heavy"): TritonConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
-    (2, 128, "plain"): TritonConfig(Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3), Tiles(64, 64, 4, 2)),
-    (2, 128, "heavy"): TritonConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3), Tiles(128, 64, 8, 3)),
-    (2, 256, "plain"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2), Tiles(32, 32, 4, 1)),
-    (2, 256, "heavy"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2), Tiles(32, 32, 4, 1)),
-    (4, 32, "plain"): TritonConfig(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2), Tiles(32, 32, 4, 1)),
-    (4, 32, "heavy"): TritonConfig(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2), Tiles(32, 32, 4, 1)),
-    (4, 64, "plain"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 64, 8, 2), Tiles(64, 128, 8, 2), Tiles(32, 32, 4, 1)),
-    (4, 64, "heavy"): TritonConfig(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2), Tiles(32, 32, 4, 1)),
-    (4, 128, "plain"): TritonConfig(Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)),
-    (4, 128, "heavy"): TritonConfig(Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)),
-    (4, 256, "plain"): TritonConfig(Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1)),
-    (4, 256, "heavy"): TritonConfig(Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1)),
-}
-
-# The Hopper tables' rows in which Triton beat every candidate.
-TRITON_IS_FASTER: set[tuple[str, int, int, str]] = set()

@@ -1,0 +1,65 @@
+"""The Hopper back end. Its kernels are imported on first use, since they need NVRTC and Triton."""
+
+from __future__ import annotations
+
+from compiled_attn.kernels.backend import NARROW_HEADS, GpuBackend, Requirement, Task
+from compiled_attn.kernels.cuda.hopper import tuning
+from compiled_attn.kernels.decoding import decode_rows, has_few_queries
+from compiled_attn.kernels.triton.backend import HAS_TRITON
+from compiled_attn.kernels.triton.tuning import config_for
+from compiled_attn.problem.device import is_installed
+from compiled_attn.problem.records import BackwardProblem, Problem
+from compiled_attn.runtime.launch import Program
+
+# The kernel for decoding reads the keys again for every so many rows.
+_DECODE_ROWS = 16
+
+
+def _has_nvrtc() -> bool:
+    from compiled_attn.kernels.cuda.hopper.compiler import has_nvrtc
+
+    return has_nvrtc()
+
+
+def _decodes(problem: Problem) -> bool:
+    """The kernel for decoding also takes the pages that TMA cannot read, whose boxes must fill swizzle patterns."""
+    if has_few_queries(problem) or problem.key.dtype != problem.dtype:
+        return True
+    return problem.has("page_table") and (problem.key.shape[-2] % 8 != 0 or problem.has("cache_leftpad"))
+
+
+class HopperBackend(GpuBackend):
+    name = "hopper"
+    requirements = (
+        Requirement("a Hopper GPU (sm90)", lambda p: p.scores.device.arch == "sm90"),
+        Requirement("the cuda-bindings package", lambda p: is_installed("cuda.bindings")),
+        HAS_TRITON,
+        Requirement("float16, bfloat16 or FP8", lambda p: p.dtype.itemsize <= 2),
+        Requirement("a call without qv", lambda p: not p.has("qv")),
+        NARROW_HEADS,
+        Requirement(
+            "head dims that are multiples of 8, or of 16 in eight bits",
+            lambda p: p.head_dim * p.key.dtype.itemsize % 16 == p.value_dim * p.key.dtype.itemsize % 16 == 0,
+        ),
+        Requirement(
+            "distinct rows that start at multiples of 16 bytes",
+            lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
+        ),
+        Requirement("a working NVRTC", lambda p: _has_nvrtc()),
+    )
+
+    def expected_speed(self, task: Task) -> float:
+        rereads_keys = isinstance(task, Problem) and _decodes(task) and decode_rows(task) > _DECODE_ROWS
+        return 0.5 if rereads_keys else 1
+
+    def describe_forward(self, problem: Problem) -> Program:
+        from compiled_attn.kernels.cuda.hopper import describe
+
+        if _decodes(problem):
+            return describe.decode(problem, tuning.decode_tiles(problem))
+        return describe.forward(problem, tuning.forward_tiles(problem))
+
+    def describe_backward(self, task: BackwardProblem) -> Program:
+        from compiled_attn.kernels.cuda.hopper import describe
+
+        return describe.backward(task, tuning.backward_passes(task), config_for(task.forward))

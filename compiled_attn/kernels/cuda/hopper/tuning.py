@@ -1,0 +1,58 @@
+"""Looks up a problem's tiles in the tables of tuned.py."""
+
+from __future__ import annotations
+
+import math
+
+from compiled_attn.kernels.arguments import tile_count
+from compiled_attn.kernels.cuda.hopper import tuned
+from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
+from compiled_attn.kernels.decoding import DecodeTiles, decode_rows
+from compiled_attn.kernels.workload import workload
+from compiled_attn.problem.layout import FP8, ceil_div
+from compiled_attn.problem.records import BackwardProblem, Problem
+
+# A row of a table serves head dims and value dims up to these.
+WIDTHS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+# For heads up to 128, and wider ones.
+_FP8_TILES = HopperTiles(192, 128), HopperTiles(128, 128)
+
+
+def _row(problem: Problem, direction: str = "forward") -> tuple[int, int, str]:
+    widths = next(pair for pair in WIDTHS if problem.head_dim <= pair[0] and problem.value_dim <= pair[1])
+    return *widths, workload(problem, direction)
+
+
+def forward_tiles(problem: Problem) -> HopperTiles:
+    """The table's tiles, or lower ones where those would leave much of the GPU idle."""
+    scores, is_wide = problem.scores, max(problem.head_dim, problem.value_dim) > 128
+    tiles = _FP8_TILES[is_wide] if problem.dtype == FP8 else tuned.FORWARD[_row(problem)]
+
+    def cost(rows: int) -> int:
+        waves = ceil_div(scores.shape[-3] * tile_count(problem, rows), scores.device.multiprocessors)
+        return waves * (rows + 48)  # a tile of 64 rows takes about two thirds as long as one of 128
+
+    return tiles._replace(queries=min(range(tiles.queries, 0, -64), key=cost))
+
+
+def backward_passes(task: BackwardProblem) -> tuple[HopperPass, ...]:
+    # With very few queries, the float32 sums of a single pass would be mostly padding.
+    avoids_sums = task.deterministic or task.forward.query.shape[-2] <= 32
+    return (tuned.DETERMINISTIC if avoids_sums else tuned.BACKWARD)[_row(task.forward, "backward")]
+
+
+def decode_tiles(problem: Problem) -> DecodeTiles:
+    """Eight warps to a multiprocessor, each with 8 KiB of loads in flight. More measured slower, except that two
+    more cover the wait for a page number.
+
+    They are one block if the call has so few, which saves splits. Otherwise one block starts while others read.
+    """
+    width = max(problem.head_dim, problem.value_dim)
+    rows = 16 if decode_rows(problem) > 8 and width <= 128 else 8
+    keys = 32 if width * problem.key.dtype.itemsize <= 128 else 16
+    blocks = math.prod(problem.scores.shape[:-2]) // problem.group_size
+    multiprocessors = problem.scores.device.multiprocessors
+    residents = 1 if blocks <= multiprocessors else 2 if blocks <= 2 * multiprocessors else 4
+    has_spare_registers = rows == 8 and width <= 128 and problem.key.dtype.itemsize == 2
+    warps = 10 if problem.has("page_table") and residents == 1 and has_spare_registers else 8 // residents
+    return DecodeTiles(rows, keys, warps, residents)
