@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_MAX_BYTES = 1 << 30  # some thousands of kernels
 
 _warned_about: set[Path] = set()
 
@@ -25,14 +26,14 @@ def cache_directory() -> Path:
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives, which must depend on `key` alone. An entry is its checksum, then its content."""
     path = cache_directory() / hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if _is_trusted(os.fstat(file.fileno())):
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-            if checksum == _checksum(path, content):
-                return content
+    if (content := _read(path)) is not None:
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            os.utime(path)
+        return content
     content = build()
     try:
         _write_atomically(path, _checksum(path, content) + content)
+        _evict(path.parent)
     except OSError as error:
         if path.parent not in _warned_about:
             _warned_about.add(path.parent)
@@ -40,6 +41,31 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             message = f"compiled_attn cannot cache kernels in {path.parent}: {error.strerror}. {advice}"
             warnings.warn(message, stacklevel=1)
     return content
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if _is_trusted(os.fstat(file.fileno())):
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(path, content):
+                return content
+    return None
+
+
+def _evict(directory: Path) -> None:
+    """Deletes the entries that were used longest ago. The user's own files may lie here, so each is verified first."""
+    entries = []
+    for path in directory.glob("[0-9a-f]" * 2 * _CHECKSUM_BYTES):
+        with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
+            status = path.stat()
+            entries.append((status.st_mtime_ns, status.st_size, path))
+    excess = sum(size for _, size, _ in entries) - _MAX_BYTES
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            return
+        if _read(path) is not None:
+            path.unlink(missing_ok=True)
+        excess -= size
 
 
 def _is_trusted(entry: os.stat_result) -> bool:

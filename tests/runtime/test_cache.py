@@ -104,6 +104,25 @@ def test_a_read_only_or_full_directory_gets_one_warning(directory, method, code)
     assert len(caught) == 1 and not list(directory.glob("*"))
 
 
+def test_the_entries_used_longest_ago_make_room(directory, monkeypatch):
+    monkeypatch.setattr(cache, "_MAX_BYTES", 3.5 * len(KERNEL))
+    for age, key in enumerate("abc"):
+        builds(key)
+        os.utime(max(directory.iterdir(), key=os.path.getmtime), (age, age))
+    assert [builds("a"), builds("d")] == [0, 1]
+    assert [builds(key) for key in "acdb"] == [0, 0, 0, 1]
+
+
+def test_making_room_spares_files_that_are_not_entries(directory, monkeypatch):
+    monkeypatch.setattr(cache, "_MAX_BYTES", 0)
+    directory.mkdir()
+    theirs = {directory / "notes.txt", directory / ("a" * 64)}
+    for path in theirs:
+        path.write_bytes(KERNEL)
+    builds()
+    assert set(directory.iterdir()) == theirs
+
+
 def test_it_is_private(directory):
     umask = os.umask(0)
     try:
