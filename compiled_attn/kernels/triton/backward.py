@@ -110,8 +110,8 @@ def triton_attention_key_gradient(
     PARTS: tl.constexpr = 2 if spec.queries >= 64 and spec.head_dim > 64 else 1
     MIXED_ROWS: tl.constexpr = spec.queries // PARTS
 
-    for member in tl.range(sizes.group_size, disable_licm=True):  # what would be hoisted out of a loop spills
-        head = Head(key_head.outer, key_head.batch, key_head.head * sizes.group_size + member)
+    for query_head in tl.range(sizes.group_size, disable_licm=True):  # what would be hoisted out of a loop spills
+        head = Head(key_head.outer, key_head.batch, key_head.head * sizes.group_size + query_head)
         visits = query_visits(tile_lists, head, tile, sizes, spec)
         for step in range(visits.mixed * PARTS):
             first_query = (visited_tile(visits, step // PARTS, True, spec) * PARTS + step % PARTS) * MIXED_ROWS

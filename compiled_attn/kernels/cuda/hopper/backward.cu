@@ -118,7 +118,7 @@ INLINE void load(const Arguments& args, Shared& shared) {
     if (work.visits == Work::NONE_LEFT) return;
     // The first visit goes ahead, because its slot is free sooner.
     if (work.visits > 0) send(channels.visited, args.visited, work, work.first_row_of(0));
-    if (work.head.head % args.schedule.members == 0) send(channels.own, args.own, work, work.first_row);
+    if (work.head.head % args.schedule.heads_per_block == 0) send(channels.own, args.own, work, work.first_row);
     NO_UNROLL for (int visit = 1; visit < work.visits; ++visit) {
       send(channels.visited, args.visited, work, work.first_row_of(visit));
       if (visit == work.visit_to_claim_at()) channels.work.release(true);
@@ -186,9 +186,9 @@ class Consumer {
       const OwnSide& own = channels_.own.receive();
       grad_scored_ = {};
       grad_values_ = {};
-      for (int member = 1;; ++member) {
+      for (int query_head = 1;; ++query_head) {
         visit_tiles(own);
-        if (!OWNS_KEYS || member == args_.schedule.members) break;
+        if (!OWNS_KEYS || query_head == args_.schedule.heads_per_block) break;
         work_ = take_work(channels_.work);
       }
       __syncwarp();
@@ -268,7 +268,7 @@ class Consumer {
 
   INLINE void store() {
     const auto& scoring = localised(args_.scoring, work_.sequence);
-    const Head head = {work_.head.outer, work_.head.batch, work_.head.head / args_.schedule.members};
+    const Head head = {work_.head.outer, work_.head.batch, work_.head.head / args_.schedule.heads_per_block};
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
       const int own = work_.first_row + first_row() + Scores::thread_row() + Scores::row_offset(r);
       const int row = OWNS_KEYS ? work_.sequence.key_row(own) : work_.sequence.query_row(own);

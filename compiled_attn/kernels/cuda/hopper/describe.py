@@ -129,13 +129,19 @@ def _add_pass(
 ) -> None:
     problem, scores = task.forward, task.forward.scores
     kernel, staging = kernels.backward_kernel(problem, part, bias_sums is not NO_MATRIX)
-    members = _members(problem, part.own_rows) if part.owns_keys else 1
-    blocks, schedule = _add_schedule(program, problem, staging, part.own_rows, part.visit_rows, part.owns_keys, members)
+    heads_per_block = _heads_per_block(problem, part.own_rows) if part.owns_keys else 1
+    blocks, schedule = _add_schedule(
+        program, problem, staging, part.own_rows, part.visit_rows, part.owns_keys, heads_per_block
+    )
     sides = [(("query", problem.query), ("grad_out", task.grad_out)), (("key", problem.key), ("value", problem.value))]
     own, visited = reversed(sides) if part.owns_keys else sides
-    is_shared_out = part.owns_keys and members < problem.group_size
+    is_shared_out = part.owns_keys and heads_per_block < problem.group_size
     gradients = {name: add_gradient(program, problem, name) for name in part.results}
-    targets = {name: _add_parts(program, problem, name, members) for name in gradients} if is_shared_out else gradients
+    targets = (
+        {name: _add_parts(program, problem, name, heads_per_block) for name in gradients}
+        if is_shared_out
+        else gradients
+    )
     args = (
         *(_tensor_map(problem, *tensor, part.own_rows) for tensor in own),
         *(_tensor_map(problem, *tensor, part.visit_rows) for tensor in visited),
@@ -153,15 +159,15 @@ def _add_pass(
         program.launches += [Launch(HostCall(_sum_heads), 1, (targets[x].data, gradients[x].data)) for x in gradients]
 
 
-def _add_parts(program: Program, problem: Problem, name: str, members: int) -> Matrix:
+def _add_parts(program: Program, problem: Problem, name: str, heads_per_block: int) -> Matrix:
     """Where blocks share out a group's query heads, each leaves its own part of the key head's gradient."""
     *leading, _, keys, width = getattr(problem, name).shape
-    layout = Layout.packed(problem.dtype, (*leading, problem.scores.shape[-3] // members, keys, width))
+    layout = Layout.packed(problem.dtype, (*leading, problem.scores.shape[-3] // heads_per_block, keys, width))
     program.allocate(f"{name}_parts", layout)
     return arguments.matrix(f"{name}_parts", layout)
 
 
-def _members(problem: Problem, own_rows: int) -> int:
+def _heads_per_block(problem: Problem, own_rows: int) -> int:
     """How many of a group's query heads one block takes: all, unless that leaves too few items to fill the GPU."""
     scores, group = problem.scores, problem.group_size
     items = scores.shape[-3] * arguments.tile_count(problem, own_rows, by_key=True)
@@ -176,11 +182,17 @@ def _sum_heads(parts: torch.Tensor, total: torch.Tensor) -> None:
 
 
 def _add_schedule(
-    program: Program, problem: Problem, staging: Staging, own: int, step: int, by_key: bool = False, members: int = 1
+    program: Program,
+    problem: Problem,
+    staging: Staging,
+    own: int,
+    step: int,
+    by_key: bool = False,
+    heads_per_block: int = 1,
 ) -> tuple[int, tuple[Any, ...]]:
     """The number of blocks, and the `Schedule` by which they share the tiles of `own` rows."""
     scores = problem.scores
-    items = scores.shape[-3] // members * arguments.tile_count(problem, own, by_key)
+    items = scores.shape[-3] // heads_per_block * arguments.tile_count(problem, own, by_key)
     blocks: Any = torch.sym_min(items, scores.device.multiprocessors)
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
     counter = NO_COUNTER
@@ -188,24 +200,24 @@ def _add_schedule(
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
         if not scores.variant.masking:
             program.launches.append(Launch(HostCall(driver.clear), 1, (counter,)))
-    finale = _finale(problem, own, by_key, members, _FINAL_ITEMS_PER_BLOCK * blocks if counter.tensor else 0)
+    finale = _finale(problem, own, by_key, heads_per_block, _FINAL_ITEMS_PER_BLOCK * blocks if counter.tensor else 0)
     if problem.has("cu_seqlens_q"):
         items += math.prod(finale)
     # A mask is read only in mixed tiles, but one that differs from head to head is most likely a bias.
     biases = [node for node, load in staging.loads.items() if load.rows > 1 and (load.when_clear or HEAD in node.args)]
     batches_first = not problem.ragged and any(BATCH not in node.args for node in biases)
     lists = add_tile_lists(program, problem, own, step, by_key, counter)
-    return blocks, (lists, counter, items, finale, members, batches_first)
+    return blocks, (lists, counter, items, finale, heads_per_block, batches_first)
 
 
-def _finale(problem: Problem, own: int, by_key: bool, members: int, wanted: int) -> tuple[Any, Any, Any]:
+def _finale(problem: Problem, own: int, by_key: bool, heads_per_block: int, wanted: int) -> tuple[Any, Any, Any]:
     """schedule.cuh's `Finale`, of about `wanted` items."""
     shape = problem.scores.shape
     sequences: Any = 1
-    heads, tiles = math.prod(shape[:-2]) // members, ceil_div(shape[-1 if by_key else -2], own)
+    heads, tiles = math.prod(shape[:-2]) // heads_per_block, ceil_div(shape[-1 if by_key else -2], own)
     if problem.has("cu_seqlens_q"):
         heads, tiles = (
-            shape[1] // members,
+            shape[1] // heads_per_block,
             ceil_div((problem.key if by_key else problem.query).shape[-2], shape[0] * own),
         )
         sequences = torch.sym_min(ceil_div(wanted, tiles), shape[0])

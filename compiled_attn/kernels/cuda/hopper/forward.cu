@@ -9,10 +9,10 @@ class Consumer {
       : args_(args),
         channels_(shared),
         queries_(shared.queries[consumer], shared.query_barriers[consumer]),
-        turns_{consumer} {}
+        ping_pong_{consumer} {}
 
   INLINE void run() {
-    turns_.begin();
+    ping_pong_.begin();
     for (begin_item(); work_.visits != Work::NONE_LEFT; begin_item()) {
       if (work_.visits == 0) {
         rows().store_output(out_, rows().store_statistics(softmax_));
@@ -70,10 +70,10 @@ class Consumer {
   template <bool MIXED>
   INLINE void step(int first_key) {
     const KeyTile& keys = channels_.keys.receive();
-    turns_.wait();
+    ping_pong_.wait();
     start_scores(keys);
     start_accumulation(out_, weights_, channels_.values.receive());
-    turns_.pass();
+    ping_pong_.pass();
 
     finish<1>(scores_);
     channels_.keys.release(leads_warpgroup());
@@ -95,11 +95,11 @@ class Consumer {
   template <bool SCORES_NEXT_ITEM>
   INLINE void conclude() {
     const ValueTile& values = channels_.values.receive();
-    if constexpr (SCORES_NEXT_ITEM) turns_.wait();
+    if constexpr (SCORES_NEXT_ITEM) ping_pong_.wait();
     start_accumulation(out_, weights_, values);
     if constexpr (SCORES_NEXT_ITEM) {
       start_first_scores();
-      turns_.pass();
+      ping_pong_.pass();
     }
     const RowValues normalisers = rows().store_statistics(softmax_);
     finish<SCORES_NEXT_ITEM>(out_);
@@ -118,7 +118,7 @@ class Consumer {
   template <bool MIXED>
   INLINE Position apply_variant(int first_key) {
     const auto& scoring = localised(args_.scoring, work_.sequence);
-    return ::apply_variant<MIXED>(scores_, scoring, work_, turns_.consumer, first_key, channels_.staged);
+    return ::apply_variant<MIXED>(scores_, scoring, work_, ping_pong_.consumer, first_key, channels_.staged);
   }
 
   template <bool MIXED>
@@ -145,12 +145,12 @@ class Consumer {
     return sums;
   }
 
-  INLINE ResultRows rows() const { return {args_, work_, turns_.consumer}; }
+  INLINE ResultRows rows() const { return {args_, work_, ping_pong_.consumer}; }
 
   const Arguments& args_;
   Channels channels_;
   QueryChannel queries_;
-  const Turns turns_;
+  const PingPong ping_pong_;
   Work work_;
   OnlineSoftmax softmax_;
   PackedFragment<HEAD_COLUMNS> held_queries_;

@@ -124,7 +124,7 @@ INLINE void load(const Arguments& args, Shared& shared) {
 }
 
 // Consumers take turns, so that one does arithmetic while another has the tensor cores.
-struct Turns {
+struct PingPong {
   int consumer;
 
   INLINE void begin() const {

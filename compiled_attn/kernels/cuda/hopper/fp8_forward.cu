@@ -79,10 +79,10 @@ class Consumer {
       : args_(args),
         channels_(shared),
         queries_(shared.queries[consumer], shared.query_barriers[consumer]),
-        turns_{consumer} {}
+        ping_pong_{consumer} {}
 
   INLINE void run() {
-    turns_.begin();
+    ping_pong_.begin();
     while ((work_ = take_work(channels_.work)).visits != Work::NONE_LEFT) {
       softmax_ = OnlineSoftmax(args_.sinks ? args_.sinks[work_.head.head] : -INF);
       out_ = {};
@@ -94,7 +94,7 @@ class Consumer {
         NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(queries, visit);
         queries_.release(leads_warpgroup());
       }
-      const ResultRows rows = {args_, work_, turns_.consumer};
+      const ResultRows rows = {args_, work_, ping_pong_.consumer};
       rows.store_output(out_, rows.store_statistics(softmax_));
     }
   }
@@ -110,13 +110,13 @@ class Consumer {
     finish<0>(scores);
     channels_.keys.release(leads_warpgroup());
 
-    apply_variant<MIXED>(scores, scoring, work_, turns_.consumer, first_key, channels_.staged);
+    apply_variant<MIXED>(scores, scoring, work_, ping_pong_.consumer, first_key, channels_.staged);
     const RowValues correction = softmax_.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale, HEADROOM);
     await_turn(scores);
     softmax_.add(softmax_.weigh<SCALE_IS_PENDING>(scores, scoring.scale, scores));
     Weights weights = to_fp8(scores);
     weights.pin();
-    turns_.pass();
+    ping_pong_.pass();
     accumulate(weights, correction, visit + 1 < work_.visits);
   }
 
@@ -124,7 +124,7 @@ class Consumer {
   // branch, which keeps ptxas from moving them into another consumer's turn.
   INLINE void await_turn(Scores& scores) {
     scores.pin();
-    turns_.wait();
+    ping_pong_.wait();
     channels_.transposed.receive();
     scores.pin();
   }
@@ -150,7 +150,7 @@ class Consumer {
   const Arguments& args_;
   Channels channels_;
   QueryChannel queries_;
-  const Turns turns_;
+  const PingPong ping_pong_;
   Work work_;
   OnlineSoftmax softmax_;
   Output out_;

@@ -14,8 +14,8 @@ struct Schedule {
   u32* claimed;  // counts the items taken after each block's first; if null, blocks take turns
   u32 items;
   Finale finale;
-  int members;        // the query heads that share an owned tile, and that one block takes in a row
-  int batches_first;  // whether a head's batches follow each other, because they read the same bias
+  int heads_per_block;  // the query heads of a group that one block takes in a row, for one tile of keys
+  int batches_first;    // whether a head's batches follow each other, because they read the same bias
 };
 
 struct Work {
@@ -79,10 +79,10 @@ INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<cons
   return work;
 }
 
-// The first of the members whose turn it is.
-INLINE Head head_in_turn(u32 turn, u32 members, bool batches_first, const Sizes& sizes) {
-  if (!batches_first) return sizes.head_at(turn * members);
-  const u32 flat = turn / sizes.batch * members;
+// The first of the query heads whose turn it is.
+INLINE Head head_in_turn(u32 turn, u32 heads_per_block, bool batches_first, const Sizes& sizes) {
+  if (!batches_first) return sizes.head_at(turn * heads_per_block);
+  const u32 flat = turn / sizes.batch * heads_per_block;
   return {int(flat / sizes.heads), int(turn % sizes.batch), int(flat % sizes.heads)};
 }
 
@@ -121,24 +121,24 @@ INLINE Item packed_item(u32 index, u32 heads, const Schedule& schedule, const Sc
   return {batch * heads + head, rank, tiles};
 }
 
-// Sends a block its work: for each owned tile, one item per member.
+// Sends a block its work: for each owned tile, one item per query head.
 template <typename Prefetch>
 INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel channel, Prefetch prefetch) {
   const Sizes& sizes = call.sizes;
-  const u32 members = OWNS_KEYS ? schedule.members : 1, heads = sizes.heads / members;
+  const u32 heads_per_block = OWNS_KEYS ? schedule.heads_per_block : 1, heads = sizes.heads / heads_per_block;
   for (u32 index = blockIdx.x; index < schedule.items;
        index = gridDim.x + (schedule.claimed ? atomicAdd(schedule.claimed, 1) : index)) {
     const auto [turn, rank, tiles] = IS_RAGGED && call.addressing.query.starts
                                          ? packed_item(index, heads, schedule, call)
                                          : dense_item(index, sizes.outer * sizes.batch * heads, schedule.finale);
     if (rank >= tiles) continue;
-    Head head = head_in_turn(turn, members, schedule.batches_first, sizes);
+    Head head = head_in_turn(turn, heads_per_block, schedule.batches_first, sizes);
     u32 visits = 0;
-    for (u32 member = 0; member < members; ++member, ++head.head) {
+    for (u32 query_head = 0; query_head < heads_per_block; ++query_head, ++head.head) {
       const Work work = work_for(head, OWNS_KEYS ? rank : tiles - 1 - rank, call, schedule.tile_lists);
       channel.reserve() = work;
       channel.publish().arrive_if(true);
-      if (member == 0) prefetch(work);
+      if (query_head == 0) prefetch(work);
       visits += work.visits;
     }
     // The next item is claimed once the loader nears the end of this one, which balances the blocks. But finding a
