@@ -18,8 +18,9 @@ INLINE int cache_fault(const Addressing& addressing, const Sizes& sizes, Head ke
   if (length == 0 || length == skip) return 0;
   if (length - skip > sizes.keys) return MASK_SIZE_FAULT;
   if (row < 0 || row >= addressing.cache_rows) return CACHE_BATCH_IDX_FAULT;
-  const bool has_wrong_descale = HAS_DESCALES && (is_wrong(addressing.query_descale) ||
-                                                  is_wrong(addressing.key_descale) || is_wrong(addressing.value_descale));
+  const bool has_wrong_descale =
+      HAS_DESCALES &&
+      (is_wrong(addressing.query_descale) || is_wrong(addressing.key_descale) || is_wrong(addressing.value_descale));
   return has_wrong_descale ? DESCALE_FAULT : 0;
 }
 
