@@ -80,7 +80,10 @@ def test_a_saved_program_runs_in_another_process(tmp_path):
         assert_right(results, args)
 
 
-@pytest.mark.parametrize(("name", "ops"), [("flash", {"flash_with_lse"}), ("core", {"attention_forward", "tile_map"})])
+@pytest.mark.parametrize(
+    ("name", "ops"),
+    [("flash", {"flash_with_lse"}), *((name, {"attention_forward", "tile_map"}) for name in ("core", "fused"))],
+)
 def test_programs_stored_in_format_1(name, ops):
     """These files must never be made anew: they stand for what users have saved."""
     program = torch.export.load(STORED / f"v1_{name}.pt2")
@@ -238,6 +241,10 @@ def test_serving_stored_in_format_1():
     x, caches, *rest = serving_example(3, 7)
     got, want = ([x, caches.clone(), -caches, *rest] for _ in range(2))
     torch.testing.assert_close((program.module()(*got), got), (serve_both_ways(*want), want))
+
+
+def test_a_decomposed_server_stored_in_format_1():
+    assert_serves(torch.export.load(STORED / "v1_decomposed_server.pt2").module())
 
 
 class Deployed(torch.nn.Module):
