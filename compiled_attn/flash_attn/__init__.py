@@ -265,7 +265,7 @@ def flash_attn_with_kvcache(
     if block_table is not None and page_table is not None:
         raise ValueError("block_table and page_table are two names for one argument, got both")
     if k is None:  # servers pass these in every call, and FlashAttention-3 does not look at them
-        v = cu_seqlens_k_new = None
+        cu_seqlens_k_new = None
     if rotary_cos is None:
         rotary_seqlens = None
     scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk)

@@ -190,10 +190,12 @@ def test_a_cache_in_the_order_of_flash_attn_2():
 
 def test_arguments_for_appending_are_ignored_without_keys():
     q, k, v = X.clone().unbind(2)
-    unused = {"v": q, "cu_seqlens_k_new": FLAT, "rotary_seqlens": LENGTHS}
+    unused = {"cu_seqlens_k_new": FLAT, "rotary_seqlens": LENGTHS}
     torch.testing.assert_close(fa.flash_attn_with_kvcache(q, k, v, **THEIRS, **unused), oracle(q, k, v)[0])
     out = fa.flash_attn_with_kvcache(q, k.clone(), v.clone(), q, q, cache_seqlens=0, rotary_seqlens=LENGTHS, **THEIRS)
     torch.testing.assert_close(out, oracle(q, q, q)[0])
+    with pytest.raises(ValueError, match="value is for appending"):  # or those values would be lost
+        fa.flash_attn_with_kvcache(q, k, v, v=q)
     with pytest.raises(ValueError, match="rotary_cos is for appending"):
         fa.flash_attn_with_kvcache(q, k, v, rotary_cos=ANGLES, rotary_sin=ANGLES)
 
