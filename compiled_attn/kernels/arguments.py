@@ -16,7 +16,7 @@ from compiled_attn.problem.layout import ALIGNMENT, Layout, ceil_div, padded_sha
 from compiled_attn.problem.records import Problem, Scores, capacity
 from compiled_attn.runtime.faults import FAULT_WORD
 from compiled_attn.runtime.launch import Constant, Integer, Pointer, Program
-from compiled_attn.variant.bounds import MAX_SIZE
+from compiled_attn.variant.bounds import is_wide
 from compiled_attn.variant.expression import KEY, QUERY
 from compiled_attn.variant.spelling import to_float32
 
@@ -229,7 +229,7 @@ def sinks(problem: Problem) -> Pointer:
 
 def operands(scores: Scores) -> Operands:
     tensors = [() if layout is None else _strided(scores, slot, layout) for slot, layout in enumerate(scores.tensors)]
-    ints = (0 if isinstance(x, int) and abs(x) >= MAX_SIZE else x for x in scores.ints)  # no kernel reads those
+    ints = (0 if is_wide(x) else x for x in scores.ints)  # no kernel reads those
     return Operands(tuple(tensors), tuple(ints), tuple(map(to_float32, scores.floats)))
 
 

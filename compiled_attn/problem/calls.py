@@ -12,7 +12,7 @@ from compiled_attn.problem.layout import MAX_ROW_STRIDE, Layout, Tensors
 from compiled_attn.problem.ragged_validation import TABLES, check_ragged
 from compiled_attn.problem.records import Problem, Ragged, Scores, capacity, sequence_count, statistic_dtype
 from compiled_attn.problem.validation import check_devices, check_extras, check_problem
-from compiled_attn.variant.bounds import MAX_SIZE
+from compiled_attn.variant.bounds import is_wide
 from compiled_attn.variant.expression import KEY, QUERY
 from compiled_attn.variant.masking import largest_safe_product
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant, pieces
@@ -156,7 +156,7 @@ def make_scores(
     parsed = Variant.parse(variant)
     if _has_near_fills(parsed, slots) and largest_safe_product(parsed.mixed_score, floats):
         parsed = parsed.with_near_fills
-    wide = [slot for slot in parsed.computed_ints if slot < len(ints) and _is_wide(ints[slot])]
+    wide = [slot for slot in parsed.computed_ints if slot < len(ints) and is_wide(ints[slot])]
     if wide:
         parsed = parsed.with_wide_ints(wide, len(ints))
         ints = (*ints, *(piece for slot in wide for piece in pieces(ints[slot])))
@@ -169,10 +169,6 @@ def _has_near_fills(variant: Variant, slots: Sequence[Layout | None]) -> bool:
         return False
     masks = (layout for slot, layout in enumerate(slots) if layout and slot in variant.mask_slots)
     return variant.has_near_constant or any(layout.dtype == torch.float16 for layout in masks)
-
-
-def _is_wide(value: Any) -> bool:
-    return isinstance(value, int) and abs(value) >= MAX_SIZE
 
 
 def pose_problem(layouts: Mapping[str, Layout], options: Options | RaggedOptions, device: Device) -> Problem:

@@ -11,6 +11,11 @@ from typing import NamedTuple
 MAX_SIZE = 2**28
 
 
+def is_wide(value: object) -> bool:
+    """Whether a run-time integer must come in pieces. A symbolic one never does."""
+    return isinstance(value, int) and abs(value) >= MAX_SIZE
+
+
 class Bounds(NamedTuple):
     low: int
     high: int

@@ -14,9 +14,10 @@ from compiled_attn.lowering.export.exported import in_plain_ops
 from compiled_attn.problem.layout import RANK, Tensors, padded_shape
 from compiled_attn.problem.records import Problem, Scores
 from compiled_attn.variant.expression import HIDDEN, KEY, SCORE, Expr, walk
+from compiled_attn.variant.primitives import FILL
 
 _FAR_FILL = -1e8  # a score may well lie below a nearer fill, and only the stored scores would tell
-_FLOAT16_FILL, _FLOAT16_STEP_AT_FILL = -60000, 32
+_FLOAT16_STEP_AT_FILL = 32
 
 
 @torch.library.custom_op("compiled_attn::biased_attention", mutates_args=())
@@ -93,7 +94,7 @@ def _rounds_away(score: Expr, peak: Tensor, sizes: Tensor) -> Tensor:
     """Whether eager loses a row's products in adding them to its largest bias, as where the row is all fill."""
     is_lost = peak + sizes == peak
     if any(node.op == "add_half" for node in walk(score)):
-        return is_lost | ((peak <= _FLOAT16_FILL) & (sizes < _FLOAT16_STEP_AT_FILL / 2))
+        return is_lost | ((peak <= FILL) & (sizes < _FLOAT16_STEP_AT_FILL / 2))
     return is_lost
 
 
