@@ -68,8 +68,7 @@ class ScoreTile {
     }
     UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-        const int column = Scores::column_offset(c);
-        if ((column > inside[r].last) | ((OWNS_KEYS || HAS_LOWER_LIMIT) & (column < inside[r].first))) hide(r, c);
+        if (!inside[r].has(c)) hide(r, c);
       }
     }
   }
@@ -79,6 +78,18 @@ class ScoreTile {
     int first, last;  // counted from the corner's
 
     INLINE bool are_all() const { return (first <= 0) & (last >= Scores::column_offset(Scores::PER_ROW - 1)); }
+
+    // Two limits would take two comparisons a score, and a bit takes one.
+    INLINE bool has(int c) const {
+      if constexpr (!OWNS_KEYS && !HAS_LOWER_LIMIT) return Scores::column_offset(c) <= last;
+      const int start = Scores::column_offset(c / 32 * 32);
+      return (bits_before(last + 1 - start) & ~bits_before(first - start)) & (1u << c % 32);
+    }
+
+    // One bit for each of the thread's scores whose `column_offset` is below `column`, up to 32.
+    static INLINE u32 bits_before(int column) {
+      return __funnelshift_lc(~0u, 0, max(0, (column >> 3) * 2 + min(column & 7, 2)));
+    }
   };
 
   // A surplus query that the block owns may keep its columns, since its row is never stored.
