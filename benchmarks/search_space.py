@@ -9,7 +9,7 @@ from contest import random_inputs
 from torch import Tensor
 
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
-from compiled_attn.kernels.triton.config import TritonTiles
+from compiled_attn.kernels.triton_common.config import TritonTiles
 
 
 class Case(NamedTuple):

@@ -28,10 +28,10 @@ from tuned_source import write_tables
 import compiled_attn
 from compiled_attn.kernels.cuda.hopper import tuned as hopper_tuned
 from compiled_attn.kernels.cuda.hopper import tuning as hopper_tuning
-from compiled_attn.kernels.triton import tuned as triton_tuned
-from compiled_attn.kernels.triton import tuning as triton_tuning
-from compiled_attn.kernels.triton.config import TritonConfig
-from compiled_attn.problem import memo
+from compiled_attn.kernels.triton_common import tuned as triton_tuned
+from compiled_attn.kernels.triton_common import tuning as triton_tuning
+from compiled_attn.kernels.triton_common.config import TritonConfig
+from compiled_attn.runtime.launcher import Launchers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support import assert_flash_matches
@@ -92,7 +92,7 @@ class Contest(NamedTuple):
                 lookup = "forward_tiles" if self.part == "forward" else "backward_passes"
                 stack.enter_context(mock.patch.object(hopper_tuning, lookup, lambda _: candidate))
             stack.enter_context(compiled_attn.use_kernel(self.kernel))
-            memo.forget()
+            Launchers.forget()
             yield
 
     def record(self, times: dict[Any, float]) -> None:

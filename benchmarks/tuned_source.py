@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compiled_attn.kernels.cuda.hopper import tuned as hopper
-from compiled_attn.kernels.triton import tuned as triton
+from compiled_attn.kernels.triton_common import tuned as triton
 
 # For each module, its imports, and each table's name, type and comment.
 _MODULES = {
@@ -18,8 +18,8 @@ _MODULES = {
     ),
     triton: (
         [
-            "from compiled_attn.kernels.triton.config import TritonConfig",
-            "from compiled_attn.kernels.triton.config import TritonTiles as Tiles",
+            "from compiled_attn.kernels.triton_common.config import TritonConfig",
+            "from compiled_attn.kernels.triton_common.config import TritonTiles as Tiles",
         ],
         ("CONFIGS", "TritonConfig", "By bytes per element, head dim and workload."),
     ),

@@ -15,8 +15,9 @@ from torch import Tensor
 
 import compiled_attn
 from compiled_attn.kernels.plan import BACKENDS, plan
-from compiled_attn.problem.calls import Options, traced_problem
+from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
+from compiled_attn.problem.pose import problem_of
 from compiled_attn.problem.records import Problem
 from compiled_attn.runtime.cache import cache_directory
 from compiled_attn.variant.expression import SCORE
@@ -72,8 +73,8 @@ def _describe(device: torch.device) -> str:
 
 
 def _problem(dtype: torch.dtype, device: torch.device) -> Problem:
-    tensors = dict.fromkeys(("query", "key", "value"), torch.empty(_SHAPE, dtype=dtype, device=device))
-    return traced_problem(tensors, Options((), (), 1.0, 0.0, False, Variant.of(SCORE).text, False))
+    tensor = torch.empty(_SHAPE, dtype=dtype, device=device)
+    return problem_of(Call(tensor, tensor, tensor, variant=Variant.of(SCORE).text))
 
 
 def _check(name: str, test: Callable[[], str]) -> bool:

@@ -31,7 +31,7 @@ def patched_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from compiled_attn.kernels.triton.tuning import UNTUNED
+    from compiled_attn.kernels.triton_common.tuning import UNTUNED
 
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
@@ -72,6 +72,7 @@ def default_settings(monkeypatch):
 def poisoned_buffers(monkeypatch):
     """Outputs and scratch start as NaN, or as a large integer, so that an element nobody wrote shows."""
     from compiled_attn.problem.layout import Layout
+    from compiled_attn.torch_internals import eager
 
     def poison(dtype):
         return float("nan") if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max // 2
@@ -81,8 +82,9 @@ def poisoned_buffers(monkeypatch):
             tensor.fill_(poison(tensor.dtype))
         return tensor
 
-    for method in (Layout.empty, Layout.empty_on_current_gpu):
-        monkeypatch.setattr(Layout, method.__name__, lambda *args, empty=method: poisoned(empty(*args)))
+    for owner, name in ((Layout, "empty"), (eager, "empty_on_current_gpu")):
+        empty = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, empty=empty: poisoned(empty(*args)))
 
 
 @pytest.fixture(

@@ -3,13 +3,14 @@
 import ast
 import graphlib
 import importlib
+import re
 
 import pytest
 
 from tests.support import ROOT
 
 # Each may import itself and those before it.
-PARTS = ["settings", "variant", "problem", "runtime", "kernels", "ops", "lowering"]
+PARTS = ["settings", "torch_internals", "variant", "problem", "runtime", "kernels", "ops", "lowering"]
 PUBLIC = ["distributed", "flash_attn", "tensorrt", "transformers"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -43,7 +44,23 @@ def test_a_part_imports_only_those_before_it(part):
         for name in imports_of(module):
             assert name not in MODULES or part_of(name) in allowed, f"{module} imports {name}"
             if part in ("variant", "problem", "runtime", "kernels"):
-                assert not name.startswith(("torch.fx", "torch._inductor", "torch._dynamo")), f"{module} imports {name}"
+                assert not name.startswith(("torch.fx", "compiled_attn.torch_internals.compiler")), (
+                    f"{module} imports {name}"
+                )
+
+
+def test_private_names_of_torch_stay_in_one_package():
+    private = re.compile(r"\b(torch|Tensor|forward_ad)(\.(?!compiled_attn)\w+)*\._[A-Za-z]|from torch\S* import .*\b_[a-z]")
+    for module, path in MODULES.items():
+        lines = ast.unparse(ast.parse(path.read_text())).splitlines() if part_of(module) != "torch_internals" else ()
+        assert not [line for line in lines if private.search(line) and "`torch._" not in line], module
+
+
+@pytest.mark.parametrize("folder", ["cuda.hopper", "triton"])
+def test_only_the_plan_imports_a_back_end(folder):
+    inside = f"compiled_attn.kernels.{folder}."
+    importers = {module for module in MODULES if any(f"{name}.".startswith(inside) for name in imports_of(module))}
+    assert {module for module in importers if not module.startswith(inside)} == {"compiled_attn.kernels.plan"}
 
 
 @pytest.mark.parametrize(("folder", "others"), [("graph", []), ("sites", ["graph"])])

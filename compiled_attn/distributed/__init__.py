@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 
 from compiled_attn.distributed import heads, ring  # noqa: F401  (they register the ops)
 from compiled_attn.distributed.place import in_order, own_rows
+from compiled_attn.torch_internals.distributed import collectives
 
 __all__ = ["all_to_all_attention", "gather_sequence", "ring_attention", "shard_sequence"]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compiled_attn.distributed.place import Chunk, Place, chunks_of
 from compiled_attn.ops import core
-from compiled_attn.problem.calls import Inputs
+from compiled_attn.problem.call import Call
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import AXES, HIDDEN, KEY, QUERY, load, scalar, shift_axes
 from compiled_attn.variant.primitives import Kind
@@ -23,13 +23,13 @@ Pair = tuple[Chunk, Chunk]  # of queries and of keys
 class Block(NamedTuple):
     queries: Chunk
     keys: Chunk
-    inputs: Inputs
+    inputs: Call[Tensor]
 
     def of(self, operand: Tensor) -> Tensor:
         """Its part of a tensor that broadcasts to the whole sequence's scores."""
         return _part(operand, self.queries, self.keys)
 
-    def with_row_bias(self, slot: int) -> Inputs:
+    def with_row_bias(self, slot: int) -> Call[Tensor]:
         """The same call with a zero added to each row, whose gradient is the sum of the row's score gradients."""
         rows = self.inputs.query.shape[:-1]
         score = Variant.parse(self.inputs.variant).score + load(slot, Kind.FLOAT, AXES[-1 - len(rows) : -1])
@@ -40,7 +40,7 @@ class Block(NamedTuple):
 class Blocks:
     """`inputs` has this rank's query, key and value, and all else as for the whole sequence."""
 
-    def __init__(self, place: Place, inputs: Inputs) -> None:
+    def __init__(self, place: Place, inputs: Call[Tensor]) -> None:
         self.place, self.inputs = place, inputs
         self.query_chunks = chunks_of(place.rank, place.ranks, inputs.query.shape[-2], place.balanced)
         variant = Variant.parse(inputs.variant)

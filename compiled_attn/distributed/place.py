@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from compiled_attn.ops import composite
-from compiled_attn.ops.registration import define_composite
-
-_collectives = torch.ops._c10d_functional
+from compiled_attn.ops.registration import CompositeOp
+from compiled_attn.torch_internals.distributed import collective_ops
 
 # Waits for tensors that are on their way.
 Arrival = Callable[[], Sequence[Tensor]]
@@ -65,14 +64,14 @@ class Place(NamedTuple):
             return [int(each == rank % self.ranks) for each in range(self.ranks)]
 
         splits = only_for(self.rank - 1), only_for(self.rank + 1)
-        pending = [_collectives.all_to_all_single(x.contiguous()[None], *splits, self.group) for x in tensors]
-        return lambda: [_collectives.wait_tensor(x)[0] for x in pending]
+        pending = [collective_ops.all_to_all_single(x.contiguous()[None], *splits, self.group) for x in tensors]
+        return lambda: [collective_ops.wait_tensor(x)[0] for x in pending]
 
     def trade(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Each has an entry for every rank, and is replaced by every rank's entry for this one."""
         splits = [1] * self.ranks
-        pending = [_collectives.all_to_all_single(x.contiguous(), splits, splits, self.group) for x in tensors]
-        return list(map(_collectives.wait_tensor, pending))
+        pending = [collective_ops.all_to_all_single(x.contiguous(), splits, splits, self.group) for x in tensors]
+        return list(map(collective_ops.wait_tensor, pending))
 
 
 def define_parallel(name: str, attend: Callable[..., Tensor]) -> None:
@@ -82,4 +81,4 @@ def define_parallel(name: str, attend: Callable[..., Tensor]) -> None:
         count = len(Place._fields)
         return attend(Place(*args[:count]), *args[count:], **options)
 
-    define_composite(name, f"(str group, int rank, int ranks, bool balanced, {composite.ARGUMENTS}) -> Tensor", run)
+    CompositeOp(name, f"(str group, int rank, int ranks, bool balanced, {composite.ARGUMENTS}) -> Tensor", run)

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.place import Arrival, Place, define_parallel
-from compiled_attn.kernels import auxiliary
-from compiled_attn.ops import checks, composite, core
-from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
+from compiled_attn.kernels.steps import run
+from compiled_attn.ops import composite, core
+from compiled_attn.ops.arguments import Options, Terms, autocast, draw_seed, read_options
 from compiled_attn.ops.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.merge import merge
-from compiled_attn.ops.registration import would_reach_kernel
-from compiled_attn.ops.slots import FIRST_SLOT, flatten, unflatten
-from compiled_attn.problem.calls import Inputs, slots_in
+from compiled_attn.ops.signature import FIRST_SLOT, flatten, unflatten
+from compiled_attn.ops.transforms import is_differentiated
+from compiled_attn.problem.call import Call, slots_in
 from compiled_attn.problem.records import statistic_dtype
+from compiled_attn.torch_internals import eager
 
 Results = Sequence[Tensor]  # (out, row_max, log_sum)
 
@@ -27,18 +28,18 @@ Results = Sequence[Tensor]  # (out, row_max, log_sum)
 _PARTS_AT_ONCE = 8
 
 
-def forward(place: Place, inputs: Inputs) -> Results:
+def forward(place: Place, inputs: Call[Tensor]) -> Results:
     blocks = Blocks(place, inputs)
     parts = [_Parts() for _ in blocks.query_chunks]
     for source, key, value in _circulate(place, inputs.key, inputs.value):
         for block in blocks.against(source, key, value):
-            out, row_max, log_sum = core.attention_forward(*flatten(block.inputs))
+            out, row_max, log_sum = core.attend(block.inputs)
             for chunk, found in zip(blocks.query_chunks, parts, strict=True):
                 if 0 <= (start := chunk.start - block.queries.start) < block.queries.length:
                     rows = chunk._replace(start=start)
                     found.add((rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1)))
 
-    results = out, row_max, log_sum = core.empty_results(inputs.query, inputs.value, inputs.heads_inner)
+    results = out, row_max, log_sum = core.empty_results(inputs)
     for chunk, found in zip(blocks.query_chunks, parts, strict=True):
         targets = chunk.of(out), chunk.of(row_max, -1), chunk.of(log_sum, -1)
         if inputs.sinks is not None or found.is_empty():  # a sink is a part that has no value
@@ -50,7 +51,7 @@ def forward(place: Place, inputs: Inputs) -> Results:
     return results
 
 
-def backward(place: Place, inputs: Inputs, results: Results, grad_out: Tensor, grad_slots: int) -> list[Any]:
+def backward(place: Place, inputs: Call[Tensor], results: Results, grad_out: Tensor, grad_slots: int) -> list[Any]:
     """For query, key, value, sinks and then each slot. The sums for the keys and values follow those round the ring."""
     (out, row_max, log_sum), blocks = results, Blocks(place, inputs)
     if out.dtype.itemsize == 2 and any(_is_summed(inputs.tensors[slot]) for slot in slots_in(grad_slots)):
@@ -88,13 +89,13 @@ def _is_summed(operand: Any) -> bool:
     return operand.ndim < 2 or any(size == 1 for size in operand.shape[-2:])
 
 
-def _with_exact_delta(place: Place, inputs: Inputs, results: Results, grad_out: Tensor) -> Tensor:
+def _with_exact_delta(place: Place, inputs: Call[Tensor], results: Results, grad_out: Tensor) -> Tensor:
     """The output in float32, moved along `grad_out` until each row's score gradients add up to zero.
 
     The kernels correct dO·O only in a call that has the whole row, so here the keys go round once more for it.
     """
     (out, row_max, log_sum), blocks = results, Blocks(place, inputs)
-    excess, slot = torch.zeros_like(log_sum), len(in_slots_for({}))
+    excess, slot = torch.zeros_like(log_sum), len(Terms().in_slots())
     for source, key, value in _circulate(place, inputs.key, inputs.value):
         for block in blocks.against(source, key, value):
             rows = block.queries
@@ -110,7 +111,8 @@ def _with_exact_delta(place: Place, inputs: Inputs, results: Results, grad_out: 
 
 def _accumulate(total: Tensor, term: Tensor) -> None:
     """A compiler does better with torch's own op, which it can fuse."""
-    (auxiliary.accumulate if would_reach_kernel([total, term]) else Tensor.add_)(total, term)
+    is_direct = eager.are_ordinary([total, term]) and not is_differentiated([total, term])
+    (run.accumulate if is_direct else Tensor.add_)(total, term)
 
 
 def _circulate(place: Place, *tensors: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -181,25 +183,15 @@ def inputs_for(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    softcap: float | None = None,
-    align: str = "top_left",
-    **options: Any,
-) -> Inputs:
+    **given: Any,
+) -> Call[Tensor]:
     """From `flash`'s arguments, checked against the whole sequence's shape."""
-    sizes = [options.get(name) for name in ("window_left", "window_right", "chunk_size")]
-    checks.check_numbers(dropout_p, scale, softcap, sizes[0], sizes[1], sizes[2], align)
+    terms = Terms(attn_mask, **{name: given[name] for name in Terms._fields if name in given})
+    options = Options(dropout_p, is_causal, **{name: given[name] for name in Options._fields if name in given})
     query, key, value = composite.broadcast(*autocast(query, key, value))
-    tensors = {
-        name: x for name, x in (options | {"query": query, "attn_mask": attn_mask}).items() if torch.is_tensor(x)
-    }
-    shape = *query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks
-    offset = shape[-1] - shape[-2] if align == "bottom_right" else 0
-    variant, ints, floats = read_options(tensors, shape, offset, is_causal, softcap, *sizes)
-    seed, scale = draw_seed(query.device) if dropout_p else None, query.shape[-1] ** -0.5 if scale is None else scale
-    numbers = ints, floats, scale, dropout_p, has_heads_inner(query), variant.text
-    return Inputs(query, key, value, options.get("sinks"), seed, None, in_slots_for(tensors), *numbers)
+    numbers = read_options(query, terms, options, (*query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks))
+    seed = draw_seed(query.device) if dropout_p else None
+    return Call(query, key, value, terms.sinks, seed, None, terms.in_slots(), *numbers)
 
 
 def attend(place: Place, *args: Any, **options: Any) -> Tensor:

@@ -6,13 +6,9 @@ import abc
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-import torch
-
 from compiled_attn.kernels.decoding import has_few_queries
-from compiled_attn.problem.layout import Tensors
 from compiled_attn.problem.records import BackwardProblem, Problem
-from compiled_attn.runtime.launch import Program, Runner
-from compiled_attn.variant.expression import AXES, ZERO, Expr
+from compiled_attn.runtime.launch import Program
 
 MAX_GPU_HEAD_DIM = 256
 
@@ -36,6 +32,7 @@ NARROW_HEADS = Requirement(
 class Backend(abc.ABC):
     name: ClassVar[str]  # as `use_kernel` takes it
     requirements: ClassVar[tuple[Requirement, ...]] = ()
+    outruns_sdpa: ClassVar[bool] = False  # whether it was measured to, on the devices that it takes
 
     def refusal(self, problem: Problem) -> str | None:
         """The reason why it cannot take the problem, if there is one."""
@@ -55,19 +52,18 @@ class Backend(abc.ABC):
         """As a rough share of the best that the device allows. Only the order among back ends matters."""
 
     @abc.abstractmethod
-    def runner(self, task: Task) -> Runner:
-        """Raises `CompileError` if a kernel does not compile."""
+    def describe(self, task: Task) -> Program:
+        """Its results are those of the forward op, or of the backward op."""
 
 
 class GpuBackend(Backend):
-    """One that describes its launches as data, so that a package can hold them too."""
+    """One whose forward is only launches, so that a package can hold it too."""
 
     @abc.abstractmethod
     def describe_forward(self, problem: Problem) -> Program: ...
 
     @abc.abstractmethod
-    def describe_backward(self, task: BackwardProblem) -> Program:
-        """It leaves "sums<slot>", with the scores' axes, for each tensor that needs a gradient."""
+    def describe_backward(self, task: BackwardProblem) -> Program: ...
 
     def differentiates(self, problem: Problem) -> bool:
         return NARROW_HEADS.holds(problem)
@@ -78,24 +74,3 @@ class GpuBackend(Backend):
         if has_few_queries(task.forward) and task.forward.dtype.itemsize == 2:  # decoding may permute the columns
             task = task._replace(forward=task.forward._replace(sums_differently=True))
         return self.describe_backward(task)
-
-    def runner(self, task: Task) -> Runner:
-        launch = self.describe(task).compiled()
-        if isinstance(task, Problem):
-            return launch
-        loads = {slot: task.forward.scores.variant.differentiable_load(slot) for slot in task.grad_slots}
-
-        def run(tensors: Tensors, device: torch.device) -> Tensors:
-            results = launch(tensors, device)
-            for slot, node in loads.items():
-                results[f"grad_tensor{slot}"] = _sum_to_operand(results[f"sums{slot}"], node, tensors[f"tensor{slot}"])
-            return results
-
-        return run
-
-
-def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> torch.Tensor:
-    """Turns sums that have the scores' axes into the gradient of the tensor that `node` loads."""
-    sums = sums.sum_to_size([size if axis in node.args else 1 for axis, size in zip(AXES, sums.shape, strict=True)])
-    order = [AXES.index(index) for index in node.args if index is not ZERO]
-    return sums.movedim(order, list(range(len(order)))).reshape(tensor.shape).to(tensor.dtype).contiguous()

@@ -35,8 +35,7 @@ def use_kernel(name: Literal["hopper", "triton", "reference"]) -> Iterator[None]
         _forced.reset(token)
 
 
-def forced_kernel() -> str | None:
-    return _forced.get()
+forced_kernel = _forced.get
 
 
 def wants_gpu_kernels(device: Device, forced: str | None) -> bool:
@@ -44,9 +43,8 @@ def wants_gpu_kernels(device: Device, forced: str | None) -> bool:
     return device.type == "cuda" if forced is None else isinstance(BACKENDS[forced], GpuBackend)
 
 
-def remember_choice(saved: torch.Tensor) -> None:
-    if (name := _forced.get()) is not None:
-        _choices[saved.untyped_storage()] = name
+def remember_choice(saved: torch.Tensor, name: str) -> None:
+    _choices[saved.untyped_storage()] = name
 
 
 def recall_choice(saved: torch.Tensor) -> str | None:

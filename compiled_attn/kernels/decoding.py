@@ -26,9 +26,9 @@ def has_few_queries(problem: Problem) -> bool:
     """Whether it pays to pack heads into one tile and to split the keys."""
     scores = problem.scores
     leading, (queries, keys) = scores.shape[:-2], problem.expected_lengths
-    if problem.dropout_p:
+    if problem.call.dropout_p:
         return False
-    if problem.ragged and problem.ragged.splits > 1:
+    if problem.sequences.splits > 1:
         return True
     if keys < 16 * queries:
         return False

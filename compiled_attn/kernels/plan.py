@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from compiled_attn.kernels.backend import Backend, Task, forward_of
+from compiled_attn.kernels.backend import Backend, GpuBackend, Task, forward_of
 from compiled_attn.kernels.cuda.hopper.backend import HopperBackend
 from compiled_attn.kernels.decoding import MIN_QUERIES
 from compiled_attn.kernels.reference.backend import ReferenceBackend
@@ -12,6 +12,7 @@ from compiled_attn.kernels.triton.backend import TritonBackend
 from compiled_attn.problem.records import Problem
 from compiled_attn.variant.expression import KEY, QUERY
 
+# From the most particular to the most general.
 BACKENDS: dict[str, Backend] = {each.name: each for each in (HopperBackend(), TritonBackend(), ReferenceBackend())}
 
 # On a CPU, the reference kernel gains only by skipping tiles, or by not storing very many scores.
@@ -27,7 +28,7 @@ def candidates(task: Task, forced: str | None = None) -> list[Backend]:
     problem = forward_of(task)
     sizes = *problem.scores.shape, problem.query.shape[-2], *problem.value.shape[-2:]
     if any(size == 0 for size in sizes):  # no kernel has anything to launch
-        return [BACKENDS["reference"]]
+        return [backend for backend in BACKENDS.values() if not isinstance(backend, GpuBackend)]
 
     def runs(backend: Backend) -> bool:
         return task is problem or backend.differentiates(problem)
@@ -41,8 +42,8 @@ def candidates(task: Task, forced: str | None = None) -> list[Backend]:
 
 
 def why_no_gpu_kernel(problem: Problem) -> str | None:
-    """Triton takes whatever another GPU back end does. It asks for no length or stride, and so adds no guard."""
-    return BACKENDS["triton"].refusal(problem)
+    """The last of them takes whatever another does. It asks for no length or stride, and so adds no guard."""
+    return [backend for backend in BACKENDS.values() if isinstance(backend, GpuBackend)][-1].refusal(problem)
 
 
 def why_eager_wins(problem: Problem) -> str | None:
@@ -59,6 +60,9 @@ def why_eager_wins(problem: Problem) -> str | None:
 
 def why_sdpa_wins(problem: Problem, has_mask: bool) -> str | None:
     """Likewise for torch's fused kernels. They visit every tile of a dense mask, which is where ours gain."""
-    if reason := BACKENDS["hopper"].refusal(problem):
-        return f"SDPA is replaced only on the hopper kernel, and {reason}"
+    reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items() if backend.outruns_sdpa}
+    if all(reasons.values()):
+        return (
+            f"SDPA is replaced only on the {' or '.join(reasons)} kernel, and {'; '.join(map(str, reasons.values()))}"
+        )
     return why_eager_wins(problem) if has_mask else "without a mask, SDPA is about as fast"

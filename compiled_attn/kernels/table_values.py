@@ -13,9 +13,16 @@ from torch import Tensor
 
 from compiled_attn import settings
 from compiled_attn.kernels.reference.spans import Spans, first_seen_keys, spans_of
-from compiled_attn.problem.layout import Tensors
-from compiled_attn.problem.records import AppendProblem, Problem, capacity
+from compiled_attn.problem.call import (
+    Append,
+    Cache,
+    Call,
+    Packed,
+    Sequences,
+)
+from compiled_attn.problem.records import Problem
 from compiled_attn.runtime.faults import REPORTED_LENGTH, RULES, Fault
+from compiled_attn.torch_internals import eager
 
 
 class Rule(NamedTuple):
@@ -54,9 +61,9 @@ def assert_in_graph(rules: Iterable[Rule]) -> None:
     for rule in rules:
         broken, message = rule.is_broken().sum(), RULES[rule.fault]
         if broken.is_cpu:  # there the other assertion may throw inside a parallel loop, which ends the process
-            torch.ops.aten._assert_scalar(broken.item() == 0, message)
+            eager.assert_scalar(broken.item() == 0, message)
         else:
-            torch._assert_async(broken == 0, message)
+            eager.assert_async(broken == 0, message)
 
 
 def faults_of(rules: Iterable[Rule], batch: int, device: torch.device) -> Tensor:
@@ -71,72 +78,74 @@ def faults_of(rules: Iterable[Rule], batch: int, device: torch.device) -> Tensor
     return torch.where((faults == 0) & is_misled, Fault.REPORTED.value, faults)
 
 
-def attention_rules(problem: Problem, tensors: Tensors) -> Iterator[Rule]:
-    queries, keys = spans_of(problem, tensors)
-    has_queries, (max_queries, max_keys) = queries.lengths > 0, problem.scores.shape[-2:]
-    yield from _packing_rules(tensors, "cu_seqlens_q", problem.query.shape[-2], "seqused_q")
-    yield from _packing_rules(tensors, "cu_seqlens_k", problem.key.shape[-2], "seqused_k", has_queries)
-    if "cache_seqlens" in tensors:
-        is_reported = tensors["cache_seqlens"] == REPORTED_LENGTH
+def attention_rules(problem: Problem, call: Call[Tensor]) -> Iterator[Rule]:
+    sequences, (queries, keys) = call.sequences, spans_of(call)
+    assert sequences is not None
+    has_queries, (max_queries, max_keys), cache = queries.lengths > 0, problem.scores.shape[-2:], sequences.cache
+    yield from _packing_rules(sequences.queries, "q", call.query.shape[-2])
+    yield from _packing_rules(sequences.packed_keys, "k", call.key.shape[-2], has_queries)
+    if cache.lengths is not None:
+        is_reported = cache.lengths == REPORTED_LENGTH
         yield Rule(Fault.REPORTED, "the faults of the append", is_reported.int(), 0, "none", has_queries)
-    if "cu_seqlens_k" not in tensors:
-        yield from _length_rules(tensors, tensors["key"], torch.zeros_like(keys.lengths), has_queries)
+    if sequences.packed_keys is None:
+        yield from _length_rules(cache, call.key, torch.zeros_like(keys.lengths), has_queries)
     meaning = "the size of attn_mask or bias"
     yield Rule(Fault.MASK_SIZE, "the queries' lengths", queries.lengths, max_queries, meaning)
     yield Rule(Fault.MASK_SIZE, "the keys' lengths", keys.lengths, max_keys, meaning, has_queries)
     unseen = first_seen_keys(problem, queries, keys)
-    yield from _cache_rules(tensors, tensors["key"], Spans(keys.starts + unseen, (keys.lengths - unseen) * has_queries))
-    if "scheduler_metadata" in tensors:
-        steps, meaning = tensors["scheduler_metadata"].diff(), "it must come from get_scheduler_metadata"
+    yield from _cache_rules(sequences, call.key, Spans(keys.starts + unseen, (keys.lengths - unseen) * has_queries))
+    if cache.schedule is not None:
+        steps, meaning = cache.schedule.diff(), "it must come from get_scheduler_metadata"
         yield Rule(Fault.SCHEDULE, "the steps of scheduler_metadata", steps, 2**31 - 1, meaning, misleads_all=True)
 
 
-def append_rules(task: AppendProblem, tensors: Tensors) -> Iterator[Rule]:
-    query_rows, added = tensors["query"].shape[-2], new_keys(task.batch, tensors)
-    yield from _packing_rules(tensors, "cu_seqlens_q", query_rows)
-    yield from _packing_rules(tensors, "cu_seqlens_k_new", tensors["key"].shape[-2])
-    yield from _length_rules(tensors, tensors["key_cache"], added, added > 0)
-    yield from _cache_rules(tensors, tensors["key_cache"], Spans(tensors["cache_seqlens"], added))
-    if "rotary_cos" in tensors:
-        name = "rotary_seqlens" if "rotary_seqlens" in tensors else "cache_seqlens"
-        queries = Spans.of(tensors, task.batch, query_rows, "cu_seqlens_q").lengths
-        used = torch.maximum(added, queries if task.rotary_per_query else queries.clamp(max=1))
-        most, meaning = tensors["rotary_cos"].shape[0] - used, "the rows of rotary_cos, less the new tokens"
-        yield Rule(Fault.ROTARY, name, tensors[name], most, meaning, used > 0)
+def append_rules(append: Append[Tensor]) -> Iterator[Rule]:
+    sequences, query_rows, added = append.sequences, append.query.shape[-2], new_keys(append)
+    yield from _packing_rules(sequences.queries, "q", query_rows)
+    yield from _packing_rules(append.new_keys, "k_new", append.key.shape[-2])
+    yield from _length_rules(sequences.cache, append.key_cache, added, added > 0)
+    yield from _cache_rules(sequences, append.key_cache, Spans(append.lengths, added))
+    if rotary := append.rotary:
+        name = "cache_seqlens" if rotary.offsets is None else "rotary_seqlens"
+        queries = Spans.of(sequences.queries, added.shape[0], query_rows, added.device).lengths
+        used = torch.maximum(added, queries if rotary.per_query else queries.clamp(max=1))
+        most, meaning = rotary.cos.shape[0] - used, "the rows of rotary_cos, less the new tokens"
+        yield Rule(Fault.ROTARY, name, append.rotary_offsets, most, meaning, used > 0)
 
 
-def new_keys(batch: int, tensors: Tensors) -> Tensor:
-    return Spans.of(tensors, batch, tensors["key"].shape[-2], "cu_seqlens_k_new").lengths
+def new_keys(append: Append[Tensor]) -> Tensor:
+    return Spans.of(append.new_keys, append.lengths.shape[0], append.key.shape[-2], append.key.device).lengths
 
 
 def _packing_rules(
-    tensors: Tensors, name: str, rows: int, used: str = "", use_matters: Tensor | bool = True
+    packed: Packed[Tensor] | None, side: str, rows: int, use_matters: Tensor | bool = True
 ) -> Iterator[Rule]:
-    if name not in tensors:
+    """`side` ends the arguments' names."""
+    if packed is None:
         return
-    fault, starts, ends = Fault[name.upper()], tensors[name][:-1].long(), tensors[name][1:].long()
+    name, used = f"cu_seqlens_{side}", f"seqused_{side}"
+    fault, starts, ends = Fault[name.upper()], packed.starts[:-1].long(), packed.starts[1:].long()
     yield Rule(fault, name, torch.stack([starts, ends], -1), rows, "the packed rows")
     falls = (starts - ends).clamp(min=0)
     yield Rule(fault, f"the falls of {name}", falls, 0, "it must never fall", misleads_all=True)
-    if used in tensors:
-        meaning = f"the sequence's rows in {name}"
-        yield Rule(Fault[used.upper()], used, tensors[used], ends - starts, meaning, use_matters)
+    if packed.used is not None:
+        yield Rule(Fault[used.upper()], used, packed.used, ends - starts, f"the sequence's rows in {name}", use_matters)
 
 
-def _length_rules(tensors: Tensors, cache: Tensor, added: Tensor, matters: Tensor) -> Iterator[Rule]:
+def _length_rules(cache: Cache[Tensor], key: Tensor, added: Tensor, matters: Tensor) -> Iterator[Rule]:
     """For sequences that are about to get `added` more keys."""
-    most = capacity(tensors, cache) - added
-    lengths = tensors.get("cache_seqlens", most)
+    most = cache.capacity(key) - added
+    lengths = most if cache.lengths is None else cache.lengths
     yield Rule(Fault.CACHE_SEQLENS, "cache_seqlens", lengths, most, "the cache's length, less the new keys", matters)
-    if "cache_leftpad" in tensors:
+    if cache.left_padding is not None:
         matters = matters & (lengths + added > 0)
-        yield Rule(Fault.CACHE_LEFTPAD, "cache_leftpad", tensors["cache_leftpad"], lengths, "cache_seqlens", matters)
+        yield Rule(Fault.CACHE_LEFTPAD, "cache_leftpad", cache.left_padding, lengths, "cache_seqlens", matters)
 
 
-def _cache_rules(tensors: Tensors, cache: Tensor, slots: Spans) -> Iterator[Rule]:
+def _cache_rules(sequences: Sequences[Tensor], cache: Tensor, slots: Spans) -> Iterator[Rule]:
     """For what reading or writing these slots needs."""
-    pages, is_used = tensors.get("page_table"), slots.lengths > 0
-    if (rows := tensors.get("cache_batch_idx")) is not None:
+    pages, is_used = sequences.cache.pages, slots.lengths > 0
+    if (rows := sequences.cache.rows) is not None:
         last = (cache if pages is None else pages).shape[0] - 1
         yield Rule(Fault.CACHE_BATCH_IDX, "cache_batch_idx", rows, last, "the last row", is_used)
         pages = None if pages is None else pages[rows.clamp(0, last)]
@@ -144,7 +153,7 @@ def _cache_rules(tensors: Tensors, cache: Tensor, slots: Spans) -> Iterator[Rule
         firsts = torch.arange(pages.shape[-1], device=cache.device) * cache.shape[-2] - slots.starts[:, None]
         is_needed = is_used[:, None] & (firsts < slots.lengths[:, None]) & (firsts + cache.shape[-2] > 0)
         yield Rule(Fault.PAGE_TABLE, "page_table", pages, cache.shape[0] - 1, "the last page", is_needed)
-    for name in ("q_descale", "k_descale", "v_descale"):
-        if name in tensors:
+    for name, descale in zip(("q_descale", "k_descale", "v_descale"), sequences.descales, strict=True):
+        if descale is not None:
             most = torch.finfo(torch.float32).max
-            yield Rule(Fault.DESCALE, name, tensors[name], most, "the largest float", is_used[:, None])
+            yield Rule(Fault.DESCALE, name, descale, most, "the largest float", is_used[:, None])

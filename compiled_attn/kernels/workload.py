@@ -15,10 +15,10 @@ _NARROW_KEYS = {"forward": 1024, "backward": 768}
 
 def workload(problem: Problem, direction: str = "forward") -> str:
     variant, (queries, keys) = problem.scores.variant, problem.expected_lengths
-    if problem.has("cu_seqlens_k"):  # most may be far shorter than the longest
+    if problem.sequences.packed_keys:  # most may be far shorter than the longest
         queries, keys = (ceil_div(x.shape[-2], problem.scores.shape[0]) for x in (problem.query, problem.key))
     band = evaluate_band(variant.limits, problem.scores.ints, queries, keys)
-    if problem.dropout_p:
+    if problem.call.dropout_p:
         return "heavy"
     if any(node.op == "load" and {QUERY, KEY} <= node.sources for node in variant.clear_score.sources):
         return "biased"

@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 
-from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
@@ -26,10 +25,12 @@ from compiled_attn.lowering.sites.pointwise import POINTWISE
 from compiled_attn.lowering.sites.sdpa import match_sdpa
 from compiled_attn.lowering.sites.site import Site
 from compiled_attn.lowering.sites.softmax import ANCHORS, NORMALISERS, SOFTMAX_OPS, find_softmax
-from compiled_attn.problem.calls import allows_tf32
+from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.layout import Layout
+from compiled_attn.problem.pose import allows_tf32, scores_shape
 from compiled_attn.problem.records import Problem, Scores
+from compiled_attn.torch_internals import eager
 from compiled_attn.variant.bounds import MAX_SIZE
 
 logger = logging.getLogger("compiled_attn")
@@ -90,7 +91,7 @@ def _prepare(anchor: Node, rewriter: Rewriter, objection: Objection) -> SiteRepo
     try:
         if (site := _find_site(anchor, rewriter.flow)) is None:
             return None
-        if forward_ad._current_level >= 0 or "_enter_dual_level" in rewriter.flow.names:
+        if eager.is_in_dual_level() or "_enter_dual_level" in rewriter.flow.names:
             raise Decline("forward-mode differentiation is in use")
         _check_sizes(site)
         problem = _typical_problem(site)
@@ -132,6 +133,5 @@ def _typical_problem(site: Site) -> Problem:
     query, key, value = (layout(factor.arrangement.merged) for factor in factors if factor.arrangement)
     ints = tuple(estimate(size, examples) for size in site.operands.ints)
     device = describe_device(site.output.example.device)
-    scores = Scores(site.variant, (*query.shape[:-1], key.shape[-2]), (), ints, (), device)
-    dropout_p = 0.1 if site.dropout_p else 0.0
-    return Problem(scores, query, key, value, 1.0, dropout_p, False, False, allows_tf32(site.dtype))
+    call = Call(query, key, value, ints=ints, dropout_p=0.1 if site.dropout_p else 0.0, variant=site.variant.text)
+    return Problem(call, Scores(site.variant, scores_shape(call), (), ints, (), device), allows_tf32(site.dtype))

@@ -10,17 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch._guards import detect_fake_mode
-from torch._higher_order_ops.scan import scan_op
-from torch._inductor import config, list_mode_options
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 
 from compiled_attn import settings
 from compiled_attn.lowering.fuse import fuse_attention, graph_modules
 from compiled_attn.lowering.sites.sdpa import allows_every_backend
 from compiled_attn.ops import accounting
+from compiled_attn.torch_internals.compiler import CustomGraphPass, V, compile_with_inductor, inductor_config, scan_op
+from compiled_attn.torch_internals.eager import detect_fake_mode
 
 # The only hook that runs before autograd, so that training gets the op's own backward.
 _HOOK = "pre_grad_custom_pass"
@@ -46,10 +43,8 @@ def disable() -> contextlib.AbstractContextManager[Any]:
 
 def backend(module: GraphModule, inputs: Any, mode: str | None = None, options: dict[str, Any] | None = None) -> Any:
     """`torch.compile(backend="compiled_attn")`: Inductor with the pass on, found through an entry point."""
-    from torch._inductor.compile_fx import compile_fx  # slow to import
-
     with enable():
-        return compile_fx(module, inputs, config_patches=list_mode_options(mode or "default") | (options or {}))
+        return compile_with_inductor(module, inputs, mode or "default", options or {})
 
 
 def install() -> None:
@@ -61,7 +56,7 @@ def install() -> None:
             return given
         return FusionPass(() if given is None else given if isinstance(given, list | tuple) else [given])
 
-    setattr(type(config), _HOOK, property(read))  # each of torch's configs has a class of its own
+    setattr(type(inductor_config), _HOOK, property(read))  # each of torch's configs has a class of its own
 
 
 def _switch_to(state: bool | None) -> contextlib.ExitStack:

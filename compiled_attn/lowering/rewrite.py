@@ -19,8 +19,8 @@ from compiled_attn.lowering.sites.operands import Operand
 from compiled_attn.lowering.sites.site import Site
 from compiled_attn.ops import core, sharded, snapshot  # noqa: F401 (registers the op)
 from compiled_attn.ops.arguments import SEED_RANGE
-from compiled_attn.ops.slots import flatten, in_slots
-from compiled_attn.problem.calls import Inputs
+from compiled_attn.ops.signature import flatten, in_slots
+from compiled_attn.problem.call import Call
 from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.variant.expression import HEAD, KEY, QUERY
 
@@ -80,11 +80,11 @@ class Rewriter:
         dropout_p = emit.number(site.dropout_p)
         seed = emit.call(aten.randint.default, SEED_RANGE, [], device=device) if dropout_p else None
         is_sharded = sharded.is_sharded(site.output.example)
-        forward = sharded.sharded_forward if is_sharded else core.attention_forward
+        forward = sharded.sharded_forward if is_sharded else core.attention_forward.op
         tile_map = None if is_sharded else self._tile_map(site, tensors, ints, floats)
-        options = emit.number(site.scale), dropout_p, _has_heads_inner(site), site.variant.text
-        inputs = Inputs._make((query, key, value, self._sinks(site), seed, tile_map, tensors, ints, floats, *options))
-        out = emit.call(operator.getitem, emit.call(forward, *flatten(inputs)), 0)
+        options = emit.number(site.scale), dropout_p, _has_heads_inner(site), site.variant.text, None
+        call: Any = Call._make([query, key, value, self._sinks(site), seed, tile_map, tensors, ints, floats, *options])
+        out = emit.call(operator.getitem, emit.call(forward, *flatten(call)), 0)
         return self._as_eager(emit.cast(out, site.dtype, site.result.value.dtype), site)
 
     def _once(self, key: Hashable, make: Callable[[], Node]) -> Node:

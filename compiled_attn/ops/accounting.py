@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import register_flop_formula
 
 from compiled_attn.kernels.reference.spans import spans_of
-from compiled_attn.ops import core, ragged
-from compiled_attn.ops.registration import library
-from compiled_attn.ops.slots import SAVED
-from compiled_attn.problem.calls import traced_problem
+from compiled_attn.ops import core
+from compiled_attn.ops.signature import unflatten, unflatten_backward
+from compiled_attn.problem.call import Call, tensors_in
+from compiled_attn.problem.pose import problem_of
+from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals.compiler import mark_compute_intensive
 
 aten, ours = torch.ops.aten, torch.ops.compiled_attn
 
@@ -27,38 +27,30 @@ _SDPA_OPS = (
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
-# A policy never meets a composite op, but that is the name that users know.
-_PUBLIC_NAMES = {
-    core.attention_forward: ("flash", "flash_with_lse"),
-    ragged.ragged_forward: ("flash_varlen", "flash_varlen_with_lse"),
-}
+# A policy never meets a composite op, but those are the names that users know.
+_DENSE_NAMES, _PACKED_NAMES = ("flash", "flash_with_lse"), ("flash_varlen", "flash_varlen_with_lse")
 
 
-def _dense_scores(query: Tensor, key: Tensor, *_: Any) -> int:
-    """Hidden scores count too, as they do for SDPA."""
-    return math.prod(query.shape[:-1]) * key.shape[-2]
-
-
-def _ragged_scores(*args: Any) -> int:
-    """Without data, every sequence counts as being the longest."""
-    tensors, options = ragged.separate(args)
-    problem = traced_problem(tensors, options)
-    if any(x.is_meta or isinstance(x, torch._subclasses.FakeTensor) for x in tensors.values()):
-        return math.prod([*problem.scores.shape[:2], *problem.expected_lengths])
-    queries, keys = spans_of(problem, tensors)
+def _count_scores(call: Call[Tensor]) -> int:
+    """Hidden scores count too, as they do for SDPA. Without data, every sequence counts as being the longest."""
+    problem = problem_of(call)
+    if call.sequences is None or any(x.is_meta or isinstance(x, eager.FakeTensor) for x in tensors_in(call)):
+        return math.prod([*problem.scores.shape[:-2], *problem.expected_lengths])
+    queries, keys = spans_of(call)
     return problem.scores.shape[1] * int((queries.lengths * keys.lengths).sum())
 
 
-def _register_flops(forward: Any, backward: Any, count_scores: Callable[..., int]) -> None:
-    @register_flop_formula(forward.overloadpacket, get_raw=True)
-    def of_forward(*args: Any, out_val: Any = None) -> int:
-        has_qv = forward is ragged.ragged_forward and args[ragged.TENSORS.index("qv")] is not None
-        return 2 * count_scores(*args) * (args[0].shape[-1] + (1 + has_qv) * args[2].shape[-1])
+@register_flop_formula(ours.attention_forward, get_raw=True)
+def _forward_flops(*args: Any, out_val: Any = None) -> int:
+    call = unflatten(args)
+    has_qv = call.sequences is not None and call.sequences.qv is not None
+    return 2 * _count_scores(call) * (call.query.shape[-1] + (1 + has_qv) * call.value.shape[-1])
 
-    @register_flop_formula(backward.overloadpacket, get_raw=True)
-    def of_backward(*given: Any, out_val: Any = None) -> int:
-        args = given[SAVED:]
-        return 2 * count_scores(*args) * (3 * args[0].shape[-1] + 2 * args[2].shape[-1])
+
+@register_flop_formula(ours.attention_backward, get_raw=True)
+def _backward_flops(*args: Any, out_val: Any = None) -> int:
+    _, call = unflatten_backward(args)
+    return 2 * _count_scores(call) * (3 * call.query.shape[-1] + 2 * call.value.shape[-1])
 
 
 def _under_policy(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,7 +62,8 @@ def _under_policy(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs:
         own = policy(context, op, *args, **kwargs)
         if own not in (False, CheckpointPolicy.PREFER_RECOMPUTE):
             return own
-        twins = *(getattr(ours, name).default for name in _PUBLIC_NAMES[op]), *_SDPA_OPS
+        names = _DENSE_NAMES if unflatten(args).sequences is None else _PACKED_NAMES
+        twins = *(getattr(ours, name).default for name in names), *_SDPA_OPS
         wishes = (policy(context, twin, *args[:3]) for twin in twins)
         return next((wish for wish in wishes if wish not in (False, CheckpointPolicy.PREFER_RECOMPUTE)), own)
 
@@ -83,21 +76,8 @@ def _under_policy(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs:
 
 @functools.cache
 def tell_partitioner() -> None:
-    """Under a memory budget, it would recompute any op that is not in its list of costly ones. Slow to import."""
-    from torch._functorch import partitioners
-
-    theirs = partitioners.get_default_op_list
-
-    def with_ours() -> Any:
-        op_types = theirs()
-        op_types.compute_intensive_ops.update(op.overloadpacket for op in _PUBLIC_NAMES)
-        return op_types
-
-    partitioners.get_default_op_list = with_ours
+    mark_compute_intensive(core.attention_forward.op)
 
 
-_register_flops(core.attention_forward, core.attention_backward, _dense_scores)
-_register_flops(ragged.ragged_forward, ragged.ragged_backward, _ragged_scores)
-for _op in _PUBLIC_NAMES:
-    for _mode in (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode):
-        torch.library.register_torch_dispatch(_op, _mode, _under_policy, lib=library)
+for _mode in eager.CHECKPOINT_MODES:
+    core.attention_forward.custom_op.register_torch_dispatch(_mode, _under_policy)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,24 +14,52 @@ from compiled_attn.ops import checks
 from compiled_attn.problem.layout import RANK
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.options import Broadcast, Present, variant_for
-from compiled_attn.variant.variant import Variant
 
 SEED_RANGE = 2**63 - 1
-_CONCRETE_TYPES = frozenset([Tensor, torch.nn.Parameter, int, float, bool, str, type(None)])
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def read_options(
-    tensors: Mapping[str, Tensor],
-    shape: Sequence[int],
-    first_query: int,
-    is_causal: bool,
-    softcap: float | None,
-    *sizes: int | None,
-) -> tuple[Variant, list[Any], list[float]]:
-    """The variant with its ints and floats, for scores of `shape`. `sizes` are those of the window and the chunks."""
-    query = tensors["query"]
-    attn_mask, bias, alibi_slopes, sinks = map(tensors.get, ("attn_mask", "bias", "alibi_slopes", "sinks"))
+class Terms(NamedTuple):
+    """The tensors among `flash`'s options."""
+
+    attn_mask: Any = None
+    bias: Any = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+
+    def in_slots(self) -> tuple[Tensor | None, ...]:
+        """What the variant of `read_options` loads."""
+        return self.attn_mask, self.bias, None if self.alibi_slopes is None else self.alibi_slopes[..., None, None]
+
+
+class Options(NamedTuple):
+    """The others."""
+
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    softcap: float | None = None
+    window_left: int | None = None
+    window_right: int | None = None
+    chunk_size: int | None = None
+    align: str = "top_left"
+
+
+class Numbers(NamedTuple):
+    """The fields of a `Call` that follow from the options and the tensors' layouts."""
+
+    ints: Sequence[Any]
+    floats: Sequence[float]
+    scale: float
+    dropout_p: float
+    heads_inner: bool
+    variant: str
+
+
+def read_options(query: Any, terms: Terms, options: Options, shape: Sequence[int], is_ragged: bool = False) -> Numbers:
+    """For scores of `shape`. It checks them too, and takes tensors or their layouts."""
+    checks.check_numbers(options.dropout_p, *options[2:])
+    attn_mask, bias, alibi_slopes, sinks = terms
     if attn_mask is not None:
         checks.check_operand("attn_mask", attn_mask, shape, query, may_be_bool=True)
     if bias is not None:
@@ -40,19 +68,26 @@ def read_options(
         checks.check_operand("alibi_slopes", alibi_slopes, shape[:-2], query)
     if sinks is not None:
         checks.check_sinks(sinks, shape[-3], query)
+    left: Any
+    right: Any
+    dropout_p, is_causal, scale, softcap, left, right, chunk, align = options
+    if is_ragged and chunk is not None:  # without a tile map, only a window lets tiles be skipped
+        left, right = (chunk - 1 if size is None else torch.sym_min(size, chunk - 1) for size in (left, right))
+    # Each of a ragged call's sequences has a first position of its own, which kernels add.
+    first_query = shape[-1] - shape[-2] if align == "bottom_right" and not is_ragged else 0
     operands = _describe(attn_mask), _describe(bias), _describe(alibi_slopes, missing_dims=2)
-    switches = softcap is not None, is_causal, *(size is not None for size in sizes)
-    return (
-        variant_for(Present._make([*operands, *switches])),
-        [first_query, *(0 if size is None else torch.sym_min(size, MAX_SIZE - 1) for size in sizes)],
-        [] if softcap is None else [softcap, 1 / softcap],
+    switches = softcap is not None, bool(is_causal), *(size is not None for size in (left, right, chunk))
+    return Numbers(
+        ints=(
+            first_query,
+            *(0 if size is None else torch.sym_min(size, MAX_SIZE - 1) for size in (left, right, chunk)),
+        ),
+        floats=() if softcap is None else (softcap, 1 / softcap),
+        scale=1 / math.sqrt(query.shape[-1]) if scale is None else scale,
+        dropout_p=dropout_p,
+        heads_inner=has_heads_inner(query),
+        variant=variant_for(Present._make([*operands, *switches])).text,
     )
-
-
-def in_slots_for(tensors: Mapping[str, Tensor]) -> tuple[Tensor | None, ...]:
-    """What the variant of `read_options` loads."""
-    slopes = tensors.get("alibi_slopes")
-    return tensors.get("attn_mask"), tensors.get("bias"), None if slopes is None else slopes[..., None, None]
 
 
 def _describe(tensor: Tensor | None, missing_dims: int = 0) -> Broadcast | None:
@@ -62,15 +97,9 @@ def _describe(tensor: Tensor | None, missing_dims: int = 0) -> Broadcast | None:
     return Broadcast(tensor.dtype, (*(bool(size != 1) for size in tensor.shape), *[False] * missing_dims)[-RANK:])
 
 
-def are_concrete(tensors: Mapping[str, Tensor], numbers: Iterable[Any]) -> bool:
-    """False under tracing and transforms, where sizes may be symbols and tensors have no address."""
-    is_plain = _CONCRETE_TYPES.issuperset(map(type, (*tensors.values(), *numbers)))
-    return is_plain and not torch._C._are_functorch_transforms_active()
-
-
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    device = "cuda" if tensors[0].is_cuda else tensors[0].device.type  # naming a device takes a microsecond
+    if not ((device == "cuda" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)):
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return [x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in tensors]
@@ -88,7 +117,7 @@ def with_key_heads_for(shares: int, key: Tensor, value: Tensor) -> Sequence[Tens
     return [x.unsqueeze(-3).expand(*x.shape[:-2], copies, -1, -1).flatten(-4, -3) for x in (key, value)]
 
 
-def has_heads_inner(query: Tensor) -> bool:
+def has_heads_inner(query: Any) -> bool:
     """Results follow the layout of a query that was transposed from (..., L, H, D), as SDPA's do."""
     head_stride, row_stride = query.stride()[-3:-1]
     return not query.is_contiguous() and statically_known_true(head_stride <= row_stride)

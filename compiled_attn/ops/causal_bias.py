@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from compiled_attn.ops.registration import COMPOSITES
+from compiled_attn.torch_internals import eager
 
 # `align` moves these too.
 _BY_POSITION = ("alibi_slopes", "window_left", "window_right", "chunk_size")
@@ -47,7 +48,7 @@ def refuse_for_sequences() -> NoReturn:
 
 
 def _call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    names = [parameter.name for parameter in op._schema.arguments]
+    names = eager.argument_names(op)
     return op(**as_options({**dict(zip(names, args, strict=False)), **kwargs}))
 
 
@@ -56,8 +57,8 @@ _theirs = CausalBias.__torch_function__.__func__  # type: ignore[attr-defined]
 
 def _torch_function(cls: type, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     """It has its turn before an op does, and torch's own would make the op's result a `CausalBias` too."""
-    op = getattr(func, "default", None) if isinstance(func, torch._ops.OpOverloadPacket) else func
-    if isinstance(op, torch._ops.OpOverload) and op in COMPOSITES:
+    op = getattr(func, "default", None) if isinstance(func, eager.OpOverloadPacket) else func
+    if isinstance(op, eager.OpOverload) and op in COMPOSITES:
         return _call(op, args, kwargs or {})
     return _theirs(cls, func, types, args, kwargs)
 

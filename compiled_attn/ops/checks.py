@@ -27,6 +27,12 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise ValueError(f"value must have key's length, {key.shape[-2]}, got shape {tuple(value.shape)}")
 
 
+def check_heads(query: Tensor, key: Tensor) -> None:
+    heads, key_heads = query.shape[-3], key.shape[-3]
+    if heads != key_heads and (key_heads == 0 or heads % key_heads != 0):
+        raise ValueError(f"key's number of heads must divide query's, {heads}, got {key_heads}")
+
+
 def check_device(name: str, tensor: Tensor, query: Tensor) -> None:
     if tensor.device != query.device:
         raise ValueError(f"{name} must be on query's device, {query.device}, got {tensor.device}")
@@ -64,7 +70,7 @@ def check_numbers(
 ) -> None:
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
-    if scale is not None and not math.isfinite(scale):
+    if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, got {scale}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None for no cap, got {softcap}")

@@ -1,127 +1,120 @@
-"""The three ops that reach the kernels. `flash` and the pass both end here; exported programs hold these schemas."""
+"""The ops that reach the kernels. Every public op ends here, and so does the pass."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import auxiliary, dispatch
-from compiled_attn.kernels.reference import differentiable
-from compiled_attn.ops import core_batching, gradients
-from compiled_attn.ops.registration import define, implement
-from compiled_attn.ops.slots import FIRST_SLOT, in_slots, unflatten
-from compiled_attn.problem.calls import Inputs, separate, traced_problem
+from compiled_attn.kernels import dispatch
+from compiled_attn.kernels.steps import run
+from compiled_attn.ops import core_batching, forward_only, gradients, signature
+from compiled_attn.ops.registration import KernelOp
+from compiled_attn.ops.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
+from compiled_attn.problem.call import Call, Masks, Sequences
 from compiled_attn.problem.layout import Layout
-from compiled_attn.problem.records import output_dtype, statistic_dtype
+from compiled_attn.problem.pose import has_tile_map, scores_shape
+from compiled_attn.problem.records import append_results, output_dtype, statistic_dtype
 from compiled_attn.problem.tile_map import tile_map_shape
+from compiled_attn.torch_internals import eager
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
-_OPERANDS = ", ".join(f"Tensor? tensor{slot}" for slot in range(TENSOR_SLOTS)) + ", SymInt[] ints, float[] floats"
-INPUTS = (
-    f"Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor? tile_map, {_OPERANDS}, "
-    "float scale, float dropout_p, bool heads_inner, str variant"
-)
-GRADIENTS = ("grad_query", "grad_key", "grad_value", "delta", *(f"grad_tensor{slot}" for slot in range(TENSOR_SLOTS)))
-
-tile_map = define("tile_map", f"({_OPERANDS}, SymInt[] shape, Device device, str variant) -> Tensor")
+# (out, row_max, log_sum). The log-sum-exp is the sum of the last two, kept apart because float32 would lose the second
+# beside a fill. `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the gradient.
+# Rows outside every sequence count as having no key and no sink.
+Results = tuple[Tensor, Tensor, Tensor]
 
 
-def define_both_directions(name: str, inputs: str, slots: int) -> tuple[Any, Any]:
-    results = "Tensor out, Tensor row_max, Tensor log_sum"
-    outputs = [f"Tensor{'?' * (index >= 4)} {each}" for index, each in enumerate(GRADIENTS[: 4 + slots])]
-    backward = f"(Tensor grad_out, Tensor? grad_lse, {results}, int grad_slots, {inputs}) -> ({', '.join(outputs)})"
-    return define(f"{name}_forward", f"({inputs}) -> ({results})"), define(f"{name}_backward", backward)
+def attend(call: Call[Tensor], is_direct: bool = False, out: Tensor | None = None) -> Results:
+    """`is_direct` says that neither autograd nor the dispatcher has a part in the call. Only then may it fill `out`."""
+    if call.tile_map is None and has_tile_map(call):
+        call = with_tile_map(call)
+    if not is_direct:
+        return attention_forward(*flatten(call))
+    with eager.profiled(attention_forward.name):
+        return dispatch.forward(call, out)
 
 
-attention_forward, attention_backward = define_both_directions("attention", INPUTS, TENSOR_SLOTS)
+def with_tile_map(call: Call[Tensor]) -> Call[Tensor]:
+    if not has_tile_map(call):
+        return call
+    slots, given = Variant.parse(call.variant).mask_slots, call.sequences
+    tensors = [x.detach() if x is not None and slot in slots else None for slot, x in enumerate(call.tensors)]
+    sequences = given and Sequences(given.queries, given.keys, aligns_ends=given.aligns_ends)
+    masks = Masks(tensors, call.ints, call.floats, scores_shape(call), call.query.device, call.variant, sequences)
+    return call._replace(tile_map=tile_map(*flatten_masks(masks)))
 
 
-def _tile_map(*args: Any) -> Tensor:
-    """What the variant's masks do to each block of scores of `shape`. Only the masks' slots need be filled."""
-    return auxiliary.tile_map(args[:TENSOR_SLOTS], *args[TENSOR_SLOTS:])
+def empty_results(call: Call[Tensor]) -> Results:
+    query, rows = call.query, call.query.shape[:-1]
+    out = Layout.packed(output_dtype(query.dtype), (*rows, call.value.shape[-1]), call.heads_inner)
+    row_max = query.new_empty(rows, dtype=statistic_dtype(query.dtype))
+    return out.empty(query.device), row_max, torch.empty_like(row_max)
 
 
 def _fake_tile_map(*args: Any) -> Tensor:
-    *_, shape, device, variant = args
-    return torch.empty(tile_map_shape(Variant.parse(variant), shape), dtype=torch.uint8, device=device)
+    masks = unflatten_masks(args)
+    shape = tile_map_shape(Variant.parse(masks.variant), masks.shape, masks.sequences is not None)
+    return torch.empty(shape, dtype=torch.uint8, device=masks.device)
 
 
-def run_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-sum-exp is `row_max + log_sum`, kept apart because float32 would lose the second beside a fill.
-
-    `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the whole gradient.
-    """
-    return dispatch.forward(*separate(unflatten(args)))
+def _backward(*args: Any) -> tuple[Tensor | None, ...]:
+    saved, call = unflatten_backward(args)
+    return dispatch.backward(saved, call) if call.has_backward else forward_only.refuse()
 
 
-def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = unflatten(args)
-    return empty_results(inputs.query, inputs.value, inputs.heads_inner)
-
-
-def empty_results(query: Tensor, value: Tensor, heads_inner: bool) -> tuple[Tensor, Tensor, Tensor]:
-    rows = query.shape[:-1]
-    out = Layout.packed(output_dtype(query.dtype), (*rows, value.shape[-1]), heads_inner).empty(query.device)
-    row_max = query.new_empty(rows, dtype=statistic_dtype(query.dtype))
-    return out, row_max, torch.empty_like(row_max)
-
-
-def _backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    row_max: Tensor,
-    log_sum: Tensor,
-    grad_slots: int,
-    *args: Any,
-) -> tuple[Tensor | None, ...]:
-    """`grad_slots` has a bit for each slot that needs a gradient. `delta` is each row's dO·O, less its `grad_lse`."""
-    results = dispatch.backward(*separate(unflatten(args)), out, row_max, log_sum, grad_out, grad_lse, grad_slots)
-    return tuple(map(results.get, GRADIENTS))
-
-
-def _fake_backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    row_max: Tensor,
-    log_sum: Tensor,
-    grad_slots: int,
-    *args: Any,
-) -> tuple[Tensor | None, ...]:
-    inputs = unflatten(args)
-    return empty_gradients(args[:3], inputs.tensors, grad_slots, log_sum, inputs.heads_inner)
-
-
-def empty_gradients(
-    inputs: Sequence[Tensor], slots: Sequence[Tensor | None], grad_slots: int, log_sum: Tensor, heads_inner: bool
-) -> tuple[Tensor | None, ...]:
+def _fake_backward(*args: Any) -> tuple[Tensor | None, ...]:
+    saved, call = unflatten_backward(args)
+    inputs = call.query, call.key, call.value
     return (
-        *(Layout.packed(x.dtype, x.shape, heads_inner).empty(x.device) for x in inputs),
-        log_sum.new_empty(log_sum.shape),
-        *(x.new_empty(x.shape) if x is not None and grad_slots >> slot & 1 else None for slot, x in enumerate(slots)),
+        *(Layout.packed(x.dtype, x.shape, call.heads_inner).empty(x.device) for x in inputs),
+        saved.log_sum.new_empty(saved.log_sum.shape),
+        *(
+            x.new_empty(x.shape) if x is not None and slot in saved.slots else None
+            for slot, x in enumerate(call.tensors)
+        ),
     )
 
 
-def _plain(*args: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = separate(unflatten(args))
-    return differentiable.forward(traced_problem(tensors, options), tensors)
+def _append(*args: Any) -> tuple[Tensor, Tensor]:
+    results = run.append(signature.unflatten_append(args))
+    torch.autograd.graph.increment_version(args[:2])
+    return results
 
 
-def with_tile_map(inputs: Inputs) -> Inputs:
-    if (variant := Variant.parse(inputs.variant)).masking is None:
-        return inputs
-    masks = [
-        x.detach() if x is not None and slot in variant.mask_slots else None for slot, x in enumerate(inputs.tensors)
-    ]
-    shape, device = (*inputs.query.shape[:-1], inputs.key.shape[-2]), inputs.query.device
-    return inputs._replace(tile_map=tile_map(*in_slots(masks), inputs.ints, inputs.floats, shape, device, variant.text))
+def _fake_append(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(layout.empty(args[0].device) for layout in append_results(signature.unflatten_append(args)))
 
 
-_of_forward, _of_backward = gradients.derivatives(_plain, attention_backward, FIRST_SLOT, TENSOR_SLOTS)
-implement(tile_map, _tile_map, _fake_tile_map, None, core_batching.tile_map)
-implement(attention_forward, run_forward, _fake_forward, _of_forward, core_batching.forward)
-implement(attention_backward, _backward, _fake_backward, _of_backward, core_batching.backward)
+tile_map = KernelOp(
+    "tile_map",
+    f"({signature.MASKS}) -> Tensor",
+    lambda *args: run.tile_map(unflatten_masks(args)),
+    _fake_tile_map,
+    batch=core_batching.tile_map,
+)
+attention_backward = KernelOp(
+    "attention_backward",
+    signature.backward_schema(signature.CALL, TENSOR_SLOTS),
+    _backward,
+    _fake_backward,
+    gradients.OF_BACKWARD,
+    core_batching.backward,
+)
+attention_forward = KernelOp(
+    "attention_forward",
+    f"({signature.CALL}) -> {signature.RESULTS}",
+    lambda *args: dispatch.forward(unflatten(args)),
+    lambda *args: empty_results(unflatten(args)),
+    gradients.of_forward(attention_backward),
+    core_batching.forward,
+)
+cache_append = KernelOp(
+    "cache_append",
+    f"({signature.APPEND}) -> (Tensor rotated, Tensor lengths)",
+    _append,
+    _fake_append,
+    batch=None,
+    mutates_args=("key_cache", "value_cache"),
+)

@@ -8,17 +8,20 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from compiled_attn.ops.registration import define, implement
-
-# A compiler traces the backward along with the forward, so only running it may raise.
-_no_gradient = define("_no_gradient", "(Tensor grad_out, SymInt[] shape, ScalarType dtype) -> Tensor")
+from compiled_attn.ops.registration import KernelOp
 
 
 def refuse(*args: Any) -> NoReturn:
     raise NotImplementedError("compiled_attn has no backward or forward mode for a cache, for 8 bits or for qv")
 
 
-implement(_no_gradient, refuse, lambda grad_out, shape, dtype: grad_out.new_empty(shape, dtype=dtype))
+# A compiler traces the backward along with the forward, so only running it may raise.
+_no_gradient = KernelOp(
+    "_no_gradient",
+    "(Tensor grad_out, SymInt[] shape, ScalarType dtype) -> Tensor",
+    refuse,
+    lambda grad_out, shape, dtype: grad_out.new_empty(shape, dtype=dtype),
+)
 
 
 def remember_inputs(ctx: Any, inputs: Sequence[Any]) -> None:

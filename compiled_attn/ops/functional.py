@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-import torch
 from torch import Tensor
 
-from compiled_attn.ops import causal_bias, composite  # noqa: F401  (they register the ops)
+from compiled_attn.ops import causal_bias, composite  # noqa: F401  (the first amends torch's class)
 
 
 def flash(
@@ -57,10 +56,9 @@ def flash(
     Returns:
         `(..., H, L, Dv)`. Gradients reach every floating tensor argument.
     """
-    return torch.ops.compiled_attn.flash.default(
-        query, key, value, attn_mask, dropout_p, is_causal,
-        scale=scale, enable_gqa=enable_gqa, bias=bias, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
-        window_left=window_left, window_right=window_right, chunk_size=chunk_size, align=align,
+    return composite.flash(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, bias, softcap, alibi_slopes, sinks,
+        window_left, window_right, chunk_size, align,
     )  # fmt: skip
 
 
@@ -88,8 +86,7 @@ def flash_with_lse(
     The log-sum-exp is `(..., H, L)`, a natural logarithm in float32 (float64 for float64 inputs). It includes the
     sink, and is `-inf` for a row with neither a key nor a sink.
     """
-    return torch.ops.compiled_attn.flash_with_lse.default(
-        query, key, value, attn_mask, dropout_p, is_causal,
-        scale=scale, enable_gqa=enable_gqa, bias=bias, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
-        window_left=window_left, window_right=window_right, chunk_size=chunk_size, align=align,
+    return composite.flash_with_lse(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, bias, softcap, alibi_slopes, sinks,
+        window_left, window_right, chunk_size, align,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""How a forward op and its backward op make up attention's derivatives, for dense and for ragged calls alike."""
+"""How the forward op and the backward op make up attention's derivatives."""
 
 from __future__ import annotations
 
@@ -9,51 +9,69 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_attn.kernels.reference import differentiable, ragged
 from compiled_attn.kernels.reference.summed import among, linearised
-from compiled_attn.ops.slots import SAVED
+from compiled_attn.ops import forward_only
+from compiled_attn.ops.signature import END_OF_SLOTS, FIRST_SLOT, SAVED, SEQUENCE_TENSORS, unflatten
 from compiled_attn.ops.transforms import Derivatives
+from compiled_attn.problem.call import Saved
+from compiled_attn.problem.pose import problem_of
+
+_SINKS = 3  # their place among the forward's arguments
 
 
-def derivatives(
-    plain: Callable[..., tuple[Tensor, Tensor]], backward: Callable[..., Any], first_slot: int, slots: int
-) -> tuple[Derivatives, Derivatives]:
-    """Of the forward and of the backward. `plain` gives `out` and `log_sum`.
-
-    The forward's tensors are query, key, value, sinks, some others, and the slots.
-    """
-    end = first_slot + slots
-
-    def plain_forward(*args: Any) -> tuple[Tensor, None, Tensor]:
-        out, log_sum = plain(*args)
-        return out, None, log_sum
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-        ctx.save_for_backward(*output, *inputs[:end])
-        ctx.options = inputs[end:]
-        ctx.mark_non_differentiable(output[1])
-        ctx.set_materialize_grads(False)
-
-    def differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+def of_forward(backward_op: Callable[..., Any]) -> Derivatives:
+    def backward(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> Sequence[Any]:
+        if not ctx.has_backward:  # the op has no result for `qv` or a descale, so a compiler might drop its refusal
+            return forward_only.refused_gradients(ctx, (grad_out, grad_lse))
         out, row_max, log_sum, *tensors = ctx.saved_tensors
-        grad_slots = as_bits(ctx.needs_input_grad[first_slot:end])
+        args = *tensors[:END_OF_SLOTS], *ctx.options, *tensors[END_OF_SLOTS:], *ctx.sequence_options
+        needed = ctx.needs_input_grad
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        results = backward(grad_out, grad_lse, out, row_max, log_sum, grad_slots, *tensors, *ctx.options)
-        grad_sinks = sink_gradient(tensors[3], row_max, log_sum, results[3]) if ctx.needs_input_grad[3] else None
-        return (*results[:3], grad_sinks, *[None] * (first_slot - 4), *results[4:], *[None] * len(ctx.options))
+        results = backward_op(
+            grad_out, grad_lse, out, row_max, log_sum, as_bits(needed[FIRST_SLOT:END_OF_SLOTS]), *args
+        )
+        grad_sinks = sink_gradient(args[_SINKS], row_max, log_sum, results[3]) if needed[_SINKS] else None
+        return *results[:3], grad_sinks, *[None] * (FIRST_SLOT - 4), *results[4:]
 
-    def plain_backward(*given: Any) -> list[Tensor | None]:
-        """It takes the forward's results anew, so that the saved ones get no gradient."""
-        (grad_out, grad_lse, *_, grad_slots), args = given[:SAVED], given[SAVED:]
-        wanted = [
-            index < 3 or (index >= first_slot and grad_slots >> index - first_slot & 1) for index in range(len(args))
-        ]
-        (out, log_sum), pull_back = linearised(plain, args, wanted)
-        grad_lse = torch.zeros_like(log_sum) if grad_lse is None else grad_lse
-        grads = among(pull_back((grad_out, grad_lse)), wanted)
-        delta = (grad_out.to(log_sum.dtype) * out).sum(-1) - grad_lse
-        return [*grads[:3], delta, *grads[first_slot:end]]
+    return Derivatives(_plain_forward, _save, backward)
 
-    return Derivatives(plain_forward, save, differentiate), Derivatives(plain_backward)
+
+def _save(ctx: Any, args: tuple[Any, ...], results: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(results[1])
+    ctx.has_backward = unflatten(args).has_backward
+    if not ctx.has_backward:
+        forward_only.remember_inputs(ctx, args)
+        return
+    ctx.save_for_backward(*results, *args[:END_OF_SLOTS], *args[SEQUENCE_TENSORS])
+    ctx.options, ctx.sequence_options = args[END_OF_SLOTS : SEQUENCE_TENSORS.start], args[SEQUENCE_TENSORS.stop :]
+    ctx.set_materialize_grads(False)
+
+
+def _plain(*args: Any) -> tuple[Tensor, Tensor]:
+    """`out` and `log_sum`."""
+    if not (call := unflatten(args)).has_backward:
+        forward_only.refuse()
+    return (ragged.differentiable_forward if call.sequences else differentiable.forward)(problem_of(call), call)
+
+
+def _plain_forward(*args: Any) -> tuple[Tensor, None, Tensor]:
+    out, log_sum = _plain(*args)
+    return out, None, log_sum
+
+
+def _plain_backward(*given: Any) -> list[Tensor | None]:
+    """It takes the forward's results anew, so that the saved ones get no gradient."""
+    saved, args = Saved[Tensor](*given[:SAVED]), given[SAVED:]
+    wanted = [index < 3 or index - FIRST_SLOT in saved.slots for index in range(len(args))]
+    (out, log_sum), pull_back = linearised(_plain, args, wanted)
+    grad_lse = torch.zeros_like(log_sum) if saved.grad_lse is None else saved.grad_lse
+    grads = among(pull_back((saved.grad_out, grad_lse)), wanted)
+    delta = (saved.grad_out.to(log_sum.dtype) * out).sum(-1) - grad_lse
+    return [*grads[:3], delta, *grads[FIRST_SLOT:END_OF_SLOTS]]
+
+
+OF_BACKWARD = Derivatives(_plain_backward)
 
 
 def as_bits(needed: Sequence[bool]) -> int:

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import auxiliary
 from compiled_attn.kernels.reference import merge as reference
+from compiled_attn.kernels.steps import run
 from compiled_attn.ops.batching import first_dims, samples_at
-from compiled_attn.ops.registration import define, implement
+from compiled_attn.ops.registration import KernelOp
 from compiled_attn.ops.transforms import Derivatives
 from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.problem.validation import FLOAT_DTYPES
-
-merge_op = define("merge", "(Tensor outs, Tensor lses, ScalarType? out_dtype=None) -> (Tensor out, Tensor lse)")
 
 
 def merge(outs: Tensor, lses: Tensor, *, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -31,7 +29,7 @@ def merge(outs: Tensor, lses: Tensor, *, out_dtype: torch.dtype | None = None) -
     Returns:
         `(out, lse)`, without the first axis.
     """
-    return torch.ops.compiled_attn.merge.default(outs, lses, out_dtype)
+    return (merge_op.op if torch.compiler.is_compiling() else merge_op)(outs, lses, out_dtype)
 
 
 def check_merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
@@ -49,7 +47,7 @@ def check_merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None) -> to
 
 
 def _run(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
-    return auxiliary.merge(outs, lses, check_merge(outs, lses, out_dtype))
+    return run.merge(outs, lses, check_merge(outs, lses, out_dtype))
 
 
 def _fake(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -69,11 +67,18 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor
 
 
 def _plain(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None = None) -> list[Tensor]:
-    return list(reference.merge(outs, lses, out_dtype or outs.dtype).values())
+    return list(reference.merge(outs, lses, out_dtype or outs.dtype))
 
 
 def _batch(op: Any, count: int, dims: Sequence[Any], args: Sequence[Any]) -> tuple[Any, Any]:
     return first_dims(op(*(samples_at(1, x, dim, count) for x, dim in zip(args[:2], dims, strict=False)), *args[2:]))
 
 
-implement(merge_op, _run, _fake, Derivatives(_plain, _save, _differentiate), _batch)
+merge_op = KernelOp(
+    "merge",
+    "(Tensor outs, Tensor lses, ScalarType? out_dtype=None) -> (Tensor out, Tensor lse)",
+    _run,
+    _fake,
+    Derivatives(_plain, _save, _differentiate),
+    _batch,
+)

@@ -9,9 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 
 from compiled_attn.ops import causal_bias, ragged_composite
-from compiled_attn.problem.records import capacity, output_dtype
-
-_ops = torch.ops.compiled_attn
+from compiled_attn.problem.records import output_dtype
 
 
 def flash_varlen(
@@ -68,13 +66,10 @@ def flash_varlen(
         `(total_q, H, Dv)`, and with `return_lse` also `(H, total_q)`. Rows that no sequence uses are never read. They
         give zeros, a log-sum-exp of `-inf` and zero gradients.
     """
-    return (_ops.flash_varlen_with_lse if return_lse else _ops.flash_varlen).default(
-        query, key, value, cu_seqlens_q, cu_seqlens_k,
-        seqused_q=seqused_q, seqused_k=seqused_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
-        attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, bias=bias,
-        softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, window_left=window_left, window_right=window_right,
-        chunk_size=chunk_size, align=align, deterministic=deterministic, qv=qv, q_descale=q_descale,
-        k_descale=k_descale, v_descale=v_descale, num_splits=num_splits, sm_margin=sm_margin,
+    return (ragged_composite.flash_varlen_with_lse if return_lse else ragged_composite.flash_varlen)(
+        query, key, value, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k, attn_mask,
+        dropout_p, is_causal, scale, enable_gqa, bias, softcap, alibi_slopes, sinks, window_left, window_right,
+        chunk_size, align, deterministic, qv, q_descale, k_descale, v_descale, num_splits, sm_margin,
     )  # fmt: skip
 
 
@@ -154,37 +149,33 @@ def flash_kvcache(
     Returns:
         The query's shape with `Dv`, in bfloat16 if that is FP8. With `return_lse`, also `(B, H, L)` or `(H, total)`.
     """
-    options: dict[str, Any] = dict(  # noqa: C408
-        key=key, value=value, page_table=page_table, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q, rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens, rotary_interleaved=rotary_interleaved,
-        rotary_per_query=rotary_per_query, attn_mask=attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa,
-        bias=bias, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, window_left=window_left,
-        window_right=window_right, chunk_size=chunk_size, qv=qv, q_descale=q_descale, k_descale=k_descale,
-        v_descale=v_descale, scheduler_metadata=scheduler_metadata, num_splits=num_splits, sm_margin=sm_margin,
-    )  # fmt: skip
-    if isinstance(attn_mask, CausalBias) or isinstance(bias, CausalBias):
-        causal_bias.refuse_for_sequences()
     if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
-        cache_seqlens = _for_every_sequence(cache_seqlens, query, key_cache, options)
+        cache_seqlens = _for_every_sequence(cache_seqlens, query, key_cache, key, page_table, cu_seqlens_q)
+    args = (
+        query, key_cache, value_cache, cache_seqlens, key, value, page_table, cache_batch_idx, cache_leftpad,
+        cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved,
+        rotary_per_query, attn_mask, is_causal, scale, enable_gqa, bias, softcap, alibi_slopes, sinks, window_left,
+        window_right, chunk_size, qv, q_descale, k_descale, v_descale, scheduler_metadata, num_splits, sm_margin,
+    )  # fmt: skip
+    op = ragged_composite.flash_kvcache_with_lse if return_lse else ragged_composite.flash_kvcache
     if out is not None:
         _check_out(out, query, value_cache)
-    if torch.compiler.is_compiling():
-        result, lse = _ops.flash_kvcache_with_lse.default(query, key_cache, value_cache, cache_seqlens, **options)
-        result = result if out is None else out.copy_(result)
-    else:  # an op cannot be handed `out` and also return it
-        result, row_max, log_sum = ragged_composite.kvcache(
-            query, key_cache, value_cache, cache_seqlens, out, **options
-        )
-        lse = row_max + log_sum if return_lse else None
-        if out is not None:
-            result = out if out.data_ptr() == result.data_ptr() else out.copy_(result)
-    return (result, lse) if return_lse else result
+    is_direct = op.takes_directly(args)
+    if not is_direct and (isinstance(attn_mask, CausalBias) or isinstance(bias, CausalBias)):
+        causal_bias.refuse_for_sequences()
+    results = op.function(*args, out) if is_direct else op.dispatch(args)  # an op cannot take `out` and return it too
+    if out is None:
+        return results
+    result = results[0] if return_lse else results
+    if not (is_direct and result.data_ptr() == out.data_ptr()):
+        out.copy_(result)
+    return (out, results[1]) if return_lse else out
 
 
-def _for_every_sequence(length: int, query: Tensor, cache: Tensor, options: dict[str, Any]) -> Tensor:
-    key, starts = options["key"], options["cu_seqlens_q"]
-    room = capacity({name: x for name, x in options.items() if x is not None}, cache)
+def _for_every_sequence(
+    length: int, query: Tensor, cache: Tensor, key: Tensor | None, pages: Tensor | None, starts: Tensor | None
+) -> Tensor:
+    room = cache.shape[-2] * (1 if pages is None else pages.shape[-1])
     most = room - (key.shape[2] if key is not None and key.ndim == 4 else 0)
     if not 0 <= length <= most:
         raise ValueError(f"cache_seqlens must be between 0 and {most}, which leaves room to append, got {length}")

@@ -1,133 +1,122 @@
-"""Registers an op with torch.library, as `custom_op` does, in half the host time per call.
-
-`custom_op` crosses the dispatcher twice, converting every argument each time. Here a call on ordinary tensors goes
-from autograd's turn straight to the kernel.
-"""
+"""Our two kinds of op, each with a way round the dispatcher for the calls in which that would do nothing."""
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._C._functorch import TransformType
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
-from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-from torch._inductor.virtualized import NullHandler, V
-from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+from torch import Tensor
 
 from compiled_attn.ops import batching, transforms
+from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals.compiler import hidden_from_dynamo, let_inductor_call
 
 library = torch.library.Library("compiled_attn", "FRAGMENT")
 COMPOSITES: dict[Any, Callable[..., Any]] = {}
 
-# A kernel at this key runs as a user's code does, before any of `torch.func`'s transforms has its turn.
-_BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
-
-# Any other dispatch key belongs to a mode, a subclass, a transform or a device that must get its turn.
-_ORDINARY_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
-_UNUSUAL = ~functools.reduce(
-    operator.or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _ORDINARY_KEYS.split())
-)
-
-
-def define(name: str, schema: str) -> Any:
-    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    return getattr(torch.ops.compiled_attn, name).default
+# The Python types that the dispatcher would hand on as they are, for each type of a schema.
+_PLAIN_TYPES = {
+    "Tensor": (Tensor, torch.nn.Parameter),
+    "float": (float, int),
+    "int": (int,),
+    "bool": (bool,),
+    "str": (str,),
+}
 
 
-def define_composite(name: str, schema: str, function: Callable[..., Any]) -> Any:
-    """An op that is made of others."""
-    op = define(name, schema)
-    for key in ("CompositeImplicitAutograd", _BEFORE_TRANSFORMS):
-        library.impl(op, _hidden_from_dynamo(function), key)
-    COMPOSITES[op] = function
-    return op
+class KernelOp:
+    """A `torch.library.custom_op` that runs a kernel. Graphs hold its `op`, and the package's own code calls this."""
 
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        kernel: Callable[..., Any],
+        fake: Callable[..., Any],
+        derivatives: transforms.Derivatives | None = None,
+        batch: batching.Rule | None = batching.one_by_one,
+        mutates_args: Sequence[str] = (),
+    ) -> None:
+        self.name = f"compiled_attn::{name}"
 
-def implement(
-    op: Any,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    derivatives: transforms.Derivatives | None = None,
-    batch: batching.Rule = batching.one_by_one,
-) -> None:
-    library.impl(op, _hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=library)
-    let_inductor_call(op, kernel)
-    if derivatives is None:
-        library.impl(op, torch.library.fallthrough_kernel, "Autograd")
-        if not op._schema.is_mutable:
-            torch.library.register_vmap(
-                op, lambda info, dims, *args: batch(op, info.batch_size, dims, args), lib=library
-            )
-        return
-
-    def below_autograd(keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
-        if not keys.raw_repr() & _UNUSUAL:
+        def checked_kernel(*args: Any) -> Any:
+            if derivatives is not None:
+                transforms.refuse_dropped_tangents(self.name)
             return kernel(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
-    function = transforms.for_autograd(op._opname, below_autograd, derivatives)
-    transformable = transforms.for_torch_func(op, derivatives, batch)
+        @hidden_from_dynamo
+        def directly(*args: Any, **last: Any) -> Any:
+            """Inductor gives the arguments that a graph leaves out by their names."""
+            with eager.profiled(self.name):
+                return kernel(*args, *map(last.__getitem__, names[len(args) :])) if last else kernel(*args)
 
-    def autograd(keys: DispatchKeySet, *args: Any) -> Any:
-        return function.apply(*args, keys) if _is_differentiated(args) else below_autograd(keys, args)
+        self.custom_op = torch.library.custom_op(self.name, checked_kernel, mutates_args=mutates_args, schema=schema)
+        self.custom_op.register_fake(fake)
+        self.op = op = getattr(torch.ops.compiled_attn, name).default
+        names = eager.argument_names(op)
+        self.directly = op.directly = directly
+        let_inductor_call(op, "directly")  # its code has only ordinary tensors
 
-    def under_transform(*args: Any) -> Any:
+        self._direct_function = self._transformable = None
+        if derivatives is not None and batch is not None:
+            self.custom_op.register_autograd(derivatives.differentiate, setup_context=derivatives.setup_context)
+            self._direct_function = transforms.for_autograd(name, directly, derivatives)
+            self._transformable = transforms.for_torch_func(name, op, derivatives, batch)
+            # With `register_autograd` alone, `torch.func.grad` raises and `torch.func.jvp` gives zeros.
+            library.impl(op, self._under_transform, eager.BEFORE_TRANSFORMS)
+        elif batch is not None:
+            self.custom_op.register_vmap(lambda info, dims, *args: batch(op, info.batch_size, dims, args))
+
+    @hidden_from_dynamo
+    def __call__(self, *args: Any) -> Any:
+        if not eager.are_ordinary(args):
+            has_tangents = self._transformable is not None and transforms.may_have_tangents()
+            return self._under_transform(*args) if has_tangents else self.op(*args)
+        if self._direct_function is not None and transforms.is_differentiated(args):
+            return self._direct_function.apply(*args)
+        return self.directly(*args)
+
+    @hidden_from_dynamo
+    def _under_transform(self, *args: Any) -> Any:
         """`functionalize`, which the backward of `scan` uses, takes no `autograd.Function`."""
-        interpreter: Any = retrieve_current_functorch_interpreter()
-        if interpreter.key() != TransformType.Functionalize:
-            return transformable.apply(*args)
-        functional = FunctorchFunctionalizeAPI(interpreter)
-        unwrapped = functional.unwrap_tensors(args)
-        with functional.redispatch_to_next():
-            results = op(*unwrapped)
-        return functional.wrap_tensors(results)
-
-    library.impl(op, _hidden_from_dynamo(autograd), "Autograd", with_keyset=True)
-    library.impl(op, _hidden_from_dynamo(under_transform), _BEFORE_TRANSFORMS)
+        assert self._transformable is not None
+        results = eager.under_functionalize(self.op, args) if eager.are_transforms_active() else None
+        return self._transformable.apply(*args) if results is None else results
 
 
-def _is_differentiated(args: Iterable[Any]) -> bool:
-    return transforms.may_have_tangents() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
+class CompositeOp:
+    """An op that is made of others. A call of this gives every argument by its position, as `function` takes them."""
+
+    def __init__(self, name: str, schema: str, function: Callable[..., Any]) -> None:
+        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.op, self.function = getattr(torch.ops.compiled_attn, name).default, hidden_from_dynamo(function)
+        for key in ("CompositeImplicitAutograd", eager.BEFORE_TRANSFORMS):
+            library.impl(self.op, function, key)
+        COMPOSITES[self.op] = function
+        arguments = eager.schema_of(self.op).arguments
+        self._keywords = tuple(argument.name for argument in arguments if argument.kwarg_only)
+        self._positional = len(arguments) - len(self._keywords)
+        self._are_plain = functools.lru_cache(maxsize=256)(functools.partial(_are_plain, arguments))
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args) if self.takes_directly(args) else self.dispatch(args)
+
+    def takes_directly(self, args: tuple[Any, ...]) -> bool:
+        if torch.compiler.is_compiling() or eager.is_torch_function_mode_enabled():
+            return False
+        return self._are_plain(tuple(map(type, args)))
+
+    def dispatch(self, args: tuple[Any, ...]) -> Any:
+        keywords = dict(zip(self._keywords, args[self._positional :], strict=True))
+        return self.op(*args[: self._positional], **keywords)
 
 
-def let_inductor_call(op: Any, kernel: Callable[..., Any]) -> None:
-    """Its code has only ordinary tensors, and the dispatcher would take a third of the call's time to find that out."""
-    name = op.name()
+def _are_plain(arguments: Sequence[Any], types: Sequence[type]) -> bool:
+    def is_plain(declared: Any, given: type) -> bool:
+        if isinstance(declared, torch.OptionalType):
+            return given is type(None) or is_plain(declared.getElementType(), given)
+        return given in _PLAIN_TYPES.get(str(declared), ())
 
-    def directly(*args: Any) -> Any:
-        with torch._C._profiler._RecordFunctionFast(name):
-            return kernel(*args)
-
-    def write_call(node: Any, write_line: Callable[[Any], None]) -> None:
-        node.python_kernel_name += ".directly"
-        V.graph.wrapper_code.generate_fallback_kernel(node)
-
-    op.directly = _hidden_from_dynamo(directly)
-    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write_call)
-
-
-def is_inductor_tracing() -> bool:
-    return not isinstance(V.fake_mode, NullHandler)
-
-
-def would_reach_kernel(tensors: Collection[torch.Tensor]) -> bool:
-    """Whether the dispatcher would do nothing but call an op's kernel, which the caller may then do itself."""
-    bits = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for tensor in tensors:
-        bits |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not bits & _UNUSUAL and not _is_differentiated(tensors)
-
-
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo would trace it when a frame that it skips calls the op. `torch.compiler.disable` costs 5 µs a call."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-    return function
+    return all(is_plain(argument.type, given) for argument, given in zip(arguments, types, strict=True))

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from compiled_attn.ops import core
 from compiled_attn.ops.arguments import with_key_heads_for
-from compiled_attn.ops.registration import define_composite
-from compiled_attn.ops.slots import flatten, unflatten
-from compiled_attn.problem.calls import Inputs
+from compiled_attn.ops.registration import CompositeOp
+from compiled_attn.ops.signature import DENSE_CALL, flatten, unflatten
+from compiled_attn.problem.call import Call
 from compiled_attn.problem.layout import Layout, ceil_div
+from compiled_attn.torch_internals.distributed import collective_ops
 from compiled_attn.variant.expression import AXES, HEAD, Expr, is_direct, scalar, shift_axes
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
@@ -34,7 +35,7 @@ def has_any(values: Iterable[Any]) -> bool:
     return any(map(is_sharded, values))
 
 
-def attend(inputs: Inputs) -> tuple[Tensor, ...]:
+def attend(inputs: Call[Tensor]) -> tuple[Tensor, ...]:
     """The forward op's results, as DTensors. Any plain tensor among `inputs` counts as replicated."""
     query, key, value, sinks, seed, _, tensors, *_ = inputs
     split = _Split(inputs)
@@ -58,7 +59,7 @@ def attend(inputs: Inputs) -> tuple[Tensor, ...]:
         ints=[*inputs.ints, *split.starts.values()],
         variant=Variant.of(shift_axes(variant.score, firsts, list(loads.values()))).text,
     )
-    out, *statistics = core.attention_forward(*flatten(core.with_tile_map(local)))
+    out, *statistics = core.attend(local)
     whole_out = Layout.packed(out.dtype, (*query.shape[:-1], out.shape[-1]), inputs.heads_inner)
     return split.joined(out, whole_out), *(
         split.joined(x, Layout.packed(x.dtype, query.shape[:-1])) for x in statistics
@@ -90,7 +91,7 @@ def _only_load(variant: Variant, slot: int, tensor: Tensor, sizes: Mapping[Expr,
 class _Split:
     """For each dimension of the mesh, the axis of the scores that it shares out, or None."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Call[Tensor]) -> None:
         given: list[Any] = list(filter(is_sharded, flatten(inputs)))
         self.mesh, query = given[0].device_mesh, inputs.query
         if other := next((x.device_mesh for x in given if x.device_mesh != self.mesh), None):
@@ -150,12 +151,12 @@ class _Split:
             if axis is not None:
                 share = share * self.mesh.size(dim) + self.mesh.get_local_rank(dim)
             elif self.mesh.size(dim) > 1:
-                collectives, group = torch.ops._c10d_functional, self.mesh.get_group(dim).group_name
-                seed = collectives.wait_tensor(collectives.all_reduce(seed, "max", group))
+                group = self.mesh.get_group(dim).group_name
+                seed = collective_ops.wait_tensor(collective_ops.all_reduce(seed, "max", group))
         return seed ^ share
 
 
 # What the pass calls in place of the forward op. It makes its own tile map.
-sharded_forward = define_composite(
-    "_sharded_forward", f"({core.INPUTS}) -> (Tensor, Tensor, Tensor)", lambda *args: attend(unflatten(args))
-)
+sharded_forward = CompositeOp(
+    "_sharded_forward", f"({DENSE_CALL}) -> (Tensor, Tensor, Tensor)", lambda *args: attend(unflatten(args))
+).op

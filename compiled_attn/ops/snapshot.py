@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compiled_attn.ops.registration import let_inductor_call
+from compiled_attn.ops.registration import KernelOp
+from compiled_attn.ops.transforms import Derivatives
+from compiled_attn.torch_internals import eager
 
 if torch.distributed.is_available():
     from torch.distributed.tensor import DTensor
@@ -24,14 +24,12 @@ def copy(tensor: Tensor) -> Tensor:
     return copied if stored is tensor else copied.expand(tensor.shape).detach()
 
 
-def _copy_share(kind: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Tensor:
-    (tensor,) = args
-    return DTensor(op(tensor._local_tensor), tensor._spec, requires_grad=False)
+def _plain(tensor: Tensor) -> list[Tensor]:
+    return [tensor.clone()]
 
 
-snapshot = torch.library.custom_op("compiled_attn::snapshot", copy, mutates_args=())
-snapshot.register_fake(copy)
-snapshot.register_autograd(lambda ctx, grad: grad)
-let_inductor_call(torch.ops.compiled_attn.snapshot.default, copy)
+snapshot = KernelOp(
+    "snapshot", "(Tensor tensor) -> Tensor", copy, copy, Derivatives(_plain, lambda *_: None, lambda ctx, grad: [grad])
+)
 if torch.distributed.is_available():
-    snapshot.register_torch_dispatch(DTensor, _copy_share)
+    snapshot.custom_op.register_torch_dispatch(DTensor, lambda kind, op, types, args, _: eager.map_local(op, *args))

@@ -7,6 +7,7 @@ the call also looks at each position.
 from __future__ import annotations
 
 import functools
+import numbers
 import operator
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -44,7 +45,7 @@ def index_check(scores: Scores) -> IndexCheck | None:
 
 
 def _is_inside(index: Expr, size: int, scores: Scores) -> bool:
-    if not all(isinstance(number, int) for number in (size, *scores.shape, *scores.ints)):  # while tracing
+    if not all(isinstance(x, numbers.Integral) for x in (size, *scores.shape, *scores.ints)):  # symbols have no value
         return False
     ranges = {axis: Bounds(0, length - 1) for axis, length in zip(AXES, padded_shape(scores.shape), strict=True)}
     ranges |= {scalar(slot, Kind.INT): Bounds(value, value) for slot, value in enumerate(scores.ints)}

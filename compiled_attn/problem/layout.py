@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from compiled_attn.variant.expression import AXES
 
@@ -18,9 +17,6 @@ ALIGNMENT = 16
 # Offsets inside a tile of up to 256 rows are computed in 32 bits.
 MAX_ROW_STRIDE = 2**22
 FP8 = torch.float8_e4m3fn
-
-# A call's tensors, by name.
-Tensors = dict[str, torch.Tensor]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -36,14 +32,21 @@ def padded_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Layout(NamedTuple):
+    """It answers as a tensor does where checks ask, so that they take either."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     starts_aligned: bool = True
+    device: torch.device | None = None
+    variable: str = ""  # that holds the tensor in a printed launcher
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Layout:
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0)
+    def of(cls, tensor: torch.Tensor | Layout) -> Layout:
+        """It does not ask for an address, which a traced tensor lacks."""
+        if isinstance(tensor, Layout):
+            return tensor
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), device=tensor.device)
 
     @classmethod
     def packed(cls, dtype: torch.dtype, shape: Sequence[int], heads_inner: bool = False) -> Layout:
@@ -53,6 +56,20 @@ class Layout(NamedTuple):
             order[-3], order[-2] = order[-2], order[-3]
         strides = [math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
         return cls(dtype, tuple(shape), tuple(strides))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def is_contiguous(self) -> bool:
+        return self.broadcast_strides == Layout.packed(self.dtype, self.shape).broadcast_strides
+
+    def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> Layout:
+        """Other axes for the same memory."""
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
 
     @property
     def broadcast_strides(self) -> tuple[int, ...]:
@@ -79,7 +96,3 @@ class Layout(NamedTuple):
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
-
-    def empty_on_current_gpu(self) -> torch.Tensor:
-        """As Inductor's code allocates, which skips the dispatcher."""
-        return _empty_strided_cuda(tuple(self.shape), tuple(self.strides), self.dtype)

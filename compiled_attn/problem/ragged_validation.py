@@ -5,111 +5,113 @@ They only compare sizes with each other, so they also run while tracing, and bef
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from compiled_attn.problem.layout import FP8, Layout
-from compiled_attn.problem.records import sequence_count
+from compiled_attn.problem.call import Append, Call, Masks, Packed, Sequences
+from compiled_attn.problem.layout import FP8
 from compiled_attn.problem.validation import FLOAT_DTYPES
 
-Layouts = Mapping[str, Layout]
-
-_BY_SEQUENCE = ("seqused_q", "seqused_k", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "rotary_seqlens")
-_STARTS = ("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_k_new")
-# The tensors of integers, which kernels read as int32.
-TABLES = (*_STARTS, *_BY_SEQUENCE, "page_table", "scheduler_metadata")
 _EIGHT_BITS = (FP8, torch.int8)
-_CACHE_TABLES = ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "page_table")
+_INTEGERS = (torch.int32, torch.int64)
 
 
-def check_ragged(tensors: Layouts, dropout_p: float, key: str = "key", value: str = "value") -> None:
-    """`key` and `value` are those tensors' names."""
-    batch = _check_sequences(tensors, key, value)
-    query, values = tensors["query"], tensors[value]
-    if "qv" in tensors:
-        _expect(tensors, "qv", (*query.shape[:-1], values.shape[-1]), [query.dtype])
-    for name, scaled in (("q_descale", "query"), ("k_descale", key), ("v_descale", value)):
-        if name in tensors:
-            _expect(tensors, name, (batch, values.shape[1]), [torch.float32])
-            if tensors[scaled].dtype not in _EIGHT_BITS:
-                raise TypeError(f"{name} is for an 8-bit {scaled}, got {tensors[scaled].dtype}")
-        elif tensors[scaled].dtype == torch.int8:
-            raise ValueError(f"an int8 {scaled} needs {name}, which says what its integers stand for, got None")
-    if "seqused_q" in tensors and "cu_seqlens_q" not in tensors:
-        raise ValueError("seqused_q needs packed queries, got no cu_seqlens_q")
-    if "cu_seqlens_k" in tensors and (given := [name for name in _CACHE_TABLES if name in tensors]):
-        raise ValueError(f"packed keys are no cache, got cu_seqlens_k beside {given[0]}")
-    if dropout_p and not is_trainable(tensors):
-        raise ValueError(f"dropout_p must be 0 with a cache, 8 bits or qv, got {dropout_p}")
+def check_ragged(call: Call[Any], suffix: str = "") -> None:
+    """The caller knows the keys and values by names with this `suffix`."""
+    query, value, sequences = call.query, call.value, call.sequences
+    assert sequences is not None
+    key_name, value_name = f"key{suffix}", f"value{suffix}"
+    batch = _check_tables(query, sequences)
+    _check_keys(call, sequences, key_name, value_name)
+    _expect("qv", sequences.qv, (*query.shape[:-1], value.shape[-1]), [query.dtype])
+    for name, descale, scaled_name, scaled in zip(
+        ("q_descale", "k_descale", "v_descale"), sequences.descales, ("query", key_name, value_name), call, strict=False
+    ):
+        _expect(name, descale, (batch, value.shape[1]), [torch.float32])
+        dtype = scaled.dtype  # type: ignore[union-attr]
+        if descale is not None and dtype not in _EIGHT_BITS:
+            raise TypeError(f"{name} is for an 8-bit {scaled_name}, got {dtype}")
+        if descale is None and dtype == torch.int8:
+            raise ValueError(f"an int8 {scaled_name} needs {name}, which says what its integers stand for, got None")
+    if call.dropout_p and not call.has_backward:
+        raise ValueError(f"dropout_p must be 0 with a cache, 8 bits or qv, got {call.dropout_p}")
 
 
-def is_trainable(tensors: Mapping[str, Any]) -> bool:
-    """Whether a ragged call, given by its tensors or their layouts, has a backward."""
-    is_packed = "cu_seqlens_q" in tensors and "cu_seqlens_k" in tensors
-    return is_packed and "qv" not in tensors and tensors["key"].dtype in FLOAT_DTYPES
-
-
-def check_append(tensors: Layouts) -> None:
-    check_ragged(tensors, 0, "key_cache", "value_cache")
-    batch, is_packed = sequence_count(tensors, tensors["query"]), "cu_seqlens_k_new" in tensors
-    _expect(tensors, "key", (None,) * 4)
-    for name in ("key", "value"):
-        cache = tensors[f"{name}_cache"]
-        shape = 1 if is_packed else batch, cache.shape[1], tensors["key"].shape[2], cache.shape[3]
-        _expect(tensors, name, shape, [cache.dtype, *(FLOAT_DTYPES if cache.dtype in _EIGHT_BITS else ())])
-        if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.strides, strict=True)):
-            raise ValueError(f"{name}_cache must not be expanded if it is written to, got strides {cache.strides}")
-    if "cache_seqlens" not in tensors:
+def check_append(append: Append[Any]) -> None:
+    check_ragged(Call(append.query, append.key_cache, append.value_cache, sequences=append.sequences), "_cache")
+    batch = append.sequences.count(append.query)
+    _check_packed(append.new_keys, batch, "k_new")
+    _expect("key", append.key, (None,) * 4)
+    for name, new, cache in (("key", append.key, append.key_cache), ("value", append.value, append.value_cache)):
+        shape = 1 if append.new_keys else batch, cache.shape[1], append.key.shape[2], cache.shape[3]
+        _expect(name, new, shape, [cache.dtype, *(FLOAT_DTYPES if cache.dtype in _EIGHT_BITS else ())])
+        if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
+            raise ValueError(f"{name}_cache must not be expanded if it is written to, got strides {cache.stride()}")
+    if append.sequences.cache.lengths is None:
         raise ValueError("cache_seqlens must say where key and value are appended, got None")
-    if any(name in tensors for name in ("rotary_cos", "rotary_sin", "rotary_seqlens")):
-        _check_rotary(tensors)
+    if rotary := append.rotary:
+        _expect("rotary_seqlens", rotary.offsets, (batch,), _INTEGERS)
+        _expect("rotary_cos", rotary.cos, (None, None), (*FLOAT_DTYPES, FP8))
+        _expect("rotary_sin", rotary.sin, rotary.cos.shape, [rotary.cos.dtype])
+        (positions, pairs), most = rotary.cos.shape, append.query.shape[-1] // 2
+        if positions == 0 or not 0 < pairs <= most:
+            raise ValueError(f"rotary_cos must have rows of 1 to {most} angles, got shape {(positions, pairs)}")
 
 
-def _check_rotary(tensors: Layouts) -> None:
-    if "rotary_cos" not in tensors or "rotary_sin" not in tensors:
-        raise ValueError("rotary embedding needs both rotary_cos and rotary_sin")
-    _expect(tensors, "rotary_cos", (None, None), (*FLOAT_DTYPES, FP8))
-    _expect(tensors, "rotary_sin", tensors["rotary_cos"].shape, [tensors["rotary_cos"].dtype])
-    (positions, pairs), head_dim = tensors["rotary_cos"].shape, tensors["query"].shape[-1]
-    if positions == 0 or not 0 < 2 * pairs <= head_dim:
-        raise ValueError(f"rotary_cos must have rows of 1 to {head_dim // 2} angles, got shape {(positions, pairs)}")
+def check_packed_masks(masks: Masks[Any]) -> None:
+    if masks.sequences is None:
+        return
+    if len(masks.shape) != 4 or not (masks.sequences.queries and masks.sequences.packed_keys):
+        raise ValueError(f"a packed tile map needs scores of 4 dims, cu_seqlens_q and cu_seqlens_k, got {masks.shape}")
+    _check_packed(masks.sequences.queries, masks.shape[0], "q")
+    _check_packed(masks.sequences.packed_keys, masks.shape[0], "k")
 
 
-def _check_sequences(tensors: Layouts, key: str, value: str) -> int:
-    """Returns their count."""
-    _expect(tensors, "query", (1 if "cu_seqlens_q" in tensors else None, None, None, None), (*FLOAT_DTYPES, FP8))
-    query = tensors["query"]
-    if "cu_seqlens_q" in tensors:
-        _expect(tensors, "cu_seqlens_q", (None,))
-    if (batch := sequence_count(tensors, query)) < 0:
+def _check_tables(query: Any, sequences: Sequences[Any]) -> int:
+    """Returns the count of sequences."""
+    _expect("query", query, (1 if sequences.queries else None, None, None, None), (*FLOAT_DTYPES, FP8))
+    if sequences.queries:
+        _expect("cu_seqlens_q", sequences.queries.starts, (None,))
+    if (batch := sequences.count(query)) < 0:
         raise ValueError("cu_seqlens_q must have one entry more than there are sequences, got none")
-    rows = None if "cache_batch_idx" in tensors else batch
-    shapes: dict[str, tuple[int | None, ...]] = dict.fromkeys((*_STARTS, "scheduler_metadata"), (batch + 1,))
-    for name, shape in (shapes | dict.fromkeys(_BY_SEQUENCE, (batch,)) | {"page_table": (rows, None)}).items():
-        if name in tensors:
-            _expect(tensors, name, shape, (torch.int32, torch.int64))
-
-    leading = 1 if "cu_seqlens_k" in tensors else None
-    dtypes = [FP8] if query.dtype == FP8 else [query.dtype, *_EIGHT_BITS]
-    _expect(tensors, key, (leading, None, None, query.shape[-1]), dtypes)
-    _expect(tensors, value, (*tensors[key].shape[:-1], None), [tensors[key].dtype])
-    count, heads, *_ = tensors[key].shape
-    if heads == 0 or query.shape[1] % heads != 0:
-        raise ValueError(f"{key}'s number of heads must divide query's, {query.shape[1]}, got {heads}")
-    is_by_sequence = not any(name in tensors for name in ("cu_seqlens_k", "cache_batch_idx", "page_table"))
-    if is_by_sequence and count < batch:
-        raise ValueError(f"{key} must have a row for each of {batch} sequences, got shape {tuple(tensors[key].shape)}")
-    for name in (key, "page_table"):
-        if name in tensors and tensors[name].shape[0] == 0 and batch > 0:
-            raise ValueError(f"{name} must not be empty, got shape {tuple(tensors[name].shape)}")
+    _check_packed(sequences.queries, batch, "q")
+    _check_packed(sequences.packed_keys, batch, "k")
+    cache = sequences.cache
+    _expect("cache_seqlens", cache.lengths, (batch,), _INTEGERS)
+    _expect("cache_batch_idx", cache.rows, (batch,), _INTEGERS)
+    _expect("cache_leftpad", cache.left_padding, (batch,), _INTEGERS)
+    _expect("page_table", cache.pages, (batch if cache.rows is None else None, None), _INTEGERS)
+    _expect("scheduler_metadata", cache.schedule, (batch + 1,), _INTEGERS)
     return batch
 
 
-def _expect(tensors: Layouts, name: str, shape: Sequence[int | None], dtypes: Collection[torch.dtype] = ()) -> None:
-    """None stands for any size."""
-    given = tensors[name]
+def _check_packed(packed: Packed[Any] | None, batch: int, side: str) -> None:
+    if packed:
+        _expect(f"cu_seqlens_{side}", packed.starts, (batch + 1,), _INTEGERS)
+        _expect(f"seqused_{side}", packed.used, (batch,), _INTEGERS)
+
+
+def _check_keys(call: Call[Any], sequences: Sequences[Any], key_name: str, value_name: str) -> None:
+    query, key, cache, batch = call.query, call.key, sequences.cache, sequences.count(call.query)
+    dtypes = [FP8] if query.dtype == FP8 else [query.dtype, *_EIGHT_BITS]
+    _expect(key_name, key, (1 if sequences.packed_keys else None, None, None, query.shape[-1]), dtypes)
+    _expect(value_name, call.value, (*key.shape[:-1], None), [key.dtype])
+    count, heads, *_ = key.shape
+    if heads == 0 or query.shape[1] % heads != 0:
+        raise ValueError(f"{key_name}'s number of heads must divide query's, {query.shape[1]}, got {heads}")
+    if not sequences.packed_keys and cache.rows is None and cache.pages is None and count < batch:
+        raise ValueError(f"{key_name} must have a row for each of {batch} sequences, got shape {tuple(key.shape)}")
+    for name, tensor in ((key_name, key), ("page_table", cache.pages)):
+        if tensor is not None and tensor.shape[0] == 0 and batch > 0:
+            raise ValueError(f"{name} must not be empty, got shape {tuple(tensor.shape)}")
+
+
+def _expect(name: str, given: Any, shape: Sequence[int | None], dtypes: Collection[torch.dtype] = ()) -> None:
+    """Of a tensor that is there. None stands for any size."""
+    if given is None:
+        return
     if dtypes and given.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {given.dtype}")
     pairs = zip(given.shape, shape, strict=False)

@@ -1,20 +1,23 @@
-"""One call, without its data: everything that choosing and describing a launch depends on."""
+"""What follows from a call's layouts: everything that choosing and describing a launch depends on."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from compiled_attn.problem.call import Append, Cache, Call, Saved, Sequences
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.layout import FP8, Layout, padded_shape
+from compiled_attn.problem.tile_map import tile_map_shape
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import AXES, SCORE, Expr, is_direct
 from compiled_attn.variant.masking import largest_safe_product
 from compiled_attn.variant.options import chunk_size_of
 from compiled_attn.variant.variant import Variant
+
+WITHOUT_TABLES: Sequences[Any] = Sequences(None, Cache())
 
 
 class Scores(NamedTuple):
@@ -26,10 +29,17 @@ class Scores(NamedTuple):
     ints: tuple[int, ...]
     floats: tuple[float, ...]
     device: Device
+    sequences: Sequences[Layout] | None = None
 
     @property
     def band(self) -> Band:
-        return evaluate_band(self.variant.limits, self.ints, *self.shape[-2:])
+        """With sequences, it is so wide that no sequence's shift brings an open end into view."""
+        lengths = self.shape[-2:] if self.sequences is None else [self.shape[-2] + self.shape[-1]] * 2
+        return evaluate_band(self.variant.limits, self.ints, *lengths)
+
+    @property
+    def tile_map(self) -> Layout:
+        return Layout.packed(torch.uint8, tile_map_shape(self.variant, self.shape, self.sequences is not None))
 
     @property
     def largest_product(self) -> float:
@@ -45,53 +55,47 @@ class Scores(NamedTuple):
         by_axis = dict(zip(node.args, layout.broadcast_strides, strict=True))
         strides = tuple(by_axis.get(axis, 0) for axis in AXES)
         shape = tuple(size if stride else 1 for size, stride in zip(padded_shape(self.shape), strides, strict=True))
-        return layout._replace(shape=shape, strides=strides)
-
-
-class Ragged(NamedTuple):
-    """What a call adds if its sequences are packed, or lie in a cache. The scores' shape then only bounds theirs.
-
-    Packed tensors have a batch of 1, and a paged cache has its pages for a batch.
-    """
-
-    tensors: Mapping[str, Layout]  # the op's, by name
-    aligns_ends: bool  # each sequence adds its count of keys less that of queries to the variant's first int
-    splits: int  # of each sequence's keys; 0 leaves it to the plan
-    expected_lengths: tuple[int, ...]  # of the longest queries and keys. The result is right even if these are wrong.
+        return layout.viewed(shape, strides)
 
 
 class Problem(NamedTuple):
+    """With packed or cached sequences, the scores' shape only bounds theirs."""
+
+    call: Call[Layout]
     scores: Scores
-    query: Layout
-    key: Layout
-    value: Layout
-    scale: float
-    dropout_p: float
-    has_sinks: bool
-    heads_inner: bool  # the layout of the output and the gradients
-    allow_tf32: bool
-    ragged: Ragged | None = None
+    allow_tf32: bool = False
     # In a backward whose products may differ from the forward's in their last bits. Large scores magnify those.
     sums_differently: bool = False
 
     @property
-    def tables(self) -> Mapping[str, Layout]:
-        """A ragged call's tensors, by name."""
-        return self.ragged.tensors if self.ragged else {}
-
-    def has(self, name: str) -> bool:
-        return name in self.tables
+    def query(self) -> Layout:
+        return self.call.query
 
     @property
-    def expected_lengths(self) -> tuple[int, ...]:
-        """The queries and the keys to plan for."""
-        return self.ragged.expected_lengths if self.ragged else self.scores.shape[-2:]
+    def key(self) -> Layout:
+        return self.call.key
 
     @property
-    def ragged_band(self) -> Band:
-        """So wide that no sequence's shift brings an open end into view."""
-        reach = self.scores.shape[-2] + self.scores.shape[-1]
-        return evaluate_band(self.scores.variant.limits, self.scores.ints, reach, reach)
+    def value(self) -> Layout:
+        return self.call.value
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.call.sequences is not None
+
+    @property
+    def sequences(self) -> Sequences[Layout]:
+        """For a dense call, ones that have no table."""
+        return self.call.sequences or WITHOUT_TABLES
+
+    @property
+    def expected_lengths(self) -> tuple[Any, ...]:
+        """The longest queries and keys to plan for. The result is right even if these are wrong."""
+        if (sequences := self.call.sequences) is None:
+            return self.scores.shape[-2:]
+        hints = sequences.max_queries if sequences.queries else self.scores.shape[-2], sequences.max_keys
+        pairs = zip(hints, self.scores.shape[-2:], strict=True)
+        return tuple(torch.sym_max(torch.sym_min(hint, most), 1) for hint, most in pairs)
 
     @property
     def chunk_size(self) -> int:
@@ -101,7 +105,7 @@ class Problem(NamedTuple):
     @property
     def skips_first_keys(self) -> bool:
         """Whether a cache may begin with keys that no query sees, whose slots may then hold anything."""
-        reads_cache = self.ragged is not None and not self.has("cu_seqlens_k")
+        reads_cache = self.is_ragged and not self.sequences.packed_keys
         return reads_cache and any(limit.direction < 0 for limit in self.scores.variant.limits)
 
     @property
@@ -123,7 +127,8 @@ class Problem(NamedTuple):
 
     @property
     def out(self) -> Layout:
-        return Layout.packed(output_dtype(self.dtype), (*self.query.shape[:-1], self.value_dim), self.heads_inner)
+        shape = *self.query.shape[:-1], self.value_dim
+        return Layout.packed(output_dtype(self.dtype), shape, self.call.heads_inner)
 
     @property
     def row_statistic(self) -> Layout:
@@ -136,7 +141,7 @@ class Problem(NamedTuple):
         That rounds the maximum's product, so a row with a large maximum has it subtracted first. The scale must keep
         the scores' order.
         """
-        return self.scores.variant.clear_score is SCORE and self.scale > 0 and not self.sums_differently
+        return self.scores.variant.clear_score is SCORE and self.call.scale > 0 and not self.sums_differently
 
     @property
     def heads_per_section(self) -> Any:
@@ -147,20 +152,14 @@ class Problem(NamedTuple):
 
 class BackwardProblem(NamedTuple):
     forward: Problem
-    out: Layout
-    grad_out: Layout
-    has_grad_lse: bool
-    grad_slots: tuple[int, ...]  # the variant's tensors that need a gradient
+    saved: Saved[Layout]
     deterministic: bool = False
 
 
-def capacity(tables: Mapping[str, Layout | torch.Tensor], cache: Layout | torch.Tensor) -> int:
-    """How many keys a sequence has room for."""
-    return cache.shape[-2] * (tables["page_table"].shape[-1] if "page_table" in tables else 1)
-
-
-def sequence_count(tables: Mapping[str, Layout], tensor: Layout, starts: str = "cu_seqlens_q") -> int:
-    return tables[starts].shape[0] - 1 if starts in tables else tensor.shape[0]
+def append_results(append: Append[Any]) -> tuple[Layout, Layout]:
+    """The rotated queries, which are empty without rotary embedding, and the sequences' new lengths."""
+    shape = append.query.shape if append.rotary else (0, 1, 1, 1)
+    return Layout.packed(append.query.dtype, shape), Layout.packed(torch.int32, append.lengths.shape)
 
 
 def output_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -169,23 +168,3 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def statistic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-class AppendProblem(NamedTuple):
-    """Writing new keys and values into a cache, after rotating those keys and the queries."""
-
-    tensors: Mapping[str, Layout]  # the op's, by name
-    rotary_interleaved: bool
-    rotary_per_query: bool
-    device: Device
-
-    @property
-    def batch(self) -> int:
-        return self.tensors["cache_seqlens"].shape[0]
-
-    @property
-    def results(self) -> dict[str, Layout]:
-        """Without rotary embedding, "rotated" is empty."""
-        query = self.tensors["query"]
-        shape = query.shape if "rotary_cos" in self.tensors else (0, 1, 1, 1)
-        return {"rotated": Layout.packed(query.dtype, shape), "lengths": Layout.packed(torch.int32, (self.batch,))}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from compiled_attn.problem.layout import ceil_div, padded_shape
-from compiled_attn.variant.expression import AXES
+from compiled_attn.variant.expression import AXES, BATCH
 from compiled_attn.variant.variant import Variant
 
 # Divides every kernel's tile, so that one map serves them all.
@@ -22,8 +22,12 @@ CLEAR = 2  # inside the band, and no mask touches it
 MIXED = HIDDEN | CLEAR
 
 
-def tile_map_shape(variant: Variant, scores_shape: Sequence[int]) -> tuple[Any, ...]:
-    """(outer, batch, head, query block, key block), of size 1 along each leading axis that the masks ignore."""
+def tile_map_shape(variant: Variant, scores_shape: Sequence[int], is_packed: bool = False) -> tuple[Any, ...]:
+    """(outer, batch, head, query block, key block), of size 1 along each leading axis that the masks ignore.
+
+    Packed sequences differ in their lengths, so each has a map of its own.
+    """
     *leading, queries, keys = padded_shape(scores_shape)
-    kept = [size if axis in variant.mask_sources else 1 for axis, size in zip(AXES, leading, strict=False)]
+    sources = variant.mask_sources | {BATCH} if is_packed else variant.mask_sources
+    kept = [size if axis in sources else 1 for axis, size in zip(AXES, leading, strict=False)]
     return (*kept, *(torch.sym_max(ceil_div(length, BLOCK), MIN_BLOCKS) for length in (queries, keys)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import Any
 
 import torch
 
+from compiled_attn.problem.call import Saved
 from compiled_attn.problem.layout import RANK, Layout, padded_shape
-from compiled_attn.problem.records import Problem, Scores, capacity, statistic_dtype
-from compiled_attn.problem.tile_map import tile_map_shape
+from compiled_attn.problem.records import Problem, Scores, statistic_dtype
 from compiled_attn.variant import bounds
 from compiled_attn.variant.expression import AXES, Expr, is_direct
 from compiled_attn.variant.primitives import Kind
@@ -19,18 +20,19 @@ KINDS = {torch.bool: Kind.BOOL} | dict.fromkeys(_INT_DTYPES, Kind.INT) | dict.fr
 
 
 def check_problem(problem: Problem) -> None:
-    (_check_bounds if problem.ragged else _check_inputs)(problem)
-    if not 0 <= problem.dropout_p <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, got {problem.dropout_p}")
+    (_check_bounds if problem.is_ragged else _check_inputs)(problem)
+    if not 0 <= problem.call.dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {problem.call.dropout_p}")
+    _check_extras(problem)
     check_scores(problem.scores, {node.value for node in problem.scores.variant.loads})
 
 
 def _check_bounds(problem: Problem) -> None:
     """What a ragged call must meet beside the checks of ragged_validation.py."""
-    scores, rows = problem.scores, (problem.query.shape[-2], capacity(problem.tables, problem.key))
+    scores, rows = problem.scores, (problem.query.shape[-2], problem.sequences.capacity(problem.key))
     if any(count >= bounds.MAX_SIZE for count in rows):
         raise ValueError(f"there must be fewer than {bounds.MAX_SIZE} rows of queries and of keys, got {rows}")
-    if not (problem.has("cu_seqlens_q") or scores.shape[-2] == rows[0]):
+    if not (problem.sequences.queries or scores.shape[-2] == rows[0]):
         raise ValueError(f"a mask or a bias must have a row for each of {rows[0]} queries, got {scores.shape[-2]}")
     if not (scores.ints and all(dict(x.weights).get(0) == x.direction for x in scores.variant.limits)):
         raise ValueError("the first of a ragged call's ints must be the position of its first query")
@@ -56,30 +58,39 @@ def _check_inputs(problem: Problem) -> None:
         )
 
 
-def check_extras(problem: Problem, layouts: Mapping[str, Layout]) -> None:
-    """Checks what `problem` does not describe."""
-    for name, (dtype, shape) in _expected_extras(problem).items():
-        given = (layouts[name].dtype, tuple(layouts[name].shape)) if name in layouts else None
-        if given != (dtype, shape):
-            raise ValueError(f"{name} must be {dtype} of shape {shape}, got {given}")
-
-
-def check_devices(tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
-    for name, tensor in tensors.items():
-        if tensor.device != device:
-            raise ValueError(f"{name} must be on {device}, got {tensor.device}")
-
-
-def _expected_extras(problem: Problem) -> Mapping[str, tuple[torch.dtype, tuple[int, ...]]]:
-    scores = problem.scores
-    expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
+def _check_extras(problem: Problem) -> None:
+    call, scores = problem.call, problem.scores
     if scores.variant.masking is not None:
-        expected["tile_map"] = torch.uint8, tile_map_shape(scores.variant, scores.shape)
-    if problem.dropout_p:
-        expected["seed"] = torch.int64, ()
-    if problem.has_sinks:
-        expected["sinks"] = statistic_dtype(problem.dtype), scores.shape[-3:-2]
-    return expected
+        _expect("tile_map", call.tile_map, torch.uint8, scores.tile_map.shape)
+    if call.dropout_p:
+        _expect("seed", call.seed, torch.int64, ())
+    if call.sinks is not None:
+        _expect("sinks", call.sinks, statistic_dtype(problem.dtype), scores.shape[-3:-2])
+
+
+def check_saved(saved: Saved[Layout], problem: Problem) -> None:
+    """A wider `out` is allowed, which a ring of ranks passes."""
+    for name, layout in (("out", saved.out), ("grad_out", saved.grad_out)):
+        _expect(name, layout, layout.dtype if layout is saved.out else problem.out.dtype, problem.out.shape)
+    for name, rows in (("row_max", saved.row_max), ("log_sum", saved.log_sum), ("grad_lse", saved.grad_lse)):
+        if rows is not None:
+            _expect(name, rows, problem.row_statistic.dtype, problem.row_statistic.shape)
+
+
+def _expect(name: str, layout: Layout | None, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if (given := layout and (layout.dtype, tuple(layout.shape))) != (dtype, shape):
+        raise ValueError(f"{name} must be {dtype} of shape {shape}, got {given}")
+
+
+def check_devices(record: Any, device: torch.device | None, name: str = "") -> None:
+    """Names a tensor by its place in the record."""
+    if isinstance(record, torch.Tensor | Layout):
+        if record.device != device:
+            raise ValueError(f"{name} must be on {device}, got {record.device}")
+    elif isinstance(record, tuple | list):
+        for index, field in enumerate(record):
+            place = f"{name}.{record._fields[index]}" if hasattr(record, "_fields") else f"{name}[{index}]"
+            check_devices(field, device, place.lstrip("."))
 
 
 def check_scores(scores: Scores, slots: Collection[int]) -> None:

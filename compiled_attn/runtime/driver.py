@@ -5,18 +5,31 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-from compiled_attn.problem.layout import Tensors
-from compiled_attn.runtime.launch import Cubin, Pointer, TensorMap
-from compiled_attn.runtime.packing import TENSOR_MAP_BYTES, format_of, number_in, pack
+from compiled_attn.problem.device import Device
+from compiled_attn.problem.layout import RANK, Layout
+from compiled_attn.runtime.launch import Cubin, HostCall, Pointer, TensorMap, is_null
+from compiled_attn.runtime.packing import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, format_of, number_in, pack
+from compiled_attn.runtime.tracing import Traced
+from compiled_attn.torch_internals import eager
 
 # The caching allocator hands out the same addresses step after step, though other ones to each layer.
 _REMEMBERED_ADDRESSES = 128
+# The last arguments of cuTensorMapEncodeTiled, which all tensor maps share.
+_TILING = (
+    struct.pack("5I", *[1] * RANK),
+    int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+    int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+    int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+    int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+)
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -31,36 +44,43 @@ def newest_cuda_major() -> int | None:
     return checked(driver.cuDriverGetVersion()) // 1000 if torch.cuda.is_available() else None
 
 
-def bind(cubin: Cubin, blocks: int, ordinal: int) -> Callable[[Tensors], None]:
-    """A function that launches on the current stream."""
+def bind(cubin: Cubin, blocks: int, ordinal: int) -> HostCall:
+    """What launches the kernel on the current stream."""
     function = load(cubin.image, cubin.name, cubin.shared_memory, ordinal)
-    shape = blocks, 1, 1, cubin.threads, 1, 1, cubin.shared_memory
     size, starts, fields = pack(cubin.parameters)
-    template, names, patches = bytearray(size), [], []
+    parameters, lock = ctypes.create_string_buffer(size), threading.Lock()
+    addresses = (ctypes.c_void_p * len(starts))(*[ctypes.addressof(parameters) + start for start in starts])
+    formats, values = _in_stretches(size, fields, ordinal)
+    pack_into, threads, shared_memory = struct.Struct(formats).pack_into, cubin.threads, cubin.shared_memory
+
+    def launch(blocks: int, *values: Any) -> None:
+        stream = _current_stream(ordinal)
+        with lock:  # the driver copies the parameters without holding the interpreter's
+            pack_into(parameters, 0, *values)
+            result = driver.cuLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, shared_memory, stream, ctypes.addressof(addresses), 0
+            )
+        checked(result)
+
+    return HostCall(launch, (blocks, *values))
+
+
+def _in_stretches(size: int, fields: Sequence[tuple[int, Any]], ordinal: int) -> tuple[str, list[Any]]:
+    """A format for `struct` and its values, in which all that never changes is packed already."""
+    template, formats, end = bytearray(size), "=", 0
+    values: list[Any] = []
     for offset, leaf in fields:
-        if not isinstance(leaf, TensorMap | Pointer):
-            struct.pack_into(format_of(leaf), template, offset, number_in(leaf))
-        elif leaf.tensor is not None:
-            encode = _tensor_map_encoder(leaf) if isinstance(leaf, TensorMap) else struct.Struct("Q").pack
-            names.append(leaf.tensor)
-            patches.append((slice(offset, offset + struct.calcsize(format_of(leaf))), encode))
-
-    @functools.lru_cache(maxsize=_REMEMBERED_ADDRESSES)
-    def parameters_for(*addresses: int) -> tuple[int, Any]:
-        """The address of an array of the parameters' addresses, and what owns that memory."""
-        packed = template.copy()
-        for (place, encode), address in zip(patches, addresses, strict=True):
-            packed[place] = encode(address)
-        first = ctypes.addressof(ctypes.c_char.from_buffer(packed))
-        array = (ctypes.c_void_p * len(starts))(*[first + start for start in starts])
-        return ctypes.addressof(array), (packed, array)
-
-    def launch(tensors: Tensors) -> None:
-        _ensure_context(ordinal)
-        parameters, _owner = parameters_for(*[tensors[name].data_ptr() for name in names])
-        checked(driver.cuLaunchKernel(function, *shape, _current_stream(ordinal), parameters, 0))
-
-    return launch
+        value = _encoded(leaf, ordinal) if isinstance(leaf, TensorMap) else 0 if is_null(leaf) else number_in(leaf)
+        if not isinstance(value, HostCall | Pointer | Traced):
+            struct.pack_into(format_of(leaf), template, offset, value)
+            continue
+        if offset > end:
+            formats += f"{offset - end}s"
+            values.append(bytes(template[end:offset]))
+        formats += format_of(leaf)
+        values.append(value)
+        end = offset + struct.calcsize(format_of(leaf))
+    return f"{formats}{size - end}s", [*values, bytes(template[end:])]
 
 
 @functools.cache
@@ -72,40 +92,56 @@ def load(cubin: bytes, name: str, shared_memory: int, ordinal: int) -> Any:
     return function
 
 
-def clear(tensor: torch.Tensor) -> None:
-    ordinal = tensor.get_device()
-    _ensure_context(ordinal)
-    checked(driver.cuMemsetD8Async(tensor.data_ptr(), 0, tensor.nbytes, _current_stream(ordinal)))
+@dataclass(frozen=True)
+class Clear:
+    """A program's step that fills a buffer with zeros."""
+
+    buffer: Layout
+
+    def bind(self, device: Device) -> HostCall:
+        return HostCall(_clear, (self.buffer,))
 
 
-def _tensor_map_encoder(description: TensorMap) -> Callable[[int], bytes]:
-    layout = description.layout
-    sizes, strides = ([*map(driver.cuuint64_t, numbers)] for numbers in (description.sizes, description.byte_strides))
-    element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.dtype.itemsize}")
-    box = [driver.cuuint32_t(size) for size in (description.columns, description.rows, 1, 1, 1)]
+def _clear(tensor: torch.Tensor) -> None:
+    checked(driver.cuMemsetD8Async(tensor.data_ptr(), 0, tensor.nbytes, _current_stream(tensor.get_device())))
+
+
+def _encoded(tensor_map: TensorMap, ordinal: int) -> HostCall:
+    element = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor_map.tensor.dtype.itemsize}"
+    box = struct.pack("5I", tensor_map.columns, tensor_map.rows, 1, 1, 1)
+    numbers = tensor_map.byte_offset, *tensor_map.sizes, *tensor_map.byte_strides
+    constants = [None if isinstance(number, Traced) else number for number in numbers]
 
     @functools.lru_cache(maxsize=_REMEMBERED_ADDRESSES)
-    def encode(address: int) -> bytes:
-        result = driver.cuTensorMapEncodeTiled(
-            element,
-            len(sizes),
-            address + description.byte_offset,
-            sizes,
-            strides,
-            box,
-            [driver.cuuint32_t(1)] * len(sizes),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        return ctypes.string_at(checked(result).getPtr(), TENSOR_MAP_BYTES)
+    def encode(address: int, *varying: int) -> bytes:
+        _ensure_context(ordinal)
+        given = iter(varying)
+        offset, *shape = (next(given) if constant is None else constant for constant in constants)
+        return _encode(int(getattr(driver.CUtensorMapDataType, element)), address + offset, shape, box)
 
-    return encode
+    return HostCall(encode, (Pointer(tensor_map.tensor), *(x for x in numbers if isinstance(x, Traced))))
+
+
+def _encode(element: int, address: int, shape: Sequence[int], box: bytes) -> bytes:
+    """`shape` has the sizes, and then the strides."""
+    room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
+    start = -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT
+    sizes, strides = struct.pack("5Q", *shape[:RANK]), struct.pack("4Q", *shape[RANK:])
+    target, source = ctypes.byref(room, start), ctypes.c_void_p(address)
+    if status := _library().cuTensorMapEncodeTiled(target, element, RANK, source, sizes, strides, box, *_TILING):
+        checked((driver.CUresult(status),))
+    return room.raw[start : start + TENSOR_MAP_BYTES]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """cuda.bindings takes ten times as long to encode a tensor map, since it wraps each number in an object."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _current_stream(ordinal: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(ordinal)  # as Triton does: a `Stream` is slow to make
+    _ensure_context(ordinal)
+    return eager.current_stream(ordinal)
 
 
 def _ensure_context(ordinal: int) -> None:

@@ -12,9 +12,11 @@ import types
 import torch
 from torch import Tensor
 
+from compiled_attn.problem.layout import Layout
+
 FAULT_BITS = 8
-# The name by which a launch description points to the word.
-FAULT_WORD = "fault_word"
+# The word, as a launch description points to it.
+FAULT_WORD = Layout(torch.int32, (), (), variable="fault_word")
 # The length that an append gives a sequence whose fault it has reported. Attention then only makes its rows NaN.
 REPORTED_LENGTH = 1 - 2**31
 

@@ -1,7 +1,7 @@
 """A launch as data: buffers to allocate, then kernels with their grids and arguments.
 
 Arguments are nested tuples, which reach a kernel as structs. Their leaves are the classes below, Python ints (int32)
-and Python floats (float32). Tensors appear by name, so one description serves every call with the same layouts.
+and Python floats (float32). A description holds no tensor, so it can be printed as Python or as C++.
 """
 
 from __future__ import annotations
@@ -15,28 +15,32 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from compiled_attn.problem.device import Device
-from compiled_attn.problem.layout import Layout, Tensors, padded_shape
-from compiled_attn.runtime.faults import FAULT_WORD, fault_word
+from compiled_attn.problem.layout import Layout, padded_shape
+from compiled_attn.torch_internals import eager
 
-Runner = Callable[[Tensors, torch.device], Tensors]
-BoundLaunch = Callable[[Tensors], None]
 Path = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Pointer:
-    """The address of a named tensor, or with no name a null pointer."""
+    """The address of a tensor, or without one a null pointer."""
 
-    tensor: str | None
-    dtype: torch.dtype
-    aligned: bool = False
+    tensor: Layout | None
+    aligned: bool = False  # a promise to the compiler, and so part of the kernel's identity
+
+
+NULL = Pointer(None)
+
+
+def is_null(leaf: Any) -> bool:
+    return isinstance(leaf, Pointer) and leaf.tensor is None
 
 
 @dataclass(frozen=True)
 class Integer:
     value: int
     bits: int = 32
-    multiple_of: int = 1  # a promise to the compiler, and so part of the kernel's identity
+    multiple_of: int = 1  # a promise too
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,7 @@ class Constant:
 class TensorMap:
     """A TMA descriptor that copies boxes of `rows` by `columns` into swizzled shared memory."""
 
-    tensor: str
-    layout: Layout
+    tensor: Layout
     rows: int
     columns: int
     byte_offset: int = 0  # of the layout's first element, from the tensor's
@@ -59,12 +62,12 @@ class TensorMap:
     @property
     def sizes(self) -> tuple[int, ...]:
         """Innermost first, as the driver wants them."""
-        return padded_shape(self.layout.shape)[::-1]
+        return padded_shape(self.tensor.shape)[::-1]
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
         """Likewise, and without the columns' own."""
-        return tuple(stride * self.layout.dtype.itemsize for stride in self.layout.padded_strides[-2::-1])
+        return tuple(stride * self.tensor.dtype.itemsize for stride in self.tensor.padded_strides[-2::-1])
 
 
 class Cubin(NamedTuple):
@@ -77,19 +80,21 @@ class Cubin(NamedTuple):
     parameters: Sequence[Any]
 
 
-class Kernel(Protocol):
-    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> BoundLaunch:
-        """A function that launches the kernel on the current stream."""
-
-
 @dataclass(frozen=True)
 class HostCall:
-    """Takes a kernel's place: calls `function` with the tensors that the arguments point to."""
+    """A call of a Python function. Among its arguments, a `Layout` stands for its tensor, and a call for its result."""
 
     function: Callable[..., Any]
+    args: tuple[Any, ...]
+    result: Layout | None = None  # whose variable holds it afterwards
 
-    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> BoundLaunch:
-        return lambda tensors: self.function(*[tensors[arg.tensor] for arg in args])
+    def bind(self, device: Device) -> HostCall:
+        return self
+
+
+class Kernel(Protocol):
+    def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> HostCall:
+        """What launches the kernel on the current stream. Raises `CompileError` if it does not compile."""
 
 
 @dataclass(frozen=True)
@@ -98,35 +103,58 @@ class Launch:
     blocks: int
     args: tuple[Any, ...]
 
+    def bind(self, device: Device) -> HostCall:
+        return self.kernel.bind(self.blocks, self.args, device)
+
+
+class Step(Protocol):
+    def bind(self, device: Device) -> HostCall: ...
+
 
 @dataclass
 class Program:
     device: Device
-    buffers: dict[str, Layout] = field(default_factory=dict)
-    launches: list[Launch] = field(default_factory=list)
+    buffers: dict[str, Layout] = field(default_factory=dict)  # by their variables
+    steps: list[Step] = field(default_factory=list)
+    results: Any = ()
 
-    def allocate(self, name: str, layout: Layout) -> Pointer:
-        self.buffers[name] = layout
-        return Pointer(name, layout.dtype, aligned=True)
+    @classmethod
+    def on_host(cls, function: Callable[..., Any], *args: Any) -> Program:
+        """One that only calls a function of torch's ops, whichever device those run on."""
+        return cls(Device("cpu"), results=HostCall(function, args))
 
-    def compiled(self) -> Runner:
+    def allocate(self, variable: str, layout: Layout) -> Layout:
+        self.buffers[variable] = layout._replace(variable=variable)
+        return self.buffers[variable]
+
+    def launch(self, kernel: Kernel, blocks: Any, *args: Any) -> None:
+        self.steps.append(Launch(kernel, blocks, args))
+
+    def provide(self, buffer: Layout, tensor: Layout) -> None:
+        """The caller's `tensor` takes the place of a buffer with the same layout."""
+        del self.buffers[buffer.variable]
+        self.steps.insert(0, HostCall(lambda given: given, (tensor,), buffer))
+
+    def bind(self) -> BoundProgram:
         """Compiles and loads every kernel, so that none fails to after another has run."""
-        with torch.cuda.device(self.device.ordinal) if self.device.type == "cuda" else contextlib.nullcontext():
-            launches = [each.kernel.bind(each.blocks, each.args, self.device) for each in self.launches]
-        return functools.partial(self._run, launches, {FAULT_WORD: fault_word(self.device.type)})
+        device, is_on_gpu = self.device, self.device.type == "cuda"
+        empty = eager.empty_on_current_gpu if is_on_gpu else functools.partial(_empty, device.type)
+        calls = [HostCall(empty, (x.shape, x.strides, x.dtype), x) for x in self.buffers.values()]
+        with torch.cuda.device(device.ordinal) if is_on_gpu else contextlib.nullcontext():
+            return BoundProgram(device, [*calls, *(step.bind(device) for step in self.steps)], self.results)
 
-    def _run(self, launches: Sequence[BoundLaunch], fixed: Tensors, inputs: Tensors, device: torch.device) -> Tensors:
-        """The inputs and all buffers, by name, once the launches are queued. An input takes its namesake's place."""
-        is_on_gpu, tensors = device.type == "cuda", fixed | inputs
-        if is_on_gpu and device.index not in (None, torch.cuda.current_device()):
-            with torch.cuda.device(device):
-                return self._run(launches, fixed, inputs, device)
-        for name, layout in self.buffers.items():
-            if name not in inputs:
-                tensors[name] = layout.empty_on_current_gpu() if is_on_gpu else layout.empty(device)
-        for launch in launches:
-            launch(tensors)
-        return tensors
+
+@dataclass(frozen=True)
+class BoundProgram:
+    """What a launcher does once its guards hold."""
+
+    device: Device
+    calls: list[HostCall]
+    results: Any
+
+
+def _empty(device: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return Layout(dtype, shape, strides).empty(torch.device(device))
 
 
 def leaves(args: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from compiled_attn.problem.layout import round_up
 from compiled_attn.runtime.launch import Constant, Integer, Pointer, TensorMap, leaves
+from compiled_attn.runtime.tracing import is_float
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 
@@ -49,7 +50,7 @@ def format_of(leaf: Any) -> str:
             return "Q"
         case Constant() | Integer(bits=64):
             return "q"
-    return "f" if isinstance(leaf, float) else "i"
+    return "f" if is_float(leaf) else "i"
 
 
 def number_in(leaf: Any) -> Any:

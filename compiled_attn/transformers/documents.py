@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from compiled_attn.torch_internals import eager
+
 _MISFIT = (
     "cu_seq_lens_q and cu_seq_lens_k must be equal, and end at the number of tokens in every attention layer. Where "
     "the model also attends to cached keys, images or audio, leave them out and pack by position_ids, with "
@@ -39,7 +41,7 @@ class Starts(NamedTuple):
         # A model hands its arguments to all its parts, so the text's starts also reach a vision tower.
         fits = (self.query_starts == self.key_starts).all() & (self.query_starts[-1] == batch * length)
         if torch.compiler.is_compiling():
-            torch._assert_async(fits, _MISFIT)
+            eager.assert_async(fits, _MISFIT)
         elif not fits:
             raise ValueError(_MISFIT)
         starts = self.query_starts.to(query.device)
@@ -76,7 +78,7 @@ class Labels(NamedTuple):
     def refuse(self, message: str) -> None:
         if not is_tracing(self.labels):
             raise NotImplementedError(message)
-        torch._assert_async(~_differ_in_a_row(self.labels), message)
+        eager.assert_async(~_differ_in_a_row(self.labels), message)
 
 
 Packing = Starts | Labels

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
-from compiled_attn.ops import checks, composite, core
-from compiled_attn.ops.arguments import autocast, draw_seed, has_heads_inner, in_slots_for, read_options
-from compiled_attn.ops.slots import flatten
-from compiled_attn.problem.calls import Inputs
+from compiled_attn.ops import composite, core
+from compiled_attn.ops.arguments import Options, Terms, draw_seed
+from compiled_attn.ops.transforms import is_differentiated
+from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals.eager import tree_map_only
 from compiled_attn.transformers import dense
 from compiled_attn.transformers.documents import Packing
 from compiled_attn.transformers.sinks import are_per_query, with_sinks
@@ -69,13 +69,13 @@ def _trace(given: dict[str, Any], operands: Operands) -> Expr:
 class LazyMask(Tensor):
     """An additive mask that is stored only if the model computes with it. If it writes to it, the stored one counts."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = eager.disabled_torch_function  # type: ignore[assignment]
 
     def __new__(cls, given: dict[str, Any], whole: LazyMask | None = None) -> Any:
         shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
         device = torch.empty(0, device=given.get("device", "cpu")).device  # with its index
         strides = None if whole is None else whole.stride()
-        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=given["dtype"], device=device)
+        return eager.make_wrapper_subclass(cls, shape, strides, dtype=given["dtype"], device=device)
 
     def __init__(self, given: dict[str, Any], whole: LazyMask | None = None) -> None:
         """`given` are the arguments of `eager_mask`. With `whole`, this is a view of some of its rows."""
@@ -105,7 +105,7 @@ class LazyMask(Tensor):
         if self._whole is not None:
             return self._whole._may_have_changed()
         # Writes through views count in `_version`, but not those through `.data` or in inference mode.
-        return self._stored is not None and (self._is_detached or self.is_inference() or self._version > 0)
+        return self._stored is not None and (self._is_detached or self.is_inference() or eager.version_of(self) > 0)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -131,12 +131,13 @@ class LazyMask(Tensor):
         shape = *query.shape[:-1], key.shape[-2]
         if self._may_have_changed() or (shape[0], 1, *shape[2:]) != self.shape or type(query) is not Tensor:
             return dense.attend(query, key, value, self.stored(), packing, **scoring)
-        query, key, value = composite.broadcast(*autocast(query, key, value))
-        dropout_p, scale, softcap, sinks = map(scoring.__getitem__, ("dropout_p", "scale", "softcap", "sinks"))
-        checks.check_numbers(dropout_p, scale, softcap, None, None, None, "top_left")
-        named = {"query": query, "bias": scoring["bias"], "sinks": None if are_per_query(sinks) else sinks}
-        variant, ints, floats = read_options(named, shape, 0, False, softcap, None, None, None)
-        visible, tensors = self.visible, [*in_slots_for(named), *self._operands.tensors]
+        sinks = scoring["sinks"]
+        terms = Terms(bias=scoring["bias"], sinks=None if are_per_query(sinks) else sinks)
+        options = Options(scoring["dropout_p"], scale=scoring["scale"], softcap=scoring["softcap"])
+        given = query, key, value, *terms
+        is_ordinary = eager.are_ordinary(given)
+        call = composite.dense_call(query, key, value, terms, options, is_ordinary)
+        visible, tensors = self.visible, [*call.tensors, *self._operands.tensors]
         starts = tuple(map(id, packing or ()))
         if packing is not None:
             if starts not in self._documents:
@@ -144,16 +145,20 @@ class LazyMask(Tensor):
             of_query, of_key = (load(len(tensors), Kind.INT, [BATCH, axis]) for axis in (QUERY, KEY))
             visible &= of_query.apply("eq", of_key)
             tensors.append(self._documents[starts][0])
-        seed = draw_seed(query.device) if dropout_p else None
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        numbers = ints + self._operands.ints, floats, scale, dropout_p, has_heads_inner(query)
-        inputs = Inputs(query, key, value, named["sinks"], seed, None, tensors, *numbers, _masked(variant, visible))
+        call = call._replace(
+            seed=draw_seed(query.device) if call.dropout_p else None,
+            tile_map=self._tile_maps.get(starts),
+            tensors=tensors,
+            ints=(*call.ints, *self._operands.ints),
+            variant=_masked(call.variant, visible),
+        )
         if starts not in self._tile_maps:
-            self._tile_maps[starts] = core.with_tile_map(inputs).tile_map
-        out, row_max, log_sum = core.attention_forward(*flatten(inputs._replace(tile_map=self._tile_maps[starts])))
+            call = core.with_tile_map(call)
+            self._tile_maps[starts] = call.tile_map
+        out, row_max, log_sum = core.attend(call, is_ordinary and not is_differentiated(given))
         return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
 
 
 @functools.lru_cache(maxsize=256)
-def _masked(variant: Variant, visible: Expr) -> str:
-    return Variant.of(visible.where(variant.score, HIDDEN)).text
+def _masked(variant: str, visible: Expr) -> str:
+    return Variant.of(visible.where(Variant.parse(variant).score, HIDDEN)).text

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Lengths stay below this, so that a sum of several still fits in 32 bits. Larger run-time integers come in pieces.
 MAX_SIZE = 2**28
 
 
-def is_wide(value: object) -> bool:
+def is_wide(value: Any) -> bool:
     """Whether a run-time integer must come in pieces. A symbolic one never does."""
-    return isinstance(value, int) and abs(value) >= MAX_SIZE
+    return isinstance(value, numbers.Integral) and not -MAX_SIZE < value < MAX_SIZE  # type: ignore[operator]
 
 
 class Bounds(NamedTuple):

@@ -25,7 +25,7 @@ from torch.testing import assert_close
 from compiled_attn import flash, flash_with_lse
 from compiled_attn.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
 from compiled_attn.ops import sharded
-from compiled_attn.problem.calls import Inputs
+from compiled_attn.problem.call import Call
 from compiled_attn.variant.expression import HEAD, KEY, SCORE
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
@@ -200,9 +200,7 @@ def dtensor_needs_no_communication(mesh):
 @case()
 def a_variant_counts_heads_from_the_first_rank(mesh):
     q, variant = randn(2, 4, LENGTH, DIM).detach(), Variant.of(SCORE + (HEAD * KEY).to(Kind.FLOAT)).text
-    inputs = Inputs(
-        *[distribute_tensor(q, mesh, [Shard(1)])] * 3, None, None, None, [], [], [], 1.0, 0.0, False, variant
-    )
+    inputs = Call(*[distribute_tensor(q, mesh, [Shard(1)])] * 3, None, None, None, [], [], [], 1.0, 0.0, False, variant)
     bias = torch.arange(4)[:, None, None] * torch.arange(LENGTH)
     assert_close(whole(sharded.attend(inputs)[0]), eager_attention(q, q, q, bias=bias, scale=1)[0])
 

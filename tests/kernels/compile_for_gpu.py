@@ -15,15 +15,17 @@ import tempfile
 import torch
 import triton
 
-from compiled_attn.kernels.cuda.hopper.compiler import compile_cuda
-from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
+from compiled_attn.kernels.cuda.compiler import compile_cuda
+from compiled_attn.kernels.cuda.kernel import CudaKernel
 from compiled_attn.kernels.plan import plan
-from compiled_attn.kernels.triton import describe_tile_map
-from compiled_attn.kernels.triton.compiler import compile_triton
+from compiled_attn.kernels.steps.tile_map import describe_tile_map
+from compiled_attn.kernels.triton_common.compiler import compile_triton
+from compiled_attn.problem.call import Cache, Call, Packed, Saved, Sequences
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.layout import FP8, Layout
-from compiled_attn.problem.records import BackwardProblem, Problem, Ragged, Scores
-from compiled_attn.runtime.launch import HostCall
+from compiled_attn.problem.pose import pose_problem
+from compiled_attn.problem.records import BackwardProblem
+from compiled_attn.runtime.launch import Launch
 from compiled_attn.runtime.packing import format_of
 from compiled_attn.variant.options import Broadcast, Present, variant_for
 
@@ -47,47 +49,55 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
     switches = [name in features for name in ("softcap", "causal", "window", "window", "chunks")]
     device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
     variant = variant_for(Present(*described, *switches))
-    scores = Scores(variant, (2, 8, length, length), tensors, (0, 512, 512, 1024), (30.0, 1 / 30), device)
-    if "bare" in features:  # as the pass makes them: without the ints and floats of `flash`
-        scores = scores._replace(ints=(), floats=())
+    # Without `flash`'s ints and floats, it is as the pass makes them.
+    numbers = ((), ()) if "bare" in features else ((0, 512, 512, 1024), (30.0, 1 / 30))
     key, value = (Layout.packed(dtype, (2, 8, length, int(width))) for width in (dims[0], dims[-1]))
-    problem = Problem(scores, key, key, value, 0.1, 0.1 * ("dropout" in features), "sinks" in features, False, False)
-    return as_ragged(problem, features) if {"packed", "paged"} & set(features) else problem
+    sinks = Layout.packed(torch.float32, (8,)) if "sinks" in features else None
+    seed, dropout_p = Layout.packed(torch.int64, ()), 0.1 * ("dropout" in features)
+    call = Call(key, key, value, sinks, seed, None, tensors, *numbers, 0.1, dropout_p, False, variant.text)
+    if {"packed", "paged"} & set(features):
+        call = as_ragged(call, features)
+    problem = pose_problem(call, device)
+    states = problem.scores.variant.masking and problem.scores.tile_map
+    return problem._replace(call=call._replace(tile_map=states))
 
 
-def as_ragged(problem, features):
+def as_ragged(call, features):
     """Packed, or with "paged" a cache, which "decode" reads with one query and "draft" with 32.
 
-    "fp8" is for all, and "int8" for the cache.
+    "fp8" is for all, and "int8" for the cache. "batched" has packed queries beside a cache.
     """
-    cached = FP8 if "fp8" in features else torch.int8 if "int8" in features else problem.dtype
-    query = problem.query._replace(dtype=FP8) if "fp8" in features else problem.query
-    key, value = (x._replace(dtype=cached) for x in (problem.key, problem.value))
-    names = ("cache_seqlens", "page_table") if "paged" in features else ("cu_seqlens_q", "cu_seqlens_k")
-    tables = {name: Layout.packed(torch.int32, (2, 1) if name == "page_table" else (3,)) for name in names}
-    scores = problem.scores._replace(variant=problem.scores.variant.unmapped)
+    cached = FP8 if "fp8" in features else torch.int8 if "int8" in features else call.query.dtype
+    query = call.query._replace(dtype=FP8) if "fp8" in features else call.query
+    key, value = (x._replace(dtype=cached) for x in (call.key, call.value))
     if queries := 1 if "decode" in features else 32 if "draft" in features else None:
         query = query._replace(shape=(2, 8, queries, query.shape[-1]))
-        scores = scores._replace(shape=(2, 8, queries, LENGTH))
-    if "batched" in features:  # packed queries beside a cache
-        tables["cu_seqlens_q"] = Layout.packed(torch.int32, (3,))
-    if "qv" in features:
-        tables["qv"] = Layout.packed(query.dtype, (*query.shape[:-1], problem.value_dim))
-    return problem._replace(
-        scores=scores, query=query, key=key, value=value, ragged=Ragged(tables, True, 0, scores.shape[-2:])
+    packed = Packed(Layout.packed(torch.int32, (3,)))
+    cache = Cache(Layout.packed(torch.int32, (2,)), pages=Layout.packed(torch.int32, (2, 1)))
+    sequences = Sequences(
+        queries=packed if {"packed", "batched"} & set(features) else None,
+        keys=cache if "paged" in features else packed,
+        qv=Layout.packed(query.dtype, (*query.shape[:-1], value.shape[-1])) if "qv" in features else None,
+        aligns_ends=True,
     )
+    return call._replace(query=query, key=key, value=value, sequences=sequences)
+
+
+def backward_of(problem, grad_slots=0, deterministic=False):
+    rows = problem.row_statistic
+    return BackwardProblem(problem, Saved(problem.out, None, problem.out, rows, rows, grad_slots), deterministic)
 
 
 def programs_for(problem, kernel, deterministic):
     yield plan(problem, kernel).describe(problem)
-    if problem.has("page_table") or problem.dtype == FP8:
+    if problem.sequences.cache.pages or problem.dtype == FP8:
         return
-    slots = tuple(slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
-    task = BackwardProblem(problem, problem.out, problem.out, False, slots, deterministic)
+    slots = sum(1 << slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
+    task = backward_of(problem, slots, deterministic)
     if (backend := plan(task, kernel)).name == kernel:
         yield backend.describe(task)
     if kernel == "triton" and problem.scores.variant.masking:
-        yield describe_tile_map.tile_map(problem.scores)
+        yield describe_tile_map(problem.scores)
 
 
 def assert_parameters_match(binary, cubin):
@@ -129,6 +139,6 @@ if __name__ == "__main__":
         for program in programs_for(
             problem_for(case, arch, getattr(torch, dtype), dim.split("/")), kernel, "deterministic" in case
         ):
-            for launch in program.launches:
-                if not isinstance(launch.kernel, HostCall):
+            for launch in program.steps:
+                if isinstance(launch, Launch):
                     print(json.dumps({"case": case, **report(launch, program.device)}), flush=True)

@@ -102,7 +102,7 @@ def test_triton_kernel_that_cannot_fit_is_refused():
         problem = compile_for_gpu.problem_for("plain", "sm86", torch.float16, [16])
         program = next(compile_for_gpu.programs_for(problem, "triton", False))
         try:
-            compile_for_gpu.report(program.launches[0], program.device)
+            compile_for_gpu.report(program.steps[0], program.device)
         except RuntimeError as error:
             print(error)
     """

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compiled_attn import flash_with_lse, use_kernel
-from compiled_attn.kernels.cuda.hopper import describe
+from compiled_attn.kernels.steps import post_pass
 from tests.support import NEG_INF, Backend, assert_flash_matches, outputs_and_gradients
 
 pytestmark = pytest.mark.gpu
@@ -75,7 +75,7 @@ def test_the_single_pass_adds_up_the_gradient_of_a_shared_bias(hopper, dim, shap
     lead = (16, 18) if shape == (16, 1) else (16, 3)
     inputs, bias = hopper.qkv(317, 379, lead, dim=dim), hopper.randn(*shape, 317, 379)
     options = {"bias": bias, "attn_mask": hopper.put(blocky(16, 1, 1, 379)), "window_right": 200}
-    with mock.patch.object(describe, "add_tensor_gradient", side_effect=AssertionError):
+    with mock.patch.object(post_pass, "add_operand_sums", side_effect=AssertionError):
         assert_flash_matches(*inputs, **options)
 
 
@@ -86,7 +86,7 @@ def test_the_single_pass_adds_up_the_gradient_of_a_shared_mask(hopper):
         .index_fill(1, torch.arange(256), 0)
         .masked_fill(torch.ones(384, 384).triu(1) > 0, NEG_INF)
     )
-    with mock.patch.object(describe, "add_tensor_gradient", side_effect=AssertionError):
+    with mock.patch.object(post_pass, "add_operand_sums", side_effect=AssertionError):
         assert_flash_matches(*hopper.qkv(384, lead=(16, 3)), attn_mask=hopper.put(mask, grad=True))
 
 

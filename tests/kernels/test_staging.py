@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from compiled_attn.kernels.cuda.hopper.staging import plan_staging
-from compiled_attn.kernels.triton.describe import add_aligned_copy
+from compiled_attn.kernels.steps.copies import add_aligned_copy
 from compiled_attn.problem.device import Device, describe_device
 from compiled_attn.problem.layout import Layout
 from compiled_attn.problem.records import Scores
 from compiled_attn.runtime.launch import Program
+from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.variant.expression import HEAD, KEY, QUERY, SCORE, load
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
@@ -37,10 +38,16 @@ def test_a_bias_is_never_expanded():
 @pytest.mark.parametrize("name", ["triton-cpu-float16", pytest.param("triton-cuda-float16", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("make", [lambda x: x > 0, lambda x: x[..., 1:], lambda x: x.transpose(3, 4)])
 def test_the_aligned_copy(name, make):
+    copies = []
+
+    def describe(view):
+        program = Program(describe_device(view.device))
+        copies.append(add_aligned_copy(program, view, "copy"))
+        program.results = copies[0]
+        return program.bind()
+
     with Backend.named(name).forced() as backend:
         source = make(backend.randn(1, 2, 3, 11, 270, grad=False))
-        program = Program(describe_device(source.device))
-        layout = add_aligned_copy(program, "source", Layout.of(source), "copy")
-        copy = program.compiled()({"source": source}, source.device)["copy"]
-    assert layout.suits_tma
-    assert torch.equal(copy.as_strided(layout.shape, layout.strides), source)
+        copy = Launchers(describe)(source)
+    assert copies[0].suits_tma
+    assert torch.equal(copy.as_strided(copies[0].shape, copies[0].strides), source)

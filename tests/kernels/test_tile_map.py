@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from compiled_attn import flash
-from compiled_attn.ops import core, slots
+from compiled_attn.ops import core, signature
 from compiled_attn.problem.tile_map import CLEAR, HIDDEN, MIXED
 from compiled_attn.variant import expression
 from compiled_attn.variant.expression import HEAD, KEY, QUERY, SCORE, TRUE, load
@@ -19,7 +19,7 @@ CAUSAL = torch.ones(40, 40, dtype=torch.bool).tril()
 
 def picture(backend, score, *tensors):
     """A word per row of blocks: `.` hidden, `o` clear, `x` mixed."""
-    tensors = slots.in_slots([backend.put(x, dtype=torch.float32) for x in tensors])
+    tensors = signature.in_slots([backend.put(x, dtype=torch.float32) for x in tensors])
     states = core.tile_map(*tensors, [], [], (3, 40, 40), torch.device(backend.device), Variant.of(score).text)
     assert states.shape == (1, 1, 1, 3, 3)
     return " ".join("".join({HIDDEN: ".", CLEAR: "o", MIXED: "x"}[x] for x in row) for row in states[0, 0, 0].tolist())
@@ -63,7 +63,9 @@ def test_a_boolean_mask_read_in_words(backend, queries, keys, is_causal):
     mask ^= torch.rand(mask.shape) < 0.002
     shown = load(0, Kind.BOOL, (HEAD, QUERY, KEY)) & ((KEY <= QUERY) if is_causal else TRUE)
     text = Variant.of(shown.where(SCORE, expression.HIDDEN)).text
-    states = core.tile_map(*slots.in_slots([backend.put(mask)]), [], [], mask.shape, torch.device(backend.device), text)
+    states = core.tile_map(
+        *signature.in_slots([backend.put(mask)]), [], [], mask.shape, torch.device(backend.device), text
+    )
     visible = (mask.tril() if is_causal else mask).float()
     shows_any, hides_any = (F.max_pool2d(x, 16, ceil_mode=True).byte() for x in (visible, 1 - visible))
     want, got = shows_any * CLEAR | hides_any * HIDDEN, states[0, 0].cpu()

@@ -93,7 +93,7 @@ def test_an_exported_model_fuses(name):
     sizes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     program = torch.export.export(model, (), inputs, dynamic_shapes=dict.fromkeys(inputs, sizes))
     fused = lower(program, why_no_gain, lambda *_: NotImplemented)
-    assert len(fused.graph.find_nodes(op="call_function", target=core.attention_forward)) == 2
+    assert len(fused.graph.find_nodes(op="call_function", target=core.attention_forward.op)) == 2
     others = {key: x[1:, :33] for key, x in inputs.items()}
     torch.testing.assert_close(fused.module()(**others).last_hidden_state, model(**others).last_hidden_state)
 

@@ -114,15 +114,15 @@ def test_packed_queries(backend, counts, hints):
 @pytest.mark.parametrize("metadata_lengths", [None, (1100, 3, 600), (0, 0, 0), (1, 5000, 1)], ids=str)
 def test_parts_follow_the_lengths_and_metadata_never_changes_the_result(backend, metadata_lengths, monkeypatch):
     from compiled_attn.kernels import dispatch
-    from compiled_attn.problem import memo
+    from compiled_attn.runtime.launcher import Launchers
 
     describe = dispatch.describe_device
     monkeypatch.setattr(dispatch, "describe_device", lambda d: describe(d)._replace(multiprocessors=4))
-    memo.forget()
+    Launchers.forget()
     (q, k, v), lengths = inputs(backend, heads=(2, 1), capacity=1104), (1100, 3, 600)
     metadata = metadata_lengths and get_scheduler_metadata(3, 1, 1104, 2, 1, 64, ints(backend, metadata_lengths))
     assert_decodes(attend(q, k, v, ints(backend, lengths), scheduler_metadata=metadata), q, k, v, lengths)
-    memo.forget()
+    Launchers.forget()
 
 
 @pytest.mark.gpu

@@ -7,6 +7,11 @@ import torch
 
 import compiled_attn
 from compiled_attn import flash_varlen
+from compiled_attn.ops import core
+from compiled_attn.problem.call import Call, Packed, Sequences
+from compiled_attn.variant.expression import KEY, QUERY, SCORE, load
+from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 from tests.ops.ragged import eager_varlen, ints, starts
 from tests.support import NEG_INF, Backend, assert_matches, outputs_and_gradients, run_python
 
@@ -42,6 +47,69 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options(backend, name):
     assert_matches(attend, eager_varlen, *packed(backend), **OPTIONS[name](backend))
+
+
+def documents_and_window(backend):
+    i = torch.arange(140)
+    return backend.put(
+        torch.stack([i // 70 == i[:, None] // 70, (i - i[:, None]).abs() < 20, i <= i[:, None] // 2])[:, None]
+    )
+
+
+MASKS = {
+    "boolean": lambda b: {"attn_mask": documents_and_window(b)},
+    "shared": lambda b: {"attn_mask": documents_and_window(b)[0], "is_causal": True, "align": "bottom_right"},
+    "chunks": lambda b: {"attn_mask": documents_and_window(b), "chunk_size": 48, "align": "bottom_right"},
+    "learned bias": lambda b: {"attn_mask": documents_and_window(b), "bias": b.randn(2, 140, 140)},
+    "used lengths": lambda b: {"attn_mask": documents_and_window(b), **OPTIONS["used lengths"](b)},
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_with_hidden_tiles(backend, name):
+    assert_matches(attend, eager_varlen, *packed(backend), **MASKS[name](backend))
+
+
+@pytest.mark.parametrize("hides", [False, -6e4, torch.finfo(torch.float32).min])
+def test_hidden_tiles_are_not_visited(backend, hides):
+    """A NaN among their values would otherwise reach every row, since a weight of 0 does not hide it."""
+    query, key, value, *tables = packed(backend, (40, 70), (512, 512))
+    value.data.view(2, 512, -1)[:, 256:] = torch.nan
+    shown = (torch.arange(512) < 100).expand(70, -1)
+    mask = (
+        shown if hides is False else torch.where(shown, 0, hides).to(torch.float16 if hides == -6e4 else torch.float32)
+    )
+    got = flash_varlen(query, key, value, *tables, attn_mask=mask.contiguous().to(backend.device), max_seqlen_k=512)
+    if backend.kernel == "reference" and (backend.device != "cpu" or hides == -6e4):
+        pytest.skip("it reads the map only on a CPU, and takes near fills for biases")
+    torch.testing.assert_close(
+        got, flash_varlen(query, key, value, *tables, seqused_k=ints(backend, [100, 100])), atol=0.02, rtol=0
+    )
+
+
+def test_a_kept_key_past_the_sequence_does_not_hide_its_fills(backend):
+    """Each row then has only fills, which eager weighs alike."""
+    query, key, value, *tables = packed(backend, (20, 20), (256, 512))
+    mask = torch.where(torch.arange(512) < 300, torch.finfo(torch.float32).min, 0).expand(20, -1).contiguous()
+    got = flash_varlen(query, key, value, *tables, attn_mask=mask.to(backend.device))
+    torch.testing.assert_close(got[:20], value[:256].mean(0).expand(20, 2, -1), atol=0.01, rtol=0)
+
+
+def test_eight_operands(backend):
+    query, key, value, query_starts, key_starts = packed(backend)
+    biases = [backend.randn(140, 140) for _ in range(TENSOR_SLOTS)]
+    variant = Variant.of(sum((load(slot, Kind.FLOAT, [QUERY, KEY]) for slot in range(TENSOR_SLOTS)), SCORE))
+
+    def ours(query, key, value, *biases):
+        inputs = (x.transpose(0, 1)[None] for x in (query, key, value))
+        sequences = Sequences(Packed(query_starts), Packed(key_starts))
+        call = Call(*inputs, tensors=biases, ints=[0], scale=0.125, variant=variant.text, sequences=sequences)
+        return core.attend(call)[0][0].transpose(0, 1)
+
+    def eager(query, key, value, *biases):
+        return eager_varlen(query, key, value, query_starts, key_starts, bias=sum(biases))[0]
+
+    assert_matches(ours, eager, query, key, value, *biases)
 
 
 def test_unused_rows_are_not_read_and_give_zeros(backend):

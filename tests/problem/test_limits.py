@@ -7,16 +7,15 @@ import pytest
 import torch
 
 from compiled_attn import flash, flash_kvcache, flash_varlen
-from compiled_attn.kernels.cuda.hopper.compiler import compile_cuda
-from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
+from compiled_attn.kernels.cuda.compiler import compile_cuda
+from compiled_attn.kernels.cuda.kernel import CudaKernel
 from compiled_attn.kernels.plan import plan
-from compiled_attn.kernels.triton.compiler import compile_cubin
-from compiled_attn.problem import memo
+from compiled_attn.kernels.triton_common.compiler import compile_cubin
 from compiled_attn.problem.layout import Layout
-from compiled_attn.problem.records import BackwardProblem
-from compiled_attn.runtime.launch import HostCall
+from compiled_attn.runtime.launch import Launch
+from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.variant.bounds import MAX_SIZE
-from tests.kernels.compile_for_gpu import problem_for
+from tests.kernels.compile_for_gpu import backward_of, problem_for
 from tests.support import Backend, assert_as_accurate, eager_attention, evaluations
 
 
@@ -39,7 +38,7 @@ def test_heads_too_wide_for_the_gpu_kernels_go_to_the_reference():
 
 def programs_for(case, arch, length):
     problem = problem_for(case, arch, torch.bfloat16, [128], length)
-    task = BackwardProblem(problem, problem.out, problem.out, False, ())
+    task = backward_of(problem)
     return plan(problem).describe(problem), plan(task).describe(task)
 
 
@@ -51,8 +50,8 @@ def test_new_lengths_soon_need_no_new_kernel(case, arch):
             launch.kernel if isinstance(launch.kernel, CudaKernel) else launch.kernel.job(launch.args, program.device)
             for length in lengths
             for program in programs_for(case, arch, length)
-            for launch in program.launches
-            if not isinstance(launch.kernel, HostCall)
+            for launch in program.steps
+            if isinstance(launch, Launch)
         }
 
     first = kernels([1, *(2**power + odd for power in range(1, 15) for odd in (0, 1, 2 ** (power - 1)))])
@@ -66,13 +65,6 @@ def test_buffers_are_linear_in_length(arch):
         return sum(Layout.empty(layout, "meta").nbytes for layout in layouts)
 
     assert size(2**20) <= 16 * size(2**16)
-
-
-def test_what_is_remembered_about_layouts_is_bounded():
-    remembered = memo.by_layouts(lambda tensors: [])
-    for length in range(3000):
-        remembered({"x": torch.empty(length)})
-    assert max(map(len, memo._caches)) <= memo._CAPACITY
 
 
 @pytest.mark.gpu
@@ -108,8 +100,7 @@ def test_ten_thousand_lengths_grow_neither_memory_nor_the_kernels():
         gc.collect()
         return kernels, torch.cuda.memory_allocated(), len(gc.get_objects())
 
-    memo.forget()  # or earlier tests would decide when it overflows
-    empty = usage_after([1, 2, 20, 40, 200, 600, 2000, 10_000])
-    full = usage_after(lengths[:1000])  # which nearly fills what is remembered about layouts
-    later = usage_after(lengths[1000:])
-    assert later[:2] == full[:2] and later[2] - empty[2] < 1.5 * (full[2] - empty[2])
+    Launchers.forget()
+    early = usage_after([1, 2, 20, 40, 200, 600, 2000, 10_000, *lengths[:3000]])
+    later = usage_after(lengths[3000:])
+    assert later[:2] == early[:2] and later[2] - early[2] < len(lengths) // 2

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from compiled_attn.kernels.cuda.hopper import compiler
+from compiled_attn.kernels.cuda import compiler
 from compiled_attn.kernels.plan import BACKENDS, plan
 from compiled_attn.runtime import cache
 from tests.kernels.compile_for_gpu import problem_for
@@ -142,9 +142,10 @@ def test_tritons_kernels_need_no_cache_of_tritons(directory, tmp_path):
 import torch
 from tests.kernels.compile_for_gpu import problem_for
 from compiled_attn.problem.layout import Layout
-from compiled_attn.kernels.triton import compiler, describe
+from compiled_attn.kernels.steps.copies import describe_accumulation
+from compiled_attn.kernels.triton_common import compiler
 device = problem_for("", "sm86", torch.float16, [8]).scores.device
-(launch,) = describe.accumulate(*[Layout.packed(torch.float32, (9, 8))] * 2, device).launches
+(launch,) = describe_accumulation(*[Layout.packed(torch.float32, (9, 8))] * 2, device).steps
 print(launch.kernel.cubin(launch.args, device)[1:4], compiler.compile_triton.cache_info().misses)
 """
     (tmp_path / "file").touch()
@@ -160,9 +161,10 @@ import os, torch
 from tests.kernels.compile_for_gpu import problem_for
 from triton.backends.nvidia import compiler as nvidia
 from compiled_attn.problem.layout import Layout
-from compiled_attn.kernels.triton import compiler, describe
+from compiled_attn.kernels.steps.copies import describe_accumulation
+from compiled_attn.kernels.triton_common import compiler
 device = problem_for("", "sm86", torch.float16, [8]).scores.device
-(launch,) = describe.accumulate(*[Layout.packed(torch.float32, (9, 8))] * 2, device).launches
+(launch,) = describe_accumulation(*[Layout.packed(torch.float32, (9, 8))] * 2, device).steps
 for version in ("one", "one", "another"):
     nvidia.CUDABackend.hash = lambda self: version
     compiler.compile_cubin.cache_clear()

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from compiled_attn import flash, flash_kvcache, use_kernel
-from compiled_attn.kernels import auxiliary, dispatch
-from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
-from compiled_attn.kernels.triton.runtime import TritonKernel
-from compiled_attn.problem import memo
+from compiled_attn.kernels import dispatch
+from compiled_attn.kernels.cuda.kernel import CudaKernel
+from compiled_attn.kernels.steps import run
+from compiled_attn.kernels.triton_common.kernel import TritonKernel
 from compiled_attn.problem.device import Device
 from compiled_attn.runtime import fallback
+from compiled_attn.runtime.launcher import Launchers
 from tests.ops.ragged import ints
 from tests.support import Backend, assert_flash_matches
 
@@ -19,9 +20,9 @@ from tests.support import Backend, assert_flash_matches
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setattr(fallback, "_warned_about", set())
-    memo.forget()
+    Launchers.forget()
     yield
-    memo.forget()
+    Launchers.forget()
 
 
 def refuse(*args):
@@ -38,7 +39,7 @@ def test_a_failure_is_compiled_once():
 
 
 def test_the_reference_follows_triton(monkeypatch):
-    for module in (dispatch, auxiliary):
+    for module in (dispatch, run):
         monkeypatch.setattr(module, "describe_device", lambda _: Device("cuda", -1, "sm110", 20, 232448, 1 << 20))
     monkeypatch.setattr(TritonKernel, "bind", refuse)
     inputs, cache = Backend("", "cpu", torch.float32).qkv(40), torch.zeros(2, 2, 8, 64)

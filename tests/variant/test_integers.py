@@ -7,11 +7,12 @@ import torch
 
 from compiled_attn import merge
 from compiled_attn.ops import core
-from compiled_attn.ops.slots import flatten
-from compiled_attn.problem.calls import Inputs, make_scores
+from compiled_attn.ops.signature import flatten
+from compiled_attn.problem.call import Call, Masks
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.indices import index_check
 from compiled_attn.problem.layout import Layout
+from compiled_attn.problem.pose import make_scores
 from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, SCORE, load, scalar
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import Variant
@@ -23,7 +24,7 @@ NUMBER, DISTANCE = scalar(0, Kind.INT), QUERY - KEY
 
 
 def attend(score, query, key, value, tensors=(), ints=()):
-    inputs = Inputs(query, key, value, None, None, None, tensors, ints, [], 0.125, 0.0, False, Variant.of(score).text)
+    inputs = Call(query, key, value, None, None, None, tensors, ints, [], 0.125, 0.0, False, Variant.of(score).text)
     return core.attention_forward(*flatten(core.with_tile_map(inputs)))[0]
 
 
@@ -48,11 +49,9 @@ def clamped(index, low, high):
     ],
 )
 def test_most_indices_need_no_look(index, size, is_known):
-    text, layouts = (
-        Variant.of(SCORE + load(0, Kind.FLOAT, [index])).text,
-        {"tensor0": Layout.packed(torch.float32, [size])},
-    )
-    assert (index_check(make_scores(layouts, text, (2, 40, 40), (5,), (), Device("cpu"))) is None) == is_known
+    text = Variant.of(SCORE + load(0, Kind.FLOAT, [index])).text
+    masks = Masks([Layout.packed(torch.float32, [size])], (5,), (), (2, 40, 40), None, text)
+    assert (index_check(make_scores(masks, Device("cpu"))) is None) == is_known
 
 
 @pytest.mark.parametrize("queries", [2, 40])

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from compiled_attn.ops import core, slots
-from compiled_attn.problem.calls import Inputs
+from compiled_attn.ops import core, signature
+from compiled_attn.problem.call import Call
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, SCORE, constant, load, scalar, walk
 from compiled_attn.variant.primitives import PRIMITIVES, Kind
@@ -18,10 +18,10 @@ DISTANCE = QUERY - KEY
 def attend(score, query, key, value, *tensors, ints=(7,)):
     variant, shape = Variant.of(score), (*query.shape[:-1], key.shape[-2])
     tile_map = variant.masking and core.tile_map(
-        *slots.in_slots([x.detach() for x in tensors]), ints, [], shape, query.device, variant.text
+        *signature.in_slots([x.detach() for x in tensors]), ints, [], shape, query.device, variant.text
     )
-    inputs = Inputs(query, key, value, None, None, tile_map, tensors, ints, [], 0.125, 0.0, False, variant.text)
-    return core.attention_forward(*slots.flatten(inputs))[0]
+    inputs = Call(query, key, value, None, None, tile_map, tensors, ints, [], 0.125, 0.0, False, variant.text)
+    return core.attention_forward(*signature.flatten(inputs))[0]
 
 
 # A variant, and the same function of (scores, bias, head, i, j) written in PyTorch.

@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 
-from compiled_attn.ops import core, slots
-from compiled_attn.problem.calls import Inputs
+from compiled_attn.ops import core, signature
+from compiled_attn.problem.call import Call
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import SCORE
 from compiled_attn.variant.primitives import PRIMITIVES, Kind
@@ -142,6 +142,6 @@ def test_malformed_or_huge_text_is_refused_briefly(text):
     ["v1 score scalar:float:5 add:0,1", "v1 score j load:float:0:1 add:0,2", "v1 score j load:float:99:1 add:0,2"],
 )
 def test_an_operand_that_was_not_given_is_refused(text):
-    inputs = Inputs(*torch.randn(3, 1, 4, 8), None, None, None, [], [], [], 1.0, 0.0, False, text)
+    inputs = Call(*torch.randn(3, 1, 4, 8), None, None, None, [], [], [], 1.0, 0.0, False, text)
     with pytest.raises(ValueError, match=r"not given|got None"):
-        core.attention_forward(*slots.flatten(inputs))
+        core.attention_forward(*signature.flatten(inputs))

@@ -7,15 +7,21 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from compiled_attn.kernels.dropout import keep_scale
 from compiled_attn.kernels.reference.blocks import Block, Evaluator, operand_view, padded, split_scores, trim_keys
 from compiled_attn.kernels.reference.dropout import dropped
-from compiled_attn.problem.layout import Layout, Tensors
-from compiled_attn.problem.records import BackwardProblem, Problem, statistic_dtype
+from compiled_attn.problem.call import (
+    Call,
+    Saved,
+)
+from compiled_attn.problem.layout import Layout
+from compiled_attn.problem.records import Problem, statistic_dtype
 from compiled_attn.problem.tile_map import MIXED
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import GRAD, SCORE, Expr
+from compiled_attn.variant.variant import TENSOR_SLOTS
 
 _NEG_INF = float("-inf")
 
@@ -23,19 +29,20 @@ _NEG_INF = float("-inf")
 class _Blocks:
     """What both directions do to a block. Arithmetic is in float32, or float64 for float64 inputs."""
 
-    def __init__(self, problem: Problem, tensors: Tensors, device: torch.device) -> None:
-        self.problem, self.tensors, self.device = problem, tensors, device
+    def __init__(self, problem: Problem, call: Call[Tensor]) -> None:
+        self.problem, self.device = problem, call.query.device
         self.variant, self.dtype = problem.scores.variant, statistic_dtype(problem.dtype)
-        self.evaluate = Evaluator(problem.scores, tensors, self.dtype, device)
-        self.query = padded(tensors["query"]).to(self.dtype) * problem.scale
-        self.key, self.value = (padded(tensors[name]).to(self.dtype) for name in ("key", "value"))
-        if (largest := problem.scores.largest_product) < math.inf and self.query.numel() and self.key.numel():
+        self.evaluate = Evaluator(problem.scores, call.tensors, self.dtype, self.device)
+        self.query = padded(call.query).to(self.dtype) * problem.call.scale
+        self.key, self.value = (padded(x).to(self.dtype) for x in (call.key, call.value))
+        self.tile_map, largest = call.tile_map if self.variant.masking else None, problem.scores.largest_product
+        if self.tile_map is not None and largest < math.inf and self.query.numel() and self.key.numel():
             is_safe = self.query.norm(dim=-1).amax() * self.key.norm(dim=-1).amax() < largest
-            self.tensors = tensors | {"tile_map": tensors["tile_map"].where(is_safe, MIXED)}
+            self.tile_map = self.tile_map.where(is_safe, MIXED)
 
     def __iter__(self) -> Iterator[tuple[Block, list[slice]]]:
         for whole_rows in split_scores(self.problem.scores.shape, self.problem.group_size, self.device):
-            block, edges = trim_keys(whole_rows, self.problem.scores, self.tensors)
+            block, edges = trim_keys(whole_rows, self.problem.scores, self.tile_map)
             if block.shape[-1]:
                 yield block, edges
 
@@ -89,17 +96,16 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def forward(problem: Problem, tensors: Tensors, device: torch.device) -> Tensors:
-    blocks = _Blocks(problem, tensors, device)
-    results = {
-        "out": problem.out.empty(device).zero_(),
-        "row_max": problem.row_statistic.empty(device).fill_(_NEG_INF),
-        "log_sum": problem.row_statistic.empty(device).zero_(),
-    }
-    out = padded(results["out"])
-    row_max, row_sum = (padded(results[name][..., None]) for name in ("row_max", "log_sum"))
-    if problem.has_sinks:
-        row_max.copy_(tensors["sinks"][:, None, None])
+def forward(problem: Problem, call: Call[Tensor]) -> tuple[Tensor, ...]:
+    blocks, device = _Blocks(problem, call), call.query.device
+    results = (
+        problem.out.empty(device).zero_(),
+        problem.row_statistic.empty(device).fill_(_NEG_INF),
+        problem.row_statistic.empty(device).zero_(),
+    )
+    out, row_max, row_sum = padded(results[0]), padded(results[1][..., None]), padded(results[2][..., None])
+    if call.sinks is not None:
+        row_max.copy_(call.sinks[:, None, None])
         row_sum.copy_(row_max != _NEG_INF)
     with _without_autocast(device):
         for block, edges in blocks:
@@ -109,9 +115,9 @@ def forward(problem: Problem, tensors: Tensors, device: torch.device) -> Tensors
             highest.masked_fill_(highest == _NEG_INF, 0)
             weights = _exp_(scores.sub_(highest))
             total = weights.sum(-1, keepdim=True) + (sink - highest).exp()
-            if problem.dropout_p:
-                weights.masked_fill_(dropped(problem, tensors["seed"], block), 0)
-            factor = (keep_scale(problem.dropout_p) / total).masked_fill_(total == 0, 0)
+            if problem.call.dropout_p:
+                weights.masked_fill_(dropped(problem, call.seed, block), 0)
+            factor = (keep_scale(problem.call.dropout_p) / total).masked_fill_(total == 0, 0)
             out[block.rows] = blocks.product(weights, blocks.value[blocks.key_rows(block)]).mul_(factor)
             row_max[block.rows], row_sum[block.rows] = highest, total
     row_max.masked_fill_(row_max == _NEG_INF, 0)
@@ -119,24 +125,22 @@ def forward(problem: Problem, tensors: Tensors, device: torch.device) -> Tensors
     return results
 
 
-def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> Tensors:
-    problem, variant = task.forward, task.forward.scores.variant
-    blocks = _Blocks(problem, tensors, device)
-    grad_out = padded(tensors["grad_out"]).to(blocks.dtype) * keep_scale(problem.dropout_p)
-    row_max, log_sum = (padded(tensors[name][..., None]) for name in ("row_max", "log_sum"))
+def backward(problem: Problem, call: Call[Tensor], saved: Saved[Tensor]) -> tuple[Tensor | None, ...]:
+    blocks, variant, device = _Blocks(problem, call), problem.scores.variant, call.query.device
+    grad_out = padded(saved.grad_out).to(blocks.dtype) * keep_scale(call.dropout_p)
+    row_max, log_sum = padded(saved.row_max[..., None]), padded(saved.log_sum[..., None])
     log_sum = log_sum.masked_fill(log_sum == _NEG_INF, float("inf"))  # gives an empty row zero weights, not NaN
-    row_delta = (tensors["grad_out"].to(blocks.dtype) * tensors["out"]).sum(-1).contiguous()
+    row_delta = (saved.grad_out.to(blocks.dtype) * saved.out).sum(-1).contiguous()
     delta = padded(row_delta[..., None])
-    grad_lse = padded(tensors["grad_lse"][..., None]) if task.has_grad_lse else torch.zeros_like(delta)
-    sink = (tensors["sinks"][:, None, None] - row_max - log_sum).exp() if problem.has_sinks else torch.zeros_like(delta)
+    grad_lse = torch.zeros_like(delta) if saved.grad_lse is None else padded(saved.grad_lse[..., None])
+    sink = torch.zeros_like(delta) if call.sinks is None else (call.sinks[:, None, None] - row_max - log_sum).exp()
 
-    layouts = {"query": problem.query, "key": problem.key, "value": problem.value}
-    sums = {
-        name: Layout.packed(blocks.dtype, x.shape, problem.heads_inner).empty(device) for name, x in layouts.items()
-    }
-    grad_query, grad_key, grad_value = (padded(total.zero_()) for total in sums.values())
-    loads = {f"tensor{slot}": variant.differentiable_load(slot) for slot in task.grad_slots}
-    sums |= {name: torch.zeros(tensors[name].shape, dtype=blocks.dtype, device=device) for name in loads}
+    inputs = call.query, call.key, call.value
+    sums = [Layout.packed(blocks.dtype, x.shape, call.heads_inner).empty(device).zero_() for x in inputs]
+    grad_query, grad_key, grad_value = map(padded, sums)
+    loads = {slot: variant.differentiable_load(slot) for slot in saved.slots}
+    operands = {slot: x for slot, x in enumerate(call.tensors) if x is not None and slot in loads}
+    operand_sums = {slot: x.new_zeros(x.shape, dtype=blocks.dtype) for slot, x in operands.items()}
     clear_gradient, mixed_gradient = gradient(variant.clear_score, SCORE), gradient(variant.mixed_score, SCORE)
 
     with _without_autocast(device):
@@ -144,7 +148,7 @@ def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> T
             rows, key_rows = block.rows, blocks.key_rows(block)
             raw = blocks.raw_scores(block)
             weights = _exp_(blocks.scores(block, edges, raw.clone()).sub_(row_max[rows]).sub_(log_sum[rows]))
-            kept = weights.masked_fill(dropped(problem, tensors["seed"], block), 0) if problem.dropout_p else weights
+            kept = weights.masked_fill(dropped(problem, call.seed, block), 0) if problem.call.dropout_p else weights
             grad_value[key_rows] += blocks.by_key_head(kept).mT @ blocks.by_key_head(grad_out[rows])
 
             grad_scores = blocks.product(grad_out[rows], blocks.value[key_rows].mT).mul_(kept)
@@ -152,14 +156,15 @@ def backward(task: BackwardProblem, tensors: Tensors, device: torch.device) -> T
             is_whole = weights.sum(-1, keepdim=True) + sink[rows] >= 1 - 16 * torch.finfo(blocks.dtype).eps
             delta[rows] = torch.where(is_whole, grad_scores.sum(-1, keepdim=True), delta[rows])
             grad_scores.addcmul_(weights, delta[rows] - grad_lse[rows], value=-1)
-            for name, node in loads.items():
+            for slot, node in loads.items():
                 root = gradient(variant.mixed_score, node)
                 grad = blocks.apply(root, root, 0, block, edges, {SCORE: raw, GRAD: grad_scores.clone()})
-                target = operand_view(sums[name], node, block)
+                target = operand_view(operand_sums[slot], node, block)
                 target += grad.sum_to_size(target.shape)
 
             grad_raw = blocks.apply(clear_gradient, mixed_gradient, 0, block, edges, {SCORE: raw, GRAD: grad_scores})
-            grad_query[rows] = blocks.product(grad_raw, blocks.key[key_rows]).mul_(problem.scale)
+            grad_query[rows] = blocks.product(grad_raw, blocks.key[key_rows]).mul_(problem.call.scale)
             grad_key[key_rows] += blocks.by_key_head(grad_raw).mT @ blocks.by_key_head(blocks.query[rows])
     delta -= grad_lse
-    return {f"grad_{name}": total.to(tensors[name].dtype) for name, total in sums.items()} | {"delta": row_delta}
+    of_operands = {slot: operand_sums[slot].to(x.dtype) for slot, x in operands.items()}
+    return *(total.to(problem.dtype) for total in sums), row_delta, *map(of_operands.get, range(TENSOR_SLOTS))

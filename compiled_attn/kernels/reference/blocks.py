@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from compiled_attn.problem import tile_map
-from compiled_attn.problem.layout import RANK, Tensors, ceil_div, padded_shape
+from compiled_attn.problem.layout import RANK, ceil_div, padded_shape
 from compiled_attn.problem.records import Scores
 from compiled_attn.variant.expression import AXES, KEY, QUERY, ZERO, Expr, is_direct, scalar
 from compiled_attn.variant.primitives import Kind
@@ -74,15 +75,15 @@ def split_scores(shape: tuple[int, ...], group_size: int, device: torch.device) 
         yield Block(outer, batch, heads, rows_span, slice(0, keys))
 
 
-def trim_keys(block: Block, scores: Scores, tensors: Tensors) -> tuple[Block, list[slice]]:
+def trim_keys(block: Block, scores: Scores, states: Tensor | None) -> tuple[Block, list[slice]]:
     """`block` without its hidden keys at either end, and the spans of its keys that the band or a mask touches."""
     (low, high), first, last = scores.band, block.queries.start, block.queries.stop - 1
     start, stop = max(first + low, 0), min(last + high + 1, block.keys.stop)
     clear_start, clear_stop = last + low, first + high + 1
-    if scores.variant.masking is not None:
+    if states is not None:
         clear_start = clear_stop = stop
-        if tensors["tile_map"].is_cpu and start < stop:  # elsewhere, reading the map would stall the host
-            start, stop, clear_start, clear_stop = _read_tile_map(block, tensors["tile_map"])
+        if states.is_cpu and start < stop:  # elsewhere, reading the map would stall the host
+            start, stop, clear_start, clear_stop = _read_tile_map(block, states)
     stop = max(stop, start)
     clear_start = min(max(clear_start, start), stop)
     clear_stop = min(max(clear_stop, clear_start), stop)
@@ -113,7 +114,7 @@ def operand_view(tensor: torch.Tensor, node: Expr, block: Block) -> torch.Tensor
 class Evaluator:
     """Evaluates a variant's expressions on blocks."""
 
-    def __init__(self, scores: Scores, tensors: Tensors, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, scores: Scores, tensors: Sequence[Any], dtype: torch.dtype, device: torch.device) -> None:
         self.scores, self.tensors, self.dtype, self.device = scores, tensors, dtype, device
         self.has_band = bool(scores.variant.limits)
         zero = torch.zeros((), dtype=torch.int64, device=device)  # TensorRT cannot fill with a dynamic size
@@ -123,7 +124,7 @@ class Evaluator:
 
     def __call__(self, root: Expr, block: Block, inputs: dict[Expr, torch.Tensor]) -> torch.Tensor:
         def read(node: Expr, indices: list[torch.Tensor]) -> torch.Tensor:
-            tensor = self.tensors[f"tensor{node.value}"]
+            tensor = self.tensors[node.value]
             if is_direct(node):
                 return operand_view(tensor, node, block)
             return tensor[tuple(index.clamp(0, size - 1) for index, size in zip(indices, tensor.shape, strict=True))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +14,27 @@ from compiled_attn.kernels.reference import whole
 from compiled_attn.kernels.reference.blocks import Block, scores_per_block
 from compiled_attn.kernels.reference.dropout import dropped
 from compiled_attn.kernels.reference.summed import summed
-from compiled_attn.problem.layout import Tensors, padded_shape
+from compiled_attn.problem.call import (
+    Call,
+    layouts_of,
+    map_tensors,
+    tensors_in,
+)
+from compiled_attn.problem.layout import padded_shape
 from compiled_attn.problem.records import Problem, statistic_dtype
 
 # Each block also pays for whole tensors of gradients, which lower ones would not be worth.
 _FEWEST_QUERIES = 32
 
 
-def forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
+def forward(problem: Problem, call: Call[Tensor]) -> tuple[Tensor, Tensor]:
     """(out, log_sum). The second is off by a constant in each row, and so good only for its derivatives."""
     dtype, rows = statistic_dtype(problem.dtype), problem.query.shape[:-1]
-    read = {"query", "key", "value", "sinks", "seed", *(f"tensor{node.value}" for node in problem.scores.variant.loads)}
-    wide = {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items() if name in read}
-    terms = [functools.partial(_attend, problem, block, list(wide)) for block in _blocks(problem, wide["query"].device)]
-    out, log_sum = summed(terms, *wide.values())
+    call = call._replace(tile_map=None)
+    terms = [
+        functools.partial(_attend, problem, block, layouts_of(call)) for block in _blocks(problem, call.query.device)
+    ]
+    out, log_sum = summed(terms, *(x.to(dtype) if x.is_floating_point() else x for x in tensors_in(call)))
     return out.reshape(problem.out.shape).to(problem.dtype), log_sum.reshape(rows)
 
 
@@ -44,10 +51,11 @@ def _blocks(problem: Problem, device: torch.device) -> list[Block]:
     return blocks
 
 
-def _attend(problem: Problem, block: Block, names: Sequence[str], *given: Tensor) -> tuple[Tensor, Tensor]:
-    """The block's rows of the results, among zeros."""
-    tensors = dict(zip(names, given, strict=True))
-    is_dropped = dropped(problem, tensors["seed"], block) if problem.dropout_p else None
-    out, _, total = whole.attend(problem, tensors, block, is_dropped)
+def _attend(problem: Problem, block: Block, form: Call[Any], *given: Tensor) -> tuple[Tensor, Tensor]:
+    """The block's rows of the results, among zeros. `given` are the tensors of a call of this `form`."""
+    tensors = iter(given)
+    call = map_tensors(lambda _: next(tensors), form)
+    is_dropped = dropped(problem, call.seed, block) if problem.call.dropout_p else None
+    out, _, total = whole.attend(problem, call, block, is_dropped)
     around = 0, 0, block.queries.start, problem.scores.shape[-2] - block.queries.stop
     return F.pad(out, around), F.pad(total.masked_fill(total == 0, 1).log(), around)

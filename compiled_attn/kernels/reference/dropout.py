@@ -24,8 +24,9 @@ def philox(seed: torch.Tensor, counter: list[torch.Tensor], rounds: int = PHILOX
     return [a, b & _WORD, c, d & _WORD]
 
 
-def dropped(problem: Problem, seed: torch.Tensor, block: Block) -> torch.Tensor:
+def dropped(problem: Problem, seed: torch.Tensor | None, block: Block) -> torch.Tensor:
     """Which of the block's weights are dropped."""
+    assert seed is not None
     _, batch_size, head_count, _, _ = padded_shape(problem.scores.shape)
     outer, batch, head = (block.positions(axis, seed.device) for axis in (OUTER, BATCH, HEAD))
     flat_head = ((outer * batch_size + batch) * head_count + head)[..., None, None]
@@ -36,7 +37,7 @@ def dropped(problem: Problem, seed: torch.Tensor, block: Block) -> torch.Tensor:
 
     i, j = counters(block.queries, 1)[..., None, None], counters(block.keys, 2)
     words = philox(seed, [j, i, flat_head & _WORD, torch.zeros_like(seed)])
-    threshold = keep_threshold(problem.dropout_p)
+    threshold = keep_threshold(problem.call.dropout_p)
     # Each word is (..., i // 16, i % 8, j // 16, j % 8 // 2); the stacks insert j % 2, j & 8 and i & 8.
     halves = [torch.stack([word & 0xFFFF < threshold, word >> 16 < threshold], -1).flatten(-2) for word in words]
     rows = [torch.stack(halves[first : first + 2], -2).flatten(-3) for first in (0, 2)]

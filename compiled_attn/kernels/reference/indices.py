@@ -9,34 +9,35 @@ from torch import Tensor
 
 from compiled_attn.kernels import table_values
 from compiled_attn.kernels.reference.blocks import Evaluator, padded, split_scores
-from compiled_attn.problem.indices import IndexCheck
-from compiled_attn.problem.layout import Tensors
+from compiled_attn.problem.call import Call
+from compiled_attn.problem.indices import IndexCheck, index_check
+from compiled_attn.problem.pose import problem_of
+from compiled_attn.problem.records import Problem
 from compiled_attn.runtime import faults
-from compiled_attn.runtime.launch import Runner
 
 
-def with_index_check(check: IndexCheck, run: Runner, is_checked_by_run: bool) -> Runner:
-    """A forward that raises at once where calls do, and otherwise as `faults.py` says."""
-
-    def checked(tensors: Tensors, device: torch.device) -> Tensors:
-        if table_values.are_checked(device):
-            if _faulty_rows(check, tensors, device).any():
-                raise IndexError(faults.RULES[faults.Fault.INDEX])
-            return run(tensors, device)
-        results = run(tensors, device)
-        if not is_checked_by_run:
-            is_faulty = _faulty_rows(check, tensors, device)
-            faults.report(is_faulty.any((0, 2, 3, 4)) * faults.Fault.INDEX.value)
-            for rows in (results["out"], results["row_max"][..., None], results["log_sum"][..., None]):
-                padded(rows).masked_fill_(is_faulty, math.nan)
-        return results
-
-    return checked
+def check_indices_at_once(call: Call[Tensor]) -> None:
+    """Raises, where calls do so at once."""
+    if not table_values.are_checked(call.query.device):
+        return
+    if (check := index_check(problem_of(call).scores)) and _faulty_rows(check, call).any():
+        raise IndexError(faults.RULES[faults.Fault.INDEX])
 
 
-def _faulty_rows(check: IndexCheck, tensors: Tensors, device: torch.device) -> Tensor:
+def report_indices(problem: Problem, call: Call[Tensor], results: tuple[Tensor, ...]) -> None:
+    """Elsewhere, does as `faults.py` says."""
+    if table_values.are_checked(call.query.device) or not (check := index_check(problem.scores)):
+        return
+    is_faulty, (out, row_max, log_sum) = _faulty_rows(check, call), results
+    faults.report(is_faulty.any((0, 2, 3, 4)) * faults.Fault.INDEX.value)
+    for rows in (out, row_max[..., None], log_sum[..., None]):
+        padded(rows).masked_fill_(is_faulty, math.nan)
+
+
+def _faulty_rows(check: IndexCheck, call: Call[Tensor]) -> Tensor:
+    device = call.query.device
     is_faulty = torch.zeros((*check.scores.shape[:-1], 1), dtype=torch.bool, device=device)
-    evaluate = Evaluator(check.scores, tensors, torch.float32, device)
+    evaluate = Evaluator(check.scores, call.tensors, torch.float32, device)
     for block in split_scores(check.scores.shape, 1, device):
         is_faulty[block.rows] = padded(evaluate(check.is_outside, block, {})).any(-1, keepdim=True)
     return is_faulty

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 
-def merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype) -> dict[str, Tensor]:
+def merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     weights, lse = part_weights(lses)
     out = (weights[..., None] * without_empty(outs, lses)).sum(0)
-    return {"out": out.to(out_dtype).contiguous(), "lse": lse.contiguous()}
+    return out.to(out_dtype).contiguous(), lse.contiguous()
 
 
 def part_weights(lses: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from compiled_attn.torch_internals import eager
+
 Term = Callable[..., Sequence[Tensor]]
 
 
@@ -57,7 +59,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(terms: Sequence[Term], *tensors: Tensor) -> tuple[Tensor, ...]:
-        with torch._C._DisableAutocast():
+        with eager.without_autocast():
             totals = [result.clone() for result in terms[0](*tensors)]
             for term in terms[1:]:
                 for total, result in zip(totals, term(*tensors), strict=True):
@@ -77,7 +79,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        with forward_ad._set_fwd_grad_enabled(True):  # or an outer transform's tangents would be dropped
+        with eager.set_forward_grad_enabled(True):  # or an outer transform's tangents would be dropped
             duals = [forward_ad.unpack_dual(x, level=0) for x in ctx.saved_tensors]
             given = [dual.tangent is not None for dual in duals]
             chosen = [dual.tangent for dual in duals if dual.tangent is not None]

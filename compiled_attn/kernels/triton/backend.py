@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 
 from compiled_attn.kernels.backend import (
@@ -15,8 +13,8 @@ from compiled_attn.kernels.backend import (
     forward_of,
 )
 from compiled_attn.kernels.decoding import has_few_queries
-from compiled_attn.kernels.triton import tuning
-from compiled_attn.problem.device import Device, is_installed
+from compiled_attn.kernels.triton_common import tuning
+from compiled_attn.kernels.triton_common.support import HAS_TRITON, converts_fp8
 from compiled_attn.problem.layout import FP8
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
@@ -24,34 +22,21 @@ from compiled_attn.runtime.launch import Program
 _MAX_LATENT_DIM = 512
 
 
-def runs_triton(device: Device) -> bool:
-    is_nvidia = device.is_nvidia and int(device.arch[2:]) >= 80
-    is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    return (is_nvidia or device.arch.startswith("gfx") or is_interpreted) and is_installed("triton")
-
-
-HAS_TRITON = Requirement("Triton and a GPU that it supports", lambda p: runs_triton(p.scores.device))
-
-
-def converts_fp8(device: Device) -> bool:
-    return not device.is_nvidia or int(device.arch[2:]) >= 89
-
-
 def _has_room_for_qv(problem: Problem) -> bool:
     device = problem.scores.device
-    is_large = problem.has("qv") and problem.dtype == torch.float32 and problem.value_dim > MAX_GPU_HEAD_DIM
+    is_large = problem.sequences.qv and problem.dtype == torch.float32 and problem.value_dim > MAX_GPU_HEAD_DIM
     return not (is_large and device.is_nvidia) or device.shared_memory >= 128 << 10
 
 
 def _is_latent(problem: Problem) -> bool:
-    is_offered = problem.ragged is not None and not problem.dropout_p
+    is_offered = problem.is_ragged and not problem.call.dropout_p
     return is_offered and problem.head_dim <= MAX_GPU_HEAD_DIM and problem.value_dim <= _MAX_LATENT_DIM
 
 
 def _forward_reads(problem: Problem) -> bool:
     """Whether the ordinary forward can read the call's keys and values. The kernel for decoding reads any."""
-    is_cached = problem.has("page_table") or problem.has("cache_batch_idx")
-    if is_cached or problem.has("qv") or problem.key.dtype != problem.dtype or problem.dtype == FP8:
+    cache = problem.sequences.cache
+    if cache.pages or cache.rows or problem.sequences.qv or problem.key.dtype != problem.dtype or problem.dtype == FP8:
         return False
     return NARROW_HEADS.holds(problem) and problem.key.has_plain_rows and problem.value.has_plain_rows
 
@@ -76,10 +61,10 @@ class TritonBackend(GpuBackend):
         return 0 if is_interpreted else 0.6
 
     def describe_forward(self, problem: Problem) -> Program:
-        from compiled_attn.kernels.triton import describe, describe_serving
+        from compiled_attn.kernels.triton import describe
 
         if has_few_queries(problem) or not _forward_reads(problem):
-            return describe_serving.decode(problem, tuning.decode_tiles(problem))
+            return describe.decode(problem)
         return describe.forward(problem, tuning.config_for(problem).forward)
 
     def describe_backward(self, task: BackwardProblem) -> Program:

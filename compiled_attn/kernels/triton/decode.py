@@ -1,16 +1,16 @@
 """The forward for few queries, and for caches of any kind.
 
-A program's rows are the queries of all the heads that share one key head, and it takes one part of that head's keys.
+A program's rows are the queries of all the heads that share one key head, and it takes one split of that head's keys.
 """
 
 import triton
 import triton.language as tl
 
-from compiled_attn.kernels.arguments import Addressing, Matrix, Parts, Results, Scoring, Strided
+from compiled_attn.kernels.arguments import Addressing, Matrix, Results, Scoring, SplitKV, Strided
+from compiled_attn.kernels.steps.split_kv import find_split
 from compiled_attn.kernels.triton.forward import exponentiate
-from compiled_attn.kernels.triton.parts import find_part
-from compiled_attn.kernels.triton.scores import INF, apply_variant, products_of
-from compiled_attn.kernels.triton.sequences import (
+from compiled_attn.kernels.triton_common.scores import INF, apply_variant, products_of
+from compiled_attn.kernels.triton_common.sequences import (
     cache_row,
     clamp,
     descale,
@@ -22,7 +22,7 @@ from compiled_attn.kernels.triton.sequences import (
     local_sizes,
     sequence_at,
 )
-from compiled_attn.kernels.triton.tiles import Head, Position, padded_width, row_address
+from compiled_attn.kernels.triton_common.tiles import Head, Position, cached_address, padded_width, row_address
 
 
 @triton.jit
@@ -34,21 +34,21 @@ def triton_attention_decode(
     results: Results,
     partial: Results,
     sinks: tl.tensor,
-    parts: Parts,
+    split_kv: SplitKV,
     call: Scoring,
     spec: tl.constexpr,
 ) -> None:
-    """`partial` is by part, head and query."""
+    """`partial` is by split, head and query."""
     group, addressing = call.sizes.group_size, call.addressing
     key_heads = call.sizes.heads // group
     key_head = tl.program_id(0) % key_heads
-    part, flat, first_tile, split, splits = _own_work(tl.program_id(0) // key_heads, parts, call, spec)
+    flat_split, flat, first_tile, split, splits = _own_work(tl.program_id(0) // key_heads, split_kv, call, spec)
     sequence = sequence_at(call, flat % call.sizes.batch)
     if is_outside(first_tile * spec.queries, sequence.queries * group) | is_outside(split, splits):
         return
     scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
-    tiles, tile_step = tl.cdiv(sequence.queries * group, spec.queries), tl.cdiv(parts.queries * group, spec.queries)
-    if sequence.queries > parts.queries:  # see `Parts`
+    tiles, tile_step = tl.cdiv(sequence.queries * group, spec.queries), tl.cdiv(split_kv.queries * group, spec.queries)
+    if sequence.queries > split_kv.queries:  # see `SplitKV`
         first_tile, tile_step = first_tile + split * tile_step, splits * tile_step
         split, splits = tl.zeros_like(split), tl.full([], 1, tl.int32)
     for tile in tl.range(first_tile, tiles, tile_step, disable_licm=True):
@@ -92,7 +92,7 @@ def triton_attention_decode(
             out = row_address(results.out, head, sequence.query_start + i)
             _store(results, out, first_statistic(call, head, sequence) + i, found, exists, spec.value_dim)
         elif partial.out is not None:
-            index = (part.to(tl.int64) * call.sizes.heads + head.head) * parts.queries + i
+            index = (flat_split.to(tl.int64) * call.sizes.heads + head.head) * split_kv.queries + i
             _store(partial, partial.out + index * spec.value_dim, index, found, exists, spec.value_dim)
 
 
@@ -107,17 +107,22 @@ def _store(
 
 
 @triton.jit
-def _own_work(index: tl.tensor, parts: Parts, call: Scoring, spec: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The part, its sequence, the tile of rows, and what `find_part` says."""
+def _own_work(index: tl.tensor, split_kv: SplitKV, call: Scoring, spec: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The split, its sequence, the tile of rows, and what `find_split` says."""
     group = call.sizes.group_size
     if spec.by_slots:  # a slot has `spec.queries` queries, and so as many tiles as the group has heads
         flat, slot = find_slot(call.addressing.query, index // group, call.sizes.batch, spec.queries, 1)
-        part, tile, split, splits = flat, slot * group + index % group, tl.zeros_like(flat), tl.full([], 1, tl.int32)
+        flat_split, tile, split, splits = (
+            flat,
+            slot * group + index % group,
+            tl.zeros_like(flat),
+            tl.full([], 1, tl.int32),
+        )
     else:
-        tiles = tl.cdiv(parts.queries * group, spec.queries)
-        part, tile = index // tiles, index % tiles
-        flat, split, splits = find_part(parts, part, call.sizes)
-    return part, flat, tile, split, splits
+        tiles = tl.cdiv(split_kv.queries * group, spec.queries)
+        flat_split, tile = index // tiles, index % tiles
+        flat, split, splits = find_split(split_kv, flat_split, call.sizes)
+    return flat_split, flat, tile, split, splits
 
 
 @triton.jit
@@ -136,13 +141,6 @@ def _places(addressing: Addressing, row: tl.tensor, slot: tl.tensor) -> tuple[tl
         page = entry(addressing.pages, row, slot // addressing.page_size)
         places = clamp(page, 0, addressing.page_count - 1), slot % addressing.page_size
     return places
-
-
-@triton.jit
-def cached_address(cache: Strided, head: Head, slot: tl.tensor, column: tl.tensor) -> tl.tensor:
-    strides = cache.strides
-    start = head.outer * strides[0] + head.batch * strides[1] + head.head * strides[2] + slot * strides[3]
-    return cache.data + start[:, None] + column * strides[4]
 
 
 @triton.jit

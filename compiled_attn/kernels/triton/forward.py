@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from compiled_attn.kernels.arguments import Matrix, Results, Scoring
-from compiled_attn.kernels.triton.dropout import keep_mask
-from compiled_attn.kernels.triton.scores import INF, LOG2_E, apply_variant, products_of
-from compiled_attn.kernels.triton.sequences import (
+from compiled_attn.kernels.triton_common.dropout import keep_mask
+from compiled_attn.kernels.triton_common.scores import INF, LOG2_E, apply_variant, products_of
+from compiled_attn.kernels.triton_common.sequences import (
     first_seen_key,
     first_statistic,
     from_row,
@@ -16,7 +16,7 @@ from compiled_attn.kernels.triton.sequences import (
     own_rows,
     sequence_at,
 )
-from compiled_attn.kernels.triton.tiles import (
+from compiled_attn.kernels.triton_common.tiles import (
     Position,
     key_head_of,
     key_visits,

@@ -14,11 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
-from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -26,7 +21,15 @@ from compiled_attn.lowering.aliasing.overlap import may_overlap
 from compiled_attn.lowering.fuse import graph_modules
 from compiled_attn.lowering.graph.read import example_of, name_of, storage_of, storages_of, without_guards
 from compiled_attn.lowering.graph.sizes import as_number
-from compiled_attn.ops import ragged
+from compiled_attn.ops import core
+from compiled_attn.torch_internals.compiler import (
+    FakeTensorMode,
+    V,
+    auto_functionalized_v2,
+    guard_storage_offset,
+    register_lowering,
+)
+from compiled_attn.torch_internals.eager import FakeTensor
 
 _WITH_CACHES = ("compiled_attn.flash_kvcache", "compiled_attn.cache_append")
 
@@ -63,19 +66,13 @@ def separate_caches(
 def guard_places(inputs: Iterable[Node]) -> None:
     """Makes Dynamo compile again when one of these starts elsewhere in its storage."""
     for node in inputs:
-        if (source := getattr(node, "_dynamo_source", None)) is not None:
-            offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
-            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+        guard_storage_offset(node)
 
 
 @functools.cache
 def _lower_offsets() -> None:
-    """Inductor has no lowering for a view's symbolic offset, and its fallback gives 0. Slow to import."""
-    from torch._inductor.lowering import register_lowering
-
-    @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
-    def offset(view: Any) -> Any:
-        return as_number(example_of(V.graph.current_node))
+    """Inductor has no lowering for a view's symbolic offset, and its fallback gives 0."""
+    register_lowering(torch.ops.aten.sym_storage_offset.default, lambda _: as_number(example_of(V.graph.current_node)))
 
 
 def _takes_caches(node: Node) -> bool:
@@ -84,13 +81,13 @@ def _takes_caches(node: Node) -> bool:
 
 def _targets(node: Node) -> Collection[Any]:
     """The caches that `node` appends to, and the tensors that its result is copied into."""
-    if node.target is auto_functionalized_v2 and node.args[0] is ragged.cache_append:
+    if node.target is auto_functionalized_v2 and node.args[0] is core.cache_append.op:
         return node.kwargs["_all_bases"]  # type: ignore[return-value]
     if not _takes_caches(node):
         return ()
     named = dict(zip(("query", "key_cache", "value_cache"), node.args, strict=False)) | dict(node.kwargs)
     outs = [user.args[0] for item in node.users for user in item.users if name_of(user) == "copy_"]
-    if node.target is ragged.cache_append:
+    if node.target is core.cache_append.op:
         return node.args[:2]
     return outs if named.get("key") is None else [named["key_cache"], named["value_cache"], *outs]
 

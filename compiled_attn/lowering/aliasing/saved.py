@@ -12,15 +12,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from compiled_attn.lowering.graph.read import storages_of
 from compiled_attn.lowering.hook import our_calls
-from compiled_attn.ops import core, ragged
+from compiled_attn.ops import core
+from compiled_attn.torch_internals.eager import tree_leaves
 
 Partition = Callable[..., tuple[GraphModule, GraphModule]]
-
-_BACKWARDS = (core.attention_backward, ragged.ragged_backward)
 
 
 def saving_inputs(partition: Partition) -> Partition:
@@ -36,7 +34,7 @@ def saving_inputs(partition: Partition) -> Partition:
 def _attention_operands(backward: GraphModule) -> Iterable[Any]:
     """All but the gradients. A higher-order op that holds attention counts with all of its own."""
     for node in backward.graph.nodes:
-        if node.target in _BACKWARDS:
+        if node.target is core.attention_backward.op:
             yield from node.args[2:]
         body = getattr(backward, node.target, None) if node.op == "get_attr" else None
         if isinstance(body, GraphModule) and our_calls(body):

@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from compiled_attn.kernels.reference import whole
 from compiled_attn.kernels.reference.blocks import padded
 from compiled_attn.lowering.export.exported import in_plain_ops
-from compiled_attn.problem.layout import RANK, Tensors, padded_shape
+from compiled_attn.problem.call import Call
+from compiled_attn.problem.layout import RANK, padded_shape
 from compiled_attn.problem.records import Problem, Scores
 from compiled_attn.variant.expression import HIDDEN, KEY, SCORE, Expr, walk
 from compiled_attn.variant.primitives import FILL
@@ -33,20 +34,20 @@ def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
 biased_attention.register_fake(lambda query, key, value, *_: query.new_empty((*query.shape[:-1], value.shape[-1])))
 
 
-def lower_forward(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
+def lower_forward(problem: Problem, call: Call[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """`biased_attention` where that can express the call, and otherwise ordinary ops. Export drops unused results."""
-    out, *statistics = in_plain_ops(problem, tensors)
-    is_ordinary = not (problem.ragged or problem.has_sinks or problem.dropout_p or problem.dtype == torch.float64)
+    out, *statistics = in_plain_ops(problem, call)
+    is_ordinary = not (problem.is_ragged or call.sinks is not None or call.dropout_p or problem.dtype == torch.float64)
     has_equal_dims = statically_known_true(problem.head_dim == problem.value_dim)
-    is_bias = _is_additive(problem.scores.variant.score, problem.dtype) and not _has_wider_bias(problem, tensors)
+    is_bias = _is_additive(problem.scores.variant.score, problem.dtype) and not _has_wider_bias(problem)
     if is_ordinary and has_equal_dims and is_bias:
-        out = whole.as_output(problem, _attend(problem, tensors))
+        out = whole.as_output(problem, _attend(problem, call))
     return out, statistics[0], statistics[1]
 
 
-def _attend(problem: Problem, tensors: Tensors) -> Tensor:
-    query, key, value = (padded(tensors[name]) for name in ("query", "key", "value"))
-    query, shape, variant = query * problem.scale, padded_shape(problem.scores.shape), problem.scores.variant
+def _attend(problem: Problem, call: Call[Tensor]) -> Tensor:
+    query, key, value = map(padded, (call.query, call.key, call.value))
+    query, shape, variant = query * call.scale, padded_shape(problem.scores.shape), problem.scores.variant
 
     def attend(query: Tensor, bias: Tensor | None) -> Tensor:
         if bias is not None:
@@ -60,7 +61,7 @@ def _attend(problem: Problem, tensors: Tensors) -> Tensor:
 
     norms = _norms_of_products(query, key, problem.group_size)
     sizes = 2 * (norms.square() / shape[-1]).sqrt()  # of each row's larger products
-    addend, fills_win = _addend(problem, tensors, sizes.amax())
+    addend, fills_win = _addend(problem, call, sizes.amax())
     peak = addend.amax(-1, keepdim=True)
     has_key = peak != -math.inf
     bias = _narrowed(torch.where(has_key, addend, 0), torch.where(has_key, peak, 0), norms.amax(), problem.dtype)
@@ -75,11 +76,11 @@ def _norms_of_products(query: Tensor, key: Tensor, group_size: int) -> Tensor:
     return (query @ gram * query).sum(-1, keepdim=True).abs().sqrt()
 
 
-def _addend(problem: Problem, tensors: Tensors, size: Tensor) -> tuple[Tensor, Tensor | bool]:
+def _addend(problem: Problem, call: Call[Tensor], size: Tensor) -> tuple[Tensor, Tensor | bool]:
     """What the variant adds to the products, and the rows in which no product of `size` beats a fill."""
 
     def scores_at(product: Tensor | float) -> Tensor:
-        return whole.apply_variant(problem, tensors, whole.everything(problem), size.new_zeros([1] * RANK) + product)
+        return whole.apply_variant(problem, call, whole.everything(problem), size.new_zeros([1] * RANK) + product)
 
     addend = scores_at(0)
     if all(node.args[2] is HIDDEN for node in walk(problem.scores.variant.score) if _is_selection(node)):
@@ -108,12 +109,11 @@ def _narrowed(addend: Tensor, peak: Tensor, bound: Tensor, dtype: torch.dtype) -
     return torch.where(is_floor_safe & (bias < floor), floor, bias).to(dtype)
 
 
-def _has_wider_bias(problem: Problem, tensors: Tensors) -> bool:
+def _has_wider_bias(problem: Problem) -> bool:
     """The runtime would round it to the inputs' dtype, which ruins a large one that the product makes up for."""
     loads = (node for node in walk(problem.scores.variant.score) if node.op == "load" and KEY in node.sources)
-    return any(
-        torch.promote_types(tensors[f"tensor{node.value}"].dtype, problem.dtype) != problem.dtype for node in loads
-    )
+    biases = filter(None, (problem.scores.tensors[node.value] for node in loads))
+    return any(torch.promote_types(bias.dtype, problem.dtype) != problem.dtype for bias in biases)
 
 
 def _is_additive(node: Expr, dtype: torch.dtype) -> bool:

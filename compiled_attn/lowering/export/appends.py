@@ -6,21 +6,15 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch._higher_order_ops.auto_functionalize import (
-    auto_functionalized_v2,
-    get_mutable_args,
-    read_view_information_from_args,
-)
 from torch.fx import Graph, Node, map_arg
-from torch.utils._pytree import tree_leaves
 
 from compiled_attn.kernels.reference.append import append as reference_append
 from compiled_attn.lowering.graph.read import example_of
-from compiled_attn.ops import ragged
+from compiled_attn.ops import core
 from compiled_attn.ops.registration import COMPOSITES
-from compiled_attn.problem.calls import traced_layouts
-from compiled_attn.problem.device import describe_device
-from compiled_attn.problem.records import AppendProblem
+from compiled_attn.ops.signature import unflatten_append
+from compiled_attn.torch_internals.compiler import auto_functionalized_v2, views_written_by
+from compiled_attn.torch_internals.eager import argument_names, schema_of, tree_leaves
 
 # Whether the runtime has the ops that append and merge, on this device and for these dtypes.
 KeepsHelpers = Callable[[torch.device, Collection[torch.dtype]], bool]
@@ -34,15 +28,15 @@ def open_appends(graph: Graph, keeps_helpers: KeepsHelpers) -> None:
         return keeps_helpers(tensors[0].device, [x.dtype for x in tensors])
 
     def append(*args: Any) -> tuple[torch.Tensor, ...]:
-        return (ragged.cache_append if is_kept(args) else _append_in_plain_ops)(*args)
+        return (core.cache_append.op if is_kept(args) else _append_in_plain_ops)(*args)
 
     def opened(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **options: function(*args, append=append, **options)
+        return lambda *args, **options: function(*args, append_op=append, **options)
 
     for node in graph.nodes:
-        if node.target is ragged.cache_append:
+        if node.target is core.cache_append.op:
             node.target = append
-        elif node.target in COMPOSITES and node.target._schema.is_mutable:
+        elif node.target in COMPOSITES and schema_of(node.target).is_mutable:
             node.target = opened(COMPOSITES[node.target])
         elif _is_wrapped_append(node) and not is_kept(map_arg(node.kwargs, example_of)):
             node.target = _wrapped_append_in_plain_ops
@@ -50,22 +44,20 @@ def open_appends(graph: Graph, keeps_helpers: KeepsHelpers) -> None:
 
 def _is_wrapped_append(node: Node) -> bool:
     """As a program holds it after `run_decompositions`."""
-    return node.target is auto_functionalized_v2 and node.args[0] is ragged.cache_append
+    return node.target is auto_functionalized_v2 and node.args[0] is core.cache_append.op
 
 
 def _append_in_plain_ops(*args: Any) -> tuple[torch.Tensor, ...]:
-    tensors, device = ragged.by_name(ragged.APPENDED, args), args[0].device
-    task = AppendProblem(traced_layouts(tensors), args[-2], args[-1], describe_device(device))
-    return tuple(reference_append(task, tensors, device).values())
+    return reference_append(unflatten_append(args))
 
 
 def _wrapped_append_in_plain_ops(op: Any, _all_bases: list[torch.Tensor], **named: Any) -> tuple[torch.Tensor, ...]:
     """The op's results, then new contents for the tensors that the caches are views of."""
     bases = list(_all_bases)
-    views = read_view_information_from_args(*get_mutable_args(op), named, bases)
+    views = views_written_by(op, named, bases)
     caches = {name: view.regenerate_view(bases) for name, view in views.items()}
     named |= {name: cache.clone() for name, cache in caches.items()}
-    results = _append_in_plain_ops(*(named[argument.name] for argument in op._schema.arguments))
+    results = _append_in_plain_ops(*map(named.__getitem__, argument_names(op)))
     for name, cache in caches.items():
         index, place = views[name].base_index, (cache.shape, cache.stride(), cache.storage_offset())
         bases[index] = bases[index].as_strided_scatter(named[name], *place)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch.fx import Graph, Node
 
 from compiled_attn.kernels.reference import whole
@@ -19,13 +18,15 @@ from compiled_attn.lowering.export.names import check_names
 from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.lowering.graph.read import example_of
 from compiled_attn.lowering.graph.sizes import as_shape
-from compiled_attn.ops import core, ragged, snapshot
+from compiled_attn.ops import core, snapshot
 from compiled_attn.ops.registration import COMPOSITES
-from compiled_attn.ops.slots import unflatten
-from compiled_attn.problem.calls import Options, RaggedOptions, name_slots, narrowed, options_of, traced_problem
-from compiled_attn.problem.layout import Tensors
-from compiled_attn.problem.ragged_validation import TABLES
+from compiled_attn.ops.signature import TABLES, unflatten
+from compiled_attn.problem.call import Call
+from compiled_attn.problem.kernel_form import contiguous_as
+from compiled_attn.problem.pose import problem_of
 from compiled_attn.problem.records import Problem
+from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals.compiler import auto_functionalized_v2, following_signature
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 aten, ours = torch.ops.aten, torch.ops.compiled_attn
 
 # Gives a forward's results, or NotImplemented to keep the op. Sizes may be symbols, and looking at one adds a guard.
-LowerForward = Callable[[Problem, Tensors], Any]
+LowerForward = Callable[[Problem, Call[torch.Tensor]], Any]
 
 
 def _keeps_none(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
@@ -51,7 +52,7 @@ def lower(
         raise TypeError(f"expected the result of torch.export.export, got {type(program).__name__}")
     check_names(program)
     program, dynamic = _copy(program), _dynamic_sizes(program)
-    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+    with following_signature(program):
         _spell_out_literals(program)
         for module in graph_modules(program.graph_module):
             _drop_formalities(module.graph)
@@ -77,35 +78,25 @@ def decompositions(
 ) -> dict[Any, Callable[..., Any]]:
     """A tile map stays only if a forward that reads it does."""
 
-    def lower_dense(*args: Any) -> Any:
-        inputs = unflatten(args)
-        tensors = {name: x for name, x in inputs._asdict().items() if isinstance(x, torch.Tensor)}
-        return offer(tensors | name_slots(inputs.tensors), options_of(inputs))
-
-    def offer(tensors: Tensors, options: Options | RaggedOptions) -> Any:
-        return lower_forward(traced_problem(tensors, options), tensors)
+    def offer(*args: Any) -> Any:
+        call = unflatten(args)
+        return lower_forward(problem_of(call), call)
 
     def lower_merge(outs: torch.Tensor, lses: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
         dtype = out_dtype or outs.dtype
-        return (
-            NotImplemented
-            if keeps_helpers(outs.device, (outs.dtype, dtype))
-            else tuple(merge(outs, lses, dtype).values())
-        )
+        return NotImplemented if keeps_helpers(outs.device, (outs.dtype, dtype)) else merge(outs, lses, dtype)
 
     return {
-        **{op: function for op, function in COMPOSITES.items() if not op._schema.is_mutable},
+        **{op: function for op, function in COMPOSITES.items() if not eager.schema_of(op).is_mutable},
         ours.snapshot.default: snapshot.copy,
         ours.merge.default: lower_merge,
-        core.attention_forward: lower_dense,
-        ragged.ragged_forward: lambda *args: offer(*ragged.separate(args)),
-        core.attention_backward: _refuse_backward,
-        ragged.ragged_backward: _refuse_backward,
+        core.attention_forward.op: offer,
+        core.attention_backward.op: _refuse_backward,
     }
 
 
-def in_plain_ops(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor, ...]:
-    return whole_forward(problem, tensors) if problem.ragged else whole.forward(problem, tensors)
+def in_plain_ops(problem: Problem, call: Call[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    return (whole_forward if problem.is_ragged else whole.forward)(problem, call)
 
 
 def _copy(program: ExportedProgram) -> ExportedProgram:
@@ -147,14 +138,14 @@ def _narrow_tables(graph: Graph) -> None:
     def narrow(name: str, table: Any) -> Any:
         if name not in TABLES or not isinstance(table, Node) or (example := example_of(table)).dtype != torch.int64:
             return table
-        result = graph.call_function(narrowed, (table,))
-        result.meta["val"] = narrowed(example)
+        result = graph.call_function(contiguous_as, (table, torch.int32))
+        result.meta["val"] = contiguous_as(example, torch.int32)
         return result
 
     for node in graph.nodes:
         op: Any = node.args[0] if node.target is auto_functionalized_v2 else node.target
         if getattr(op, "namespace", None) == "compiled_attn":
-            names = (argument.name for argument in op._schema.arguments)
+            names = eager.argument_names(op)
             with graph.inserting_before(node):
                 node.args = tuple(map(narrow, names, node.args))
                 node.kwargs = {name: narrow(name, value) for name, value in node.kwargs.items()}

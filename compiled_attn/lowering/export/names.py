@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torch.utils._pytree import TreeSpec, tree_leaves
-
 from compiled_attn.lowering.hook import our_calls
+from compiled_attn.torch_internals.eager import TreeSpec, tree_leaves
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

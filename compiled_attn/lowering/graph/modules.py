@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.read import example_of, is_plain_tensor
+from compiled_attn.torch_internals.compiler import enable_python_dispatcher
 
 
 def is_module(node: Node) -> bool:

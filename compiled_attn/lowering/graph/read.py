@@ -9,16 +9,16 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import SYMBOLIC, as_number
 from compiled_attn.ops.sharded import is_sharded
+from compiled_attn.torch_internals import compiler, eager
+from compiled_attn.torch_internals.compiler import FakeTensorMode
+from compiled_attn.torch_internals.eager import FakeTensor, TorchDispatchMode, tree_leaves
 
 _IN_PLACE_OPERATORS = {
     f"i{name}"
@@ -99,7 +99,7 @@ def _read_maximum(node: Node) -> Call | None:
 
 
 def is_torch_call(node: Node) -> bool:
-    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+    if node.op != "call_function" or isinstance(node.target, compiler.HigherOrderOperator):
         return node.op == "call_method"
     owner = getattr(node.target, "__objclass__", node.target)
     module = getattr(owner, "__module__", None) or ""
@@ -120,7 +120,7 @@ class _Recorder(TorchDispatchMode):
     def replay(self) -> Call:
         fake_mode = stored(self.result).fake_mode
         # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
-        with fake_mode, without_guards(fake_mode), torch.inference_mode(), torch._C._DisableAutocast():
+        with fake_mode, without_guards(fake_mode), torch.inference_mode(), eager.without_autocast():
             args, kwargs = map_arg((self.node.args, self.node.kwargs), self._stand_in)
             with self:
                 result = call_target(self.node, args, kwargs)

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
+
+from compiled_attn.torch_internals.symbols import FloorDiv
 
 Size: TypeAlias = sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from compiled_attn.lowering.graph.read import (
     call_target,
@@ -23,6 +21,8 @@ from compiled_attn.lowering.graph.read import (
     without_guards,
 )
 from compiled_attn.lowering.graph.sizes import SYMBOLIC
+from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals.eager import TorchDispatchMode, tree_leaves, tree_map
 
 _WITHOUT_MEMORY = (int, float, str, *SYMBOLIC, torch.SymBool, torch.Size, torch.dtype, torch.device, type(None))
 
@@ -66,7 +66,7 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # It also knows the ops whose schemas keep quiet, such as `batch_norm`.
-        schema, kwargs = torch._C._SchemaInfo(func._schema), kwargs or {}
+        schema, kwargs = eager.schema_info(func), kwargs or {}
         named = dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False)) | kwargs
         self.note([arg for name, arg in named.items() if schema.is_mutable(name)])
         return func(*args, **kwargs)

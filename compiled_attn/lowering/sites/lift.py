@@ -17,6 +17,7 @@ from compiled_attn.lowering.graph.sizes import ONE, as_number
 from compiled_attn.lowering.sites.operands import Operands
 from compiled_attn.lowering.sites.pointwise import POINTWISE
 from compiled_attn.problem.validation import KINDS
+from compiled_attn.torch_internals import compiler
 from compiled_attn.variant.bounds import Bounds
 from compiled_attn.variant.expression import BATCH, HEAD, KEY, QUERY, SCORE, Expr, constant, is_choice, walk
 from compiled_attn.variant.primitives import Kind
@@ -259,5 +260,5 @@ def _like(arg: Any) -> Any:
 
 
 def _round(number: float, dtype: torch.dtype) -> float:
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with compiler.unset_fake_temporarily():
         return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()

@@ -6,7 +6,6 @@ It is a script because the tests' own process has Triton interpreting, and must 
 """
 
 import ctypes
-import functools
 import struct
 import subprocess
 import sys
@@ -17,9 +16,11 @@ import pytest
 import torch
 
 import compiled_attn
-from compiled_attn.problem import device, memo
+from compiled_attn.problem import device
+from compiled_attn.runtime.driver import Clear
 from compiled_attn.runtime.faults import FAULT_BITS, Fault
-from compiled_attn.runtime.launch import HostCall, Pointer, Program, TensorMap
+from compiled_attn.runtime.launch import Pointer, Program, TensorMap
+from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.runtime.packing import format_of, number_in, pack
 from tests.lowering.graphs import Fused
 
@@ -43,18 +44,18 @@ def example(batch, length):
 def python_launches(args):
     launches = []
 
-    def record(program, inputs, where):
-        launches.extend(program.launches)
-        return inputs | {name: layout.empty(where) for name, layout in program.buffers.items()}
+    def record(program, bind=Program.bind):
+        launches.extend(program.steps)
+        return bind(Program(device.Device("cpu"), program.buffers, [], program.results))
 
-    memo.forget()
-    with mock.patch.object(Program, "compiled", lambda program: functools.partial(record, program)):
+    Launchers.forget()
+    with mock.patch.object(Program, "bind", record):
         Fused(Model(), backend="eager")(*args)
     return launches
 
 
 def mismatches(launch, name, blocks, threads, shared_memory, parameters):
-    if isinstance(launch.kernel, HostCall):
+    if isinstance(launch, Clear):
         return [] if name == b"clear" else [name]
     cubin = launch.kernel.cubin(launch.args, H100)
     pairs = [((name.decode(), blocks, threads, shared_memory), (cubin.name, launch.blocks, *cubin[2:4]))]

@@ -1,6 +1,8 @@
-// The structs of kernels/arguments.py, member for member, and the positions that index them.
+// The structs of kernels/arguments.py, and the positions that index them.
 #pragma once
 #include "types.cuh"
+
+#include "structs.cuh"  // printed by structs.py
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -15,83 +17,22 @@ struct Position {
 };
 
 template <typename T>
-struct Matrix {
-  T* data;
-  i64 outer_stride, batch_stride, head_stride;
-  int row_stride;
-
-  INLINE T* row(Head at, int row) const {
-    return data + at.outer * outer_stride + at.batch * batch_stride + at.head * head_stride + i64(row) * row_stride;
-  }
-};
-
-struct Sizes {
-  int outer, batch, heads, queries, keys;
-  int band_low, band_high;
-  int group_size, heads_per_section;
-
-  INLINE Head head_at(u32 flat) const {
-    return {int(flat / heads / batch), int(flat / heads % batch), int(flat % heads)};
-  }
-
-  INLINE Head key_head(Head at) const { return {at.outer, at.batch, at.head / group_size}; }
-  INLINE i64 flat_index(Head at) const { return (i64(at.outer) * batch + at.batch) * heads + at.head; }
-};
-
-struct Dropout {
-  const u64* seed;
-  u32 keep_threshold;
-  float keep_scale;
-};
-
-struct Side {
-  const int *starts, *lengths, *skips;
-  int rows;
-};
+INLINE T* row_address(const Matrix<T>& matrix, Head at, int row) {
+  return matrix.data + at.outer * matrix.outer_stride + at.batch * matrix.batch_stride + at.head * matrix.head_stride +
+         i64(row) * matrix.row_stride;
+}
 
 template <typename T>
-struct Table {
-  const T* data;
-  int row_stride, column_stride;
+INLINE T entry(const Table<T>& table, int row, int column) {
+  return __ldg(table.data + i64(row) * table.row_stride + i64(column) * table.column_stride);
+}
 
-  INLINE T operator()(int row, int column) const {
-    return __ldg(data + i64(row) * row_stride + i64(column) * column_stride);
-  }
-};
+INLINE Head head_at(const Sizes& sizes, u32 flat) {
+  return {int(flat / sizes.heads / sizes.batch), int(flat / sizes.heads % sizes.batch), int(flat % sizes.heads)};
+}
 
-struct Addressing {
-  Side query, key;
-  const int* key_rows;
-  Table<int> pages;
-  Table<float> query_descale, key_descale, value_descale;
-  volatile int* fault_word;
-  int cache_rows, page_count, page_size, spare_slots, chunk_size;
-  i64 aligns_ends;
-};
-
-struct Parts {
-  const int* schedule;
-  int each, spare, queries;
-};
-
-template <typename T>
-struct Results {
-  Matrix<T> out;
-  float *row_max, *log_sum;
-};
-
-struct PartialResults {
-  float *out, *row_max, *log_sum;
-};
-
-template <typename VariantOperands>
-struct ScoringWith {
-  Sizes sizes;
-  float scale;
-  Dropout dropout;
-  Addressing addressing;
-  VariantOperands operands;
-};
+INLINE Head key_head_of(const Sizes& sizes, Head at) { return {at.outer, at.batch, at.head / sizes.group_size}; }
+INLINE i64 flat_index(const Sizes& sizes, Head at) { return (i64(at.outer) * sizes.batch + at.batch) * sizes.heads + at.head; }
 
 // Where a load of the variant lies in shared memory, and when; see staging.py.
 struct StagedLoad {

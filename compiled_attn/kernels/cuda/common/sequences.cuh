@@ -55,7 +55,7 @@ struct Sequence {
 
 INLINE Sequence sequence_at(const Addressing& addressing, const Sizes& sizes, Head head) {
   const auto descale = [&](const Table<float>& table) {
-    return table.data ? table(head.batch, head.head / sizes.group_size) : 1.f;
+    return table.data ? entry(table, head.batch, head.head / sizes.group_size) : 1.f;
   };
   const int row = addressing.key_rows ? __ldg(addressing.key_rows + head.batch) : head.batch;
   return {span(addressing.query, head.batch, sizes.queries),
@@ -98,7 +98,7 @@ INLINE int first_seen_key(const ScoringWith<Operands>& scoring) {
 
 // Which head this is among those of the queries' tensor.
 INLINE i64 stored_index(const Addressing& addressing, const Sizes& sizes, Head head) {
-  return IS_RAGGED && addressing.query.starts ? head.head : sizes.flat_index(head);
+  return IS_RAGGED && addressing.query.starts ? head.head : flat_index(sizes, head);
 }
 
 // Where a key of a paged cache is.
@@ -109,7 +109,7 @@ struct Place {
 
 INLINE Place place_in_pages(const Addressing& addressing, const Sequence& sequence, int j) {
   const u32 slot = sequence.key_row(j), page_size = addressing.page_size;
-  const int listed = addressing.pages(sequence.cache_row, slot / page_size);
+  const int listed = entry(addressing.pages, sequence.cache_row, slot / page_size);
   const int page = clamp(listed, 0, addressing.page_count - 1);
   return {page, int(slot % page_size), page != listed};
 }

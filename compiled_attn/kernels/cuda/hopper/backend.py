@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from compiled_attn.kernels.backend import NARROW_HEADS, GpuBackend, Requirement, Task
 from compiled_attn.kernels.cuda.hopper import tuning
+from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE
 from compiled_attn.kernels.decoding import decode_rows, has_few_queries
-from compiled_attn.kernels.triton.backend import HAS_TRITON
-from compiled_attn.kernels.triton.tuning import config_for
+from compiled_attn.kernels.triton_common.support import HAS_TRITON
 from compiled_attn.problem.device import is_installed
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
@@ -16,26 +16,28 @@ _DECODE_ROWS = 16
 
 
 def _has_nvrtc() -> bool:
-    from compiled_attn.kernels.cuda.hopper.compiler import has_nvrtc
+    from compiled_attn.kernels.cuda.compiler import has_nvrtc
 
-    return has_nvrtc()
+    return has_nvrtc(ARCHITECTURE)
 
 
 def _decodes(problem: Problem) -> bool:
     """The kernel for decoding also takes the pages that TMA cannot read, whose boxes must fill swizzle patterns."""
     if has_few_queries(problem) or problem.key.dtype != problem.dtype:
         return True
-    return problem.has("page_table") and (problem.key.shape[-2] % 8 != 0 or problem.has("cache_leftpad"))
+    cache = problem.sequences.cache
+    return cache.pages is not None and (problem.key.shape[-2] % 8 != 0 or cache.left_padding is not None)
 
 
 class HopperBackend(GpuBackend):
     name = "hopper"
+    outruns_sdpa = True
     requirements = (
         Requirement("a Hopper GPU (sm90)", lambda p: p.scores.device.arch == "sm90"),
         Requirement("the cuda-bindings package", lambda p: is_installed("cuda.bindings")),
         HAS_TRITON,
         Requirement("float16, bfloat16 or FP8", lambda p: p.dtype.itemsize <= 2),
-        Requirement("a call without qv", lambda p: not p.has("qv")),
+        Requirement("a call without qv", lambda p: p.sequences.qv is None),
         NARROW_HEADS,
         Requirement(
             "head dims that are multiples of 8, or of 16 in eight bits",
@@ -62,4 +64,4 @@ class HopperBackend(GpuBackend):
     def describe_backward(self, task: BackwardProblem) -> Program:
         from compiled_attn.kernels.cuda.hopper import describe
 
-        return describe.backward(task, tuning.backward_passes(task), config_for(task.forward))
+        return describe.backward(task, tuning.backward_passes(task))

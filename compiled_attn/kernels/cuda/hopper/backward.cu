@@ -10,23 +10,6 @@
 
 constexpr int GRADIENT_STAGES = 2;
 
-// Keys and values, or queries and the output's gradient. Two sides' `scored` tiles give the scores, and their `paired`
-// tiles the weights' gradients.
-struct SideMaps {
-  TensorMap scored, paired;
-};
-
-struct Arguments {
-  SideMaps own, visited;
-  Matrix<const float> rows;  // per head, the vectors of `RowStatistics`, padded to whole tiles
-  Matrix<Element> grad_scored, grad_values;
-  SumPiece* query_sums;
-  Matrix<float> bias_sums;
-  Schedule schedule;
-  Scoring scoring;
-  StagedMaps staged;
-};
-
 // A side's tiles: the scored one, the paired one if the pass reads it, and for queries their statistics.
 template <int ROWS, bool IS_KEYS, bool HAS_PAIRED>
 struct alignas(1024) SideTiles {
@@ -54,7 +37,7 @@ struct alignas(1024) SideTiles {
   }
 
   static INLINE Corner corner(const Scoring& call, const Work& work, int row) {
-    return IS_KEYS ? key_corner(work.sequence, call.sizes.key_head(work.head), row)
+    return IS_KEYS ? key_corner(work.sequence, key_head_of(call.sizes, work.head), row)
                    : query_corner(work.sequence, work.head, row);
   }
 };
@@ -274,10 +257,10 @@ class Consumer {
       const int row = OWNS_KEYS ? work_.sequence.key_row(own) : work_.sequence.query_row(own);
       const bool exists = own < (OWNS_KEYS ? scoring.sizes.keys : scoring.sizes.queries);
       if constexpr (DIFFERENTIATES_SCORES) {
-        grad_scored_.store_row(r, scoring.scale, args_.grad_scored.row(head, row), HEAD_DIM, exists);
+        grad_scored_.store_row(r, scoring.scale, row_address(args_.grad_scored, head, row), HEAD_DIM, exists);
       }
       if constexpr (DIFFERENTIATES_VALUES) {
-        grad_values_.store_row(r, scoring.dropout.keep_scale, args_.grad_values.row(head, row), VALUE_DIM, exists);
+        grad_values_.store_row(r, scoring.dropout.keep_scale, row_address(args_.grad_values, head, row), VALUE_DIM, exists);
       }
     }
   }

@@ -5,7 +5,7 @@
 #include "scores.cuh"
 
 INLINE void add_to_bias_sums(const Matrix<float>& sums, Head head, Position corner, const Scores& grads) {
-  float* const first = sums.row(head, corner.j / 16) + corner.i / 8 * 128 + threadIdx.x % 32 * 4;
+  float* const first = row_address(sums, head, corner.j / 16) + corner.i / 8 * 128 + threadIdx.x % 32 * 4;
   UNROLL for (int quad = 0; quad < VISIT_ROWS / 8; ++quad) {
     const float* const values = grads.values + 4 * quad;
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + quad * 128), "f"(values[0]),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+ARCHITECTURE = "sm_90a"
+
 
 class HopperTiles(NamedTuple):
     """The forward's."""
@@ -26,9 +28,12 @@ class HopperPass(NamedTuple):
         return self.gradients != "q"
 
     @property
-    def results(self) -> tuple[str, ...]:
-        """The inputs whose gradients it keeps in registers."""
-        return {"q": ("query",), "k": ("key",), "v": ("value",)}.get(self.gradients, ("key", "value"))
+    def differentiates_scores(self) -> bool:
+        return self.gradients != "v"
+
+    @property
+    def differentiates_values(self) -> bool:
+        return "v" in self.gradients
 
     @property
     def sums_queries(self) -> bool:

@@ -1,6 +1,6 @@
 // The forward for few queries, whose time goes into reading the cache.
 //
-// A block takes one part of one key head's keys, for a tile whose rows are the queries of all the heads that share it.
+// A block takes one split of one key head's keys, for a tile whose rows are the queries of all the heads that share it.
 // Its warps take those keys in turn, straight into registers, and meet only at the end. Scores have keys for rows, so
 // that a product is as narrow as 8 queries.
 #include "faults.cuh"
@@ -8,28 +8,17 @@
 
 constexpr int ROW_TILES = TILE_ROWS / WARP_ROWS, KEY_TILES = TILE_KEYS / WARP_KEYS;
 
-struct Arguments {
-  Matrix<const Query> query;
-  Matrix<const Cached> key, value;
-  Results<Element> results;
-  PartialResults partial;  // by part, head and query
-  const float* sinks;
-  Parts parts;
-  int* unmade_schedule;  // that of `parts`, if it is for this kernel to make
-  Scoring scoring;
-};
-
 // What each warp has found.
 struct Shared {
   float out[WARPS][TILE_ROWS][VALUE_DIM + 4];  // padded, to spread a warp's stores over the banks
   float row_max[WARPS][TILE_ROWS], row_sum[WARPS][TILE_ROWS];
 };
 
-// A sequence's first part, as in triton/parts.py. For a whole warp.
-class FirstPart {
+// A sequence's first split, as in steps/split_kv.py. For a whole warp.
+class FirstSplit {
  public:
   // Every warp makes the schedule for itself, with a lane for each sequence. One leaves it for the merge.
-  INLINE explicit FirstPart(const Arguments& args) : args_(args) {
+  INLINE explicit FirstSplit(const Arguments& args) : args_(args) {
     if (!args.unmade_schedule) return;
     const Sizes& sizes = args.scoring.sizes;
     const int lane = threadIdx.x % 32;
@@ -47,13 +36,13 @@ class FirstPart {
 
   INLINE int operator()(int sequence) const {
     const int claimed = clamp(claimed_before(sequence), 0, 1 << SCHEDULE_BITS);
-    return sequence * args_.parts.each + (claimed * args_.parts.spare >> SCHEDULE_BITS);
+    return sequence * args_.split_kv.each + (claimed * args_.split_kv.spare >> SCHEDULE_BITS);
   }
 
  private:
   INLINE int claimed_before(int sequence) const {
     if (args_.unmade_schedule) return sequence ? __shfl_sync(WHOLE_WARP, claimed_, sequence - 1) : 0;
-    return args_.parts.schedule ? __ldg(args_.parts.schedule + sequence) : 0;
+    return args_.split_kv.schedule ? __ldg(args_.split_kv.schedule + sequence) : 0;
   }
 
   const Arguments& args_;
@@ -63,23 +52,23 @@ class FirstPart {
 // What a block does.
 struct Work {
   Head key_head;
-  int part, split, splits;  // its part among all, and among its sequence's
+  int flat_split, split, splits;  // its split among all, and among its sequence's
   int first_row, row_step = 0;  // the step to its next tile, if it has more than one
   Sequence sequence;
 
   INLINE explicit Work(const Arguments& args) {
     const Sizes& sizes = args.scoring.sizes;
     const u32 key_heads = sizes.heads / sizes.group_size;
-    const u32 tiles = ceil_div(args.parts.queries * sizes.group_size, TILE_ROWS);
+    const u32 tiles = ceil_div(args.split_kv.queries * sizes.group_size, TILE_ROWS);
     const int sequences = sizes.outer * sizes.batch;
-    const FirstPart first(args);
-    part = blockIdx.x / tiles / key_heads;
-    const int index = args.parts.schedule ? bisect(part, sequences, first) : part / args.parts.each;
-    split = part - first(index), splits = first(index + 1) - first(index);
+    const FirstSplit first(args);
+    flat_split = blockIdx.x / tiles / key_heads;
+    const int index = args.split_kv.schedule ? bisect(flat_split, sequences, first) : flat_split / args.split_kv.each;
+    split = flat_split - first(index), splits = first(index + 1) - first(index);
     key_head = {index / sizes.batch, index % sizes.batch, int(blockIdx.x / tiles % key_heads)};
     first_row = blockIdx.x % tiles * TILE_ROWS;
     sequence = sequence_at(args.scoring.addressing, sizes, {0, key_head.batch, key_head.head * sizes.group_size});
-    if (PACKS_QUERIES && sequence.query.length > args.parts.queries && exists()) {  // see `Parts`
+    if (PACKS_QUERIES && sequence.query.length > args.split_kv.queries && exists()) {  // see `SplitKV`
       first_row += split * tiles * TILE_ROWS, row_step = splits * tiles * TILE_ROWS;
       split = 0, splits = 1;
     }
@@ -150,7 +139,7 @@ class Warp {
     float max = -INF, sum = 0.f;
   };
 
-  // Returns the first key of the block's part, and notes its end.
+  // Returns the first key of the block's split, and notes its end.
   INLINE int find_keys() {
     const Sizes& sizes = scoring_.sizes;
     const int first = max(work_.position(sizes, 0).i + sizes.band_low, first_seen_key(scoring_));
@@ -165,7 +154,7 @@ class Warp {
   INLINE void begin_rows() {
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
       const Position at = work_.position(scoring_.sizes, tile * WARP_ROWS + lane_row());
-      queries_[tile].load(args_.query.row({at.outer, at.batch, at.head}, work_.sequence.query_row(at.i)));
+      queries_[tile].load(row_address(args_.query, {at.outer, at.batch, at.head}, work_.sequence.query_row(at.i)));
       UNROLL for (int q = 0; q < 2; ++q) {
         rows_[tile][q].at = work_.position(scoring_.sizes, tile * WARP_ROWS + 2 * lane_quarter() + q);
       }
@@ -185,7 +174,7 @@ class Warp {
     UNROLL for (int half = 0; half < 2 * KEY_TILES; ++half) {
       const Head head = {work_.key_head.outer, IS_RAGGED ? places_[half].page : work_.key_head.batch,
                          work_.key_head.head};
-      tiles[half / 2].load(half % 2, cache.row(head, places_[half].row), first_key + 8 * half + lane_row() < end_);
+      tiles[half / 2].load(half % 2, row_address(cache, head, places_[half].row), first_key + 8 * half + lane_row() < end_);
       met_wrong_page_ |= places_[half].is_clamped;
     }
   }
@@ -256,10 +245,10 @@ INLINE void store(const Arguments& args, const Work& work, Position at, int colu
     const Head head = {at.outer, at.batch, at.head};
     const int row = work.sequence.query_row(at.i);
     const i64 index = stored_index(call.addressing, call.sizes, head) * call.addressing.query.rows + row;
-    *reinterpret_cast<u32*>(args.results.out.row(head, row) + column) = Element::pack(out.x, out.y);
+    *reinterpret_cast<u32*>(row_address(args.results.out, head, row) + column) = Element::pack(out.x, out.y);
     if (column == 0) args.results.row_max[index] = row_max, args.results.log_sum[index] = log_sum;
   } else {
-    const i64 index = (i64(work.part) * call.sizes.heads + at.head) * args.parts.queries + at.i;
+    const i64 index = (i64(work.flat_split) * call.sizes.heads + at.head) * args.split_kv.queries + at.i;
     *reinterpret_cast<float2*>(args.partial.out + index * VALUE_DIM + column) = out;
     if (column == 0) args.partial.row_max[index] = row_max, args.partial.log_sum[index] = log_sum;
   }

@@ -8,7 +8,7 @@ class Philox {
   INLINE Philox(Position at, const Scoring& scoring) {
     if constexpr (!HAS_DROPOUT) return;
     const u64 seed = __ldg(scoring.dropout.seed);
-    head_ = scoring.sizes.flat_index({at.outer, at.batch, at.head});
+    head_ = flat_index(scoring.sizes, {at.outer, at.batch, at.head});
     UNROLL for (int round = 0; round < PHILOX_ROUNDS; ++round) {
       // `uniform` also keeps ptxas from working each key out again at every use.
       keys_[round] = {uniform(u32(seed) + round * 0x9E3779B9u), uniform(u32(seed >> 32) + round * 0xBB67AE85u)};

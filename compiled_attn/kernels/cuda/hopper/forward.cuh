@@ -16,15 +16,6 @@ struct TransposedValues {
   SharedTile<PIECE_COLUMNS, TILE_KEYS / 2> pieces[VALUE_COLUMNS / PIECE_COLUMNS];
 };
 
-struct Arguments {
-  TensorMap query, key, value;
-  Results<Element> results;
-  const float* sinks;
-  Schedule schedule;
-  Scoring scoring;
-  StagedMaps staged;
-};
-
 struct Shared {
   QueryTile queries[CONSUMERS][OWN_STAGES];
   KeyTile keys[VISIT_STAGES];
@@ -95,7 +86,7 @@ INLINE void load(const Arguments& args, Shared& shared) {
     if (work.visits == Work::NONE_LEFT) return;
     if (work.visits == 0) continue;
 
-    const Head key_head = args.scoring.sizes.key_head(work.head);
+    const Head key_head = key_head_of(args.scoring.sizes, work.head);
     const auto send = [&](auto& channel, const TensorMap& tensor, int first_key) {
       auto& tile = channel.reserve();
       Barrier& loaded = channel.publish().arrive_expecting(sizeof(tile));
@@ -181,7 +172,7 @@ struct ResultRows {
 
   INLINE void store_output(Output& out, RowValues normalisers) const {
     UNROLL for (int r = 0; r < Output::ROWS; ++r) {
-      out.store_row(r, normalisers.of[r], args.results.out.row(work.head, row(r)), VALUE_DIM, exists(r));
+      out.store_row(r, normalisers.of[r], row_address(args.results.out, work.head, row(r)), VALUE_DIM, exists(r));
     }
   }
 

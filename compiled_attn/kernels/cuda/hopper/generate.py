@@ -58,7 +58,7 @@ def operands_struct(operands: Operands) -> str:
     for slot, tensor in enumerate(operands.tensors):
         if tensor:
             has_unit_stride = any(isinstance(stride, Constant) for stride in tensor.strides)
-            parameters = f"{_TYPE_NAMES[tensor.data.dtype]}, {len(tensor.sizes)}, {int(has_unit_stride)}"
+            parameters = f"{_TYPE_NAMES[tensor.data.tensor.dtype]}, {len(tensor.sizes)}, {int(has_unit_stride)}"
             members.append(f"Strided<{parameters}> tensor{slot};")
     for name, values in (("int", operands.ints), ("float", operands.floats)):
         if values:

@@ -3,7 +3,7 @@
 #include "dropout.cuh"
 #include "scores.cuh"
 
-// What triton/rows.py stores for a tile of queries.
+// What steps/pre_pass.py stores for a tile of queries.
 struct RowStatistics {
   enum Vector { ROW_MAX, LOG2_SUM, LOG2_TOTAL, DELTA, VECTORS };
   alignas(16) float2 pairs[VECTORS][TILE_QUERIES / 2];
@@ -12,7 +12,7 @@ struct RowStatistics {
     UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
       asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                        shared_address(pairs[vector])),
-                   "l"(rows.row(at, vector) + first_query), "n"(sizeof(pairs[0])), "r"(shared_address(&loaded))
+                   "l"(row_address(rows, at, vector) + first_query), "n"(sizeof(pairs[0])), "r"(shared_address(&loaded))
                    : "memory");
     }
   }

@@ -8,10 +8,18 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import LARGEST_FOLDED_MAX, PADDED_ROWS, PRODUCT_BITS, ROW_VECTORS, SCHEDULE_BITS
+from compiled_attn.kernels.cuda.compiler import Source
 from compiled_attn.kernels.cuda.hopper import generate
-from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
-from compiled_attn.kernels.cuda.hopper.runtime import CudaKernel
+from compiled_attn.kernels.cuda.hopper.arguments import (
+    BackwardArguments,
+    DecodeArguments,
+    ForwardArguments,
+    QueryGradientArguments,
+)
+from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE, HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
+from compiled_attn.kernels.cuda.kernel import CudaKernel
+from compiled_attn.kernels.cuda.structs import arguments_struct
 from compiled_attn.kernels.decoding import DecodeTiles
 from compiled_attn.kernels.dropout import PHILOX_ROUNDS
 from compiled_attn.problem.layout import FP8, ceil_div, round_up
@@ -48,11 +56,11 @@ def fit_forward(problem: Problem, tiles: HopperTiles) -> HopperTiles:
     return next((choice for choice in choices if forward_kernel(problem, choice)[1].is_complete), tiles)
 
 
-def fit_backward(problem: Problem, part: HopperPass) -> HopperPass:
+def fit_backward(problem: Problem, config: HopperPass) -> HopperPass:
     """Likewise."""
-    step = WARPGROUP_ROWS if part.sums_queries else _MMA_DEPTH
-    choices = (part._replace(visit_rows=rows) for rows in range(part.visit_rows, _MMA_DEPTH, -step))
-    return next((choice for choice in choices if backward_kernel(problem, choice)[1].is_complete), part)
+    step = WARPGROUP_ROWS if config.sums_queries else _MMA_DEPTH
+    choices = (config._replace(visit_rows=rows) for rows in range(config.visit_rows, _MMA_DEPTH, -step))
+    return next((choice for choice in choices if backward_kernel(problem, choice)[1].is_complete), config)
 
 
 def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
@@ -79,7 +87,7 @@ def _output_piece_columns(problem: Problem) -> int:
 
 def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
     """The most keys that always lie in one page and one tile; 0 without pages."""
-    if not problem.has("page_table"):
+    if problem.sequences.cache.pages is None:
         return 0
     return next(
         rows for rows in range(tiles.keys, 0, -8) if tiles.keys % rows == 0 and problem.key.shape[-2] % rows == 0
@@ -96,9 +104,9 @@ def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
         "RESIDENTS": tiles.residents,
         "SHARED_BYTES": shared_bytes,
         "SCHEDULE_BITS": SCHEDULE_BITS,
-        "IS_PAGED": problem.has("page_table"),
+        "IS_PAGED": problem.sequences.cache.pages is not None,
         "IS_BFLOAT16": problem.dtype == torch.bfloat16,
-        "PACKS_QUERIES": problem.has("cu_seqlens_q"),
+        "PACKS_QUERIES": problem.sequences.queries is not None,
         "FAULT_BITS": FAULT_BITS,
         "REPORTED_LENGTH": REPORTED_LENGTH,
         **{f"{fault.name}_FAULT": fault.value for fault in Fault},
@@ -110,31 +118,31 @@ def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
         generate.decode_types(problem.dtype, problem.key.dtype),
         generate.operands_struct(arguments.operands(scores)),
         generate.variant_function("variant_score(float score", mixed, mixed, scores, nothing),
+        arguments_struct(DecodeArguments),
     )
-    return CudaKernel("decode.cu", "hopper_attention_decode", generated, 32 * tiles.warps, shared_bytes)
+    return _kernel("decode", generated, 32 * tiles.warps, shared_bytes)
 
 
-def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
+def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
     def side_bytes(rows: int, is_keys: bool, has_paired: bool) -> int:
         statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
         return _tile_bytes(rows, problem.head_dim) + has_paired * _tile_bytes(rows, problem.value_dim) + statistics
 
-    differentiates_scores = part.gradients != "v"
-    sum_bytes = 2 * _tile_bytes(part.own_rows, part.visit_rows) + part.own_rows * piece_columns(problem) * 4
+    sum_bytes = 2 * _tile_bytes(config.own_rows, config.visit_rows) + config.own_rows * piece_columns(problem) * 4
     rings = _Rings(
-        part.owns_keys,
-        part.own_rows,
-        side_bytes(part.own_rows, part.owns_keys, differentiates_scores),
-        part.visit_rows,
-        side_bytes(part.visit_rows, not part.owns_keys, True),
-        part.stages,
-        sum_bytes if part.sums_queries else 0,
+        config.owns_keys,
+        config.own_rows,
+        side_bytes(config.own_rows, config.owns_keys, config.differentiates_scores),
+        config.visit_rows,
+        side_bytes(config.visit_rows, not config.owns_keys, True),
+        config.stages,
+        sum_bytes if config.sums_queries else 0,
     )
     variant = problem.scores.variant
     constants = {
-        "DIFFERENTIATES_SCORES": differentiates_scores,
-        "DIFFERENTIATES_VALUES": "v" in part.gradients,
-        "SUMS_QUERIES": part.sums_queries,
+        "DIFFERENTIATES_SCORES": config.differentiates_scores,
+        "DIFFERENTIATES_VALUES": config.differentiates_values,
+        "SUMS_QUERIES": config.sums_queries,
         "SUMS_BIAS": sums_bias,
         "SUMS_DIFFERENTLY": problem.sums_differently,
         "PRODUCT_BITS": PRODUCT_BITS,
@@ -145,10 +153,12 @@ def backward_kernel(problem: Problem, part: HopperPass, sums_bias: bool = False)
     return _attention_kernel("backward", problem, rings, constants)
 
 
-def query_gradient_kernel(problem: Problem, part: HopperPass) -> CudaKernel:
-    constants = {"TILE_QUERIES": part.visit_rows, "PIECE_COLUMNS": piece_columns(problem)}
-    generated = generate.header(problem.dtype, _call_constants(problem) | constants)
-    return CudaKernel("query_gradient.cu", "hopper_attention_query_gradient", generated, _WARPGROUP_THREADS, 0)
+def query_gradient_kernel(problem: Problem, config: HopperPass) -> CudaKernel:
+    constants = {"TILE_QUERIES": config.visit_rows, "PIECE_COLUMNS": piece_columns(problem)}
+    generated = generate.header(
+        problem.dtype, _call_constants(problem) | constants, arguments_struct(QueryGradientArguments)
+    )
+    return _kernel("query_gradient", generated, _WARPGROUP_THREADS, 0)
 
 
 def piece_columns(problem: Problem) -> int:
@@ -182,7 +192,7 @@ def _attention_kernel(
         "ONLY_HIDES": variant.shown_score is SCORE,
         "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),
         "HAS_TILE_MAP": variant.masking is not None,
-        "HAS_DROPOUT": problem.dropout_p > 0,
+        "HAS_DROPOUT": problem.call.dropout_p > 0,
         "PHILOX_ROUNDS": PHILOX_ROUNDS,
     }
     mixed, clear = variant.mixed_score, variant.clear_score
@@ -192,20 +202,26 @@ def _attention_kernel(
         problem.out.dtype,
         _call_constants(problem) | common | constants,
         generate.operands_struct(arguments.operands(scores)),
+        arguments_struct(BackwardArguments if direction == "backward" else ForwardArguments),
         generate.staged_loads(staging),
         generate.variant_function("variant_score(float score", mixed, clear, scores, staging),
         generate.variant_function("variant_gradient(float score, float grad", *gradients, scores, staging),
         *(generate.mma_functions(problem.dtype, width) for width in sorted({round_up(x, _MMA_DEPTH) for x in widths})),
     )
     threads = (1 + rings.own_rows // WARPGROUP_ROWS) * _WARPGROUP_THREADS
-    return CudaKernel(f"{direction}.cu", f"hopper_attention_{direction}", generated, threads, used), staging
+    return _kernel(direction, generated, threads, used), staging
+
+
+def _kernel(name: str, generated: str, threads: int, shared_memory: int) -> CudaKernel:
+    source = Source("hopper", f"{name}.cu", ARCHITECTURE)
+    return CudaKernel(source, f"hopper_attention_{name}", generated, threads, shared_memory)
 
 
 def _call_constants(problem: Problem) -> dict[str, int]:
     return {
         "HEAD_DIM": problem.head_dim,
         "VALUE_DIM": problem.value_dim,
-        "IS_RAGGED": problem.ragged is not None,
+        "IS_RAGGED": problem.is_ragged,
         "SKIPS_FIRST_KEYS": problem.skips_first_keys,
         "HAS_DESCALES": problem.key.dtype.itemsize == 1,
         "PADDED_ROWS": PADDED_ROWS,

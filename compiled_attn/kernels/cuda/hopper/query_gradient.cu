@@ -1,20 +1,11 @@
 // The backward's last step. A block scales and rounds one piece of the queries' gradient.
 #include "query_sums.cuh"
 
-struct Arguments {
-  const SumPiece* query_sums;
-  Matrix<Element> grad_query;
-  Sizes sizes;
-  Addressing addressing;
-  u32 padded_queries;
-  float scale;
-};
-
 extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS)
     hopper_attention_query_gradient(const __grid_constant__ Arguments args) {
   const u32 index = gridDim.x - 1 - blockIdx.x;  // the last sums are still in the L2 cache
   const u32 pieces_per_head = args.padded_queries / WARPGROUP_ROWS * PIECES_ACROSS;
-  Head head = args.sizes.head_at(index / pieces_per_head);
+  Head head = head_at(args.sizes, index / pieces_per_head);
   const int piece = index % pieces_per_head;
   int first_query = piece_row(piece);
   Span queries = {0, args.sizes.queries};
@@ -29,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS)
   UNROLL for (int r = 0; r < sums.ROWS; ++r) {
     const int i = first_query + sums.thread_row() + sums.row_offset(r);
     const int column = piece_column(piece);
-    Element* const row = args.grad_query.row(head, queries.start + i);
+    Element* const row = row_address(args.grad_query, head, queries.start + i);
     sums.store_row(r, args.scale, row + column, HEAD_DIM - column, i < queries.length);
   }
 }

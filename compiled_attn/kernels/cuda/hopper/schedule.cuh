@@ -2,22 +2,6 @@
 #pragma once
 #include "warpgroups.cuh"
 
-// Heads go one by one, which keeps their tiles in the L2 cache. A head's tiles go by rank, which under a causal mask is
-// longest first. So that all blocks end at once, the last tiles of the last heads go together, rank by rank.
-struct Finale {
-  int sequences;  // if they are packed; otherwise all heads count as one sequence's
-  int heads, tiles;
-};
-
-struct Schedule {
-  Matrix<const int> tile_lists;
-  u32* claimed;  // counts the items taken after each block's first; if null, blocks take turns
-  u32 items;
-  Finale finale;
-  int heads_per_block;  // the query heads of a group that one block takes in a row, for one tile of keys
-  int batches_first;    // whether a head's batches follow each other, because they read the same bias
-};
-
 struct Work {
   static constexpr int NONE_LEFT = -1;
 
@@ -58,7 +42,7 @@ INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<cons
   const Sizes sizes = localised(call, work.sequence).sizes;
   const int first_seen = first_seen_key(localised(call, work.sequence));
   if constexpr (HAS_TILE_MAP) {
-    const int* const list = tile_lists.row(head, tile);
+    const int* const list = row_address(tile_lists, head, tile);
     work.mixed = list[0];
     work.visits = list[1];
     work.listed = list + 2;
@@ -81,7 +65,7 @@ INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<cons
 
 // The first of the query heads whose turn it is.
 INLINE Head head_in_turn(u32 turn, u32 heads_per_block, bool batches_first, const Sizes& sizes) {
-  if (!batches_first) return sizes.head_at(turn * heads_per_block);
+  if (!batches_first) return head_at(sizes, turn * heads_per_block);
   const u32 flat = turn / sizes.batch * heads_per_block;
   return {int(flat / sizes.heads), int(turn % sizes.batch), int(flat % sizes.heads)};
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from compiled_attn.kernels.triton.describe import add_aligned_copy
+from compiled_attn.kernels.steps.copies import add_aligned_copy
 from compiled_attn.problem.layout import Layout, ceil_div, padded_shape, round_up
 from compiled_attn.problem.records import Scores
 from compiled_attn.runtime.launch import Program, TensorMap
@@ -53,14 +53,14 @@ def plan_staging(scores: Scores, queries: int, keys: int, owns_keys: bool, room:
 def add_tensor_maps(program: Program, scores: Scores, staging: Staging) -> tuple[TensorMap, ...]:
     maps = []
     for node, load in staging.loads.items():
-        name, view = f"tensor{node.value}", scores.view(node)
+        view = scores.view(node)
         assert view is not None
         if not view.suits_tma:
-            source, name = name, f"aligned{scores.variant.loads.index(node)}"
-            view = add_aligned_copy(program, source, view, name)
+            view = add_aligned_copy(program, view, f"aligned{scores.variant.loads.index(node)}")
         shape = (*padded_shape(scores.shape)[:-2], *view.shape[-2:])
-        layout = view._replace(shape=shape, strides=view.broadcast_strides)
-        maps.append(TensorMap(name, layout, load.rows, SLAB_ROW_BYTES // load.element_bytes))
+        maps.append(
+            TensorMap(view.viewed(shape, view.broadcast_strides), load.rows, SLAB_ROW_BYTES // load.element_bytes)
+        )
     return tuple(maps)
 
 

@@ -54,5 +54,5 @@ def decode_tiles(problem: Problem) -> DecodeTiles:
     multiprocessors = problem.scores.device.multiprocessors
     residents = 1 if blocks <= multiprocessors else 2 if blocks <= 2 * multiprocessors else 4
     has_spare_registers = rows == 8 and width <= 128 and problem.key.dtype.itemsize == 2
-    warps = 10 if problem.has("page_table") and residents == 1 and has_spare_registers else 8 // residents
+    warps = 10 if problem.sequences.cache.pages and residents == 1 and has_spare_registers else 8 // residents
     return DecodeTiles(rows, keys, warps, residents)

@@ -9,11 +9,10 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from compiled_attn.lowering.export.aoti.unknown import Branches, quoted, to_cpp
 from compiled_attn.problem.layout import ALIGNMENT, Layout
+from compiled_attn.torch_internals.symbols import ValueRanges, int_oo
 
 _POSITIVE = ValueRanges(1, int_oo)
 
@@ -45,7 +44,7 @@ class Assumptions:
             is_aligned = self.branches.number(self.branches.symbol(f"int({misalignment} == 0)", ValueRanges(0, 1)))
         elif is_aligned:
             self.conditions.append(f"{misalignment} == 0")
-        return Layout(tensor.dtype, self.shapes[name], strides, is_aligned)
+        return Layout(tensor.dtype, self.shapes[name], strides, is_aligned, variable=name)
 
     def ints(self, name: str, values: Sequence[Any], are_sizes: bool = False) -> tuple[Any, ...]:
         self.conditions.append(f"{name}_length == {len(values)}")

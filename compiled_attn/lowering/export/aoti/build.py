@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 import triton
-from torch._inductor.cpp_builder import get_cpp_compiler
 from torch.utils.cpp_extension import include_paths
+
+from compiled_attn.torch_internals.compiler import cpp_compiler
 
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-DUSE_CUDA")
 
@@ -17,7 +18,7 @@ def build_library(source: str, library: Path) -> None:
     source_file.write_text(source, encoding="utf-8")
     driver_headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
     includes = [f"-I{folder}" for folder in (Path(__file__).parent, driver_headers, *include_paths())]
-    _run(get_cpp_compiler(), *_FLAGS, *includes, "-c", str(source_file), "-o", str(object_file))
+    _run(cpp_compiler(), *_FLAGS, *includes, "-c", str(source_file), "-o", str(object_file))
     _run("ar", "rcs", str(library), str(object_file))
 
 

@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._inductor.virtualized import V
 from torch.fx import map_arg
-from torch.utils._pytree import tree_leaves
 
 from compiled_attn.kernels import table_values
-from compiled_attn.kernels.auxiliary import helps_with_triton
 from compiled_attn.kernels.choice import forced_kernel, wants_gpu_kernels
 from compiled_attn.kernels.plan import why_no_gpu_kernel
+from compiled_attn.kernels.steps.run import helps_with_triton
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.export.exported import in_plain_ops, lower
 from compiled_attn.lowering.fuse import why_no_gain
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of, without_guards
 from compiled_attn.lowering.sites.site import Site
+from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
-from compiled_attn.problem.layout import Tensors
 from compiled_attn.problem.records import Problem
+from compiled_attn.torch_internals import compiler
+from compiled_attn.torch_internals.eager import tree_leaves
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -54,7 +54,7 @@ def aoti_compile_and_package(
         stack.enter_context(hook.packaging())
         if calls := hook.our_calls(program.graph_module):
             configs |= stack.enter_context(_shim_configs(calls[0], configs))
-        return torch._inductor.aoti_compile_and_package(program, package_path=package_path, inductor_configs=configs)
+        return compiler.aoti_compile_and_package(program, package_path=package_path, inductor_configs=configs)
 
 
 def _has_kernel(problem: Problem) -> bool:
@@ -66,12 +66,12 @@ def _why_unfused(site: Site, problem: Problem) -> Decline | None:
     return why_no_gain(site, problem) if _has_kernel(problem) else Decline("a package has kernels only for NVIDIA GPUs")
 
 
-def _lower_forward(problem: Problem, tensors: Tensors) -> Any:
+def _lower_forward(problem: Problem, call: Call[torch.Tensor]) -> Any:
     if _has_kernel(problem):
         return NotImplemented
-    if problem.ragged:
-        table_values.assert_in_graph(table_values.attention_rules(problem, tensors))
-    return in_plain_ops(problem, tensors)
+    if problem.is_ragged:
+        table_values.assert_in_graph(table_values.attention_rules(problem, call))
+    return in_plain_ops(problem, call)
 
 
 def _keeps_helpers(device: torch.device, dtypes: Collection[torch.dtype]) -> bool:
@@ -81,20 +81,18 @@ def _keeps_helpers(device: torch.device, dtypes: Collection[torch.dtype]) -> boo
 @contextlib.contextmanager
 def _shim_configs(first_call: torch.fx.Node, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Inductor's settings for linking the shim, which is printed from its last graphs: only they have final strides."""
-    from torch._inductor import config
-
     from compiled_attn.lowering.export.aoti.build import build_library
     from compiled_attn.lowering.export.aoti.shim import SHIMMED_OPS, Shim, declaration
 
     def setting(name: str) -> Any:
-        return given.get(name, getattr(config, name))
+        return given.get(name, getattr(compiler.inductor_config, name))
 
     device = _first_result(first_call).device
     shim = Shim(describe_device(device), device.type)
     users_pass: Callable[[Any], Any] | None = setting(_LAST_HOOK)
 
     def build(scheduled: Any) -> Any:
-        if calls := list(filter(hook.is_our_op, V.graph.graph.nodes)):
+        if calls := list(filter(hook.is_our_op, compiler.V.graph.graph.nodes)):
             for node in calls:
                 with without_guards(_first_result(node).fake_mode):
                     shim.add_call(node.target, _promised_arguments(node))

@@ -12,8 +12,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from compiled_attn.torch_internals.symbols import FloorDiv, Max, Min, Mod, ValueRanges, bound_sympy
 
 Lines = list[str]
 

@@ -1,0 +1,37 @@
+"""The backward's last steps, once a back end's kernels have given the gradients of queries, keys and values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from compiled_attn.kernels.steps.exact_delta import add_exact_delta
+from compiled_attn.kernels.steps.finish import finish_gradients
+from compiled_attn.kernels.steps.operand_gradient import add_operand_sums
+from compiled_attn.kernels.steps.pre_pass import Backward
+from compiled_attn.problem.layout import Layout
+from compiled_attn.runtime.launch import HostCall, Program
+from compiled_attn.variant.expression import AXES, ZERO, Expr
+from compiled_attn.variant.variant import TENSOR_SLOTS
+
+
+def add_post_pass(backward: Backward, known_sums: Mapping[int, Layout] | None = None) -> Program:
+    """`known_sums` are those of `add_operand_sums` that the back end has made itself, by slot."""
+    scores, gradients = backward.problem.scores, {}
+    finish_gradients(backward)
+    add_exact_delta(backward)
+    for slot in backward.task.saved.slots:
+        sums = (known_sums or {}).get(slot) or add_operand_sums(backward, slot)
+        args = sums, scores.variant.differentiable_load(slot), scores.tensors[slot]
+        gradients[slot] = HostCall(_sum_to_operand, args)
+    of_inputs = backward.grad_query, backward.grad_key, backward.grad_value
+    backward.program.results = *of_inputs, backward.delta, *map(gradients.get, range(TENSOR_SLOTS))
+    return backward.program
+
+
+def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> torch.Tensor:
+    """Turns sums that have the scores' axes into the gradient of the tensor that `node` loads."""
+    sums = sums.sum_to_size([size if axis in node.args else 1 for axis, size in zip(AXES, sums.shape, strict=True)])
+    order = [AXES.index(index) for index in node.args if index is not ZERO]
+    return sums.movedim(order, list(range(len(order)))).reshape(tensor.shape).to(tensor.dtype).contiguous()

@@ -1,0 +1,141 @@
+"""Runs the steps that are ops of their own, with Triton where it can and otherwise with plain PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from compiled_attn.kernels import choice, table_values
+from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
+from compiled_attn.kernels.reference import append as reference_append
+from compiled_attn.kernels.reference import merge as reference_merge
+from compiled_attn.kernels.reference.tile_map import tile_map_of
+from compiled_attn.kernels.triton_common.support import converts_fp8, runs_triton
+from compiled_attn.problem.call import Append, Masks, tensors_in
+from compiled_attn.problem.device import Device, describe_device
+from compiled_attn.problem.kernel_form import KernelForm, contiguous_as, with_known_width
+from compiled_attn.problem.layout import FP8, Layout
+from compiled_attn.problem.pose import make_scores
+from compiled_attn.problem.ragged_validation import check_append, check_packed_masks
+from compiled_attn.problem.validation import check_devices, check_scores
+from compiled_attn.runtime import faults
+from compiled_attn.runtime.fallback import CompileError, warn_once
+from compiled_attn.runtime.launch import BoundProgram, HostCall, Program
+from compiled_attn.runtime.launcher import Launchers
+
+
+def tile_map(masks: Masks[Tensor]) -> Tensor:
+    if masks.device.type == "cuda" and masks.device.index is None:
+        masks = masks._replace(device=torch.device("cuda", torch.cuda.current_device()))
+    faults.raise_reported(masks.device)
+    return _tile_map(masks, choice.forced_kernel())
+
+
+def append(given: Append[Tensor]) -> tuple[Tensor, Tensor]:
+    """The rotated queries, and the sequences' new lengths."""
+    faults.raise_reported(device := given.query.device)
+    if table_values.are_checked(device):
+        check_append(given)
+        table_values.check(table_values.append_rules(given))
+    return _append(given, choice.forced_kernel())
+
+
+def merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    faults.raise_reported(outs.device)
+    return _merge(outs.contiguous(), lses.contiguous(), out_dtype, choice.forced_kernel())
+
+
+def accumulate(total: Tensor, term: Tensor) -> None:
+    """`total += term`, for gradients of one shape. torch's kernel for two dtypes does not use wide loads."""
+    _accumulate(total, term, choice.forced_kernel())
+
+
+def copying(form: KernelForm) -> list[HostCall]:
+    """The steps that make its copies."""
+    return [HostCall(contiguous_as, (source, copy.dtype), copy) for source, copy in form.copies]
+
+
+def helps_with_triton(device: Device, kernel: str | None, *dtypes: torch.dtype) -> bool:
+    """For tensors of these dtypes."""
+    has_dtypes = torch.float64 not in dtypes and (FP8 not in dtypes or converts_fp8(device))
+    return choice.wants_gpu_kernels(device, kernel) and runs_triton(device) and has_dtypes
+
+
+def _bound(
+    plain: Program, describe: Callable[[], Program] | None, kernel: str | None, form: KernelForm | None = None
+) -> BoundProgram:
+    """What `describe` gives, if there is one and it compiles."""
+    program = describe() if describe else plain
+    program.steps[:0] = copying(form) if form else ()
+    try:
+        return program.bind()
+    except CompileError as error:
+        if kernel is not None:
+            raise
+        warn_once("triton", "reference", error)
+        return _bound(plain, None, kernel, form)
+
+
+@Launchers
+def _tile_map(masks: Masks[Layout], kernel: str | None) -> BoundProgram:
+    check_devices(masks, masks.device)
+    check_packed_masks(masks)
+    form = KernelForm()
+    masks = masks._replace(sequences=masks.sequences and form.sequences(masks.sequences))
+    scores = make_scores(masks, describe_device(masks.device))
+    check_scores(scores, scores.variant.mask_slots)
+
+    def describe() -> Program:
+        from compiled_attn.kernels.steps.tile_map import describe_tile_map
+
+        return describe_tile_map(scores)
+
+    has_kernel = helps_with_triton(scores.device, kernel) and all(scores.shape)
+    return _bound(Program.on_host(tile_map_of, masks), describe if has_kernel else None, kernel, form)
+
+
+@Launchers
+def _append(given: Append[Layout], kernel: str | None) -> BoundProgram:
+    check_devices(given, given.query.device)
+    check_append(given)
+    device, given = describe_device(given.query.device), (form := KernelForm()).append(given)
+
+    def describe() -> Program:
+        from compiled_attn.kernels.steps.append import describe_append
+
+        return describe_append(given, device)
+
+    has_kernel = helps_with_triton(device, kernel, *(x.dtype for x in tensors_in(given))) and given.lengths.shape[0]
+    return _bound(Program.on_host(reference_append.append, given), describe if has_kernel else None, kernel, form)
+
+
+@Launchers
+def _merge(outs: Layout, lses: Layout, out_dtype: torch.dtype, kernel: str | None) -> BoundProgram:
+    check_devices(lses, outs.device, "lses")
+    device = describe_device(outs.device)
+
+    def describe() -> Program:
+        from compiled_attn.kernels.steps.split_kv import describe_merge
+
+        return describe_merge(with_known_width(outs), lses, out_dtype, device)
+
+    has_kernel = helps_with_triton(device, kernel, outs.dtype, lses.dtype, out_dtype) and all(outs.shape)
+    return _bound(
+        Program.on_host(reference_merge.merge, outs, lses, out_dtype), describe if has_kernel else None, kernel
+    )
+
+
+@Launchers
+def _accumulate(total: Layout, term: Layout, kernel: str | None) -> BoundProgram:
+    device = describe_device(total.device)
+
+    def describe() -> Program:
+        from compiled_attn.kernels.steps.copies import describe_accumulation
+
+        return describe_accumulation(with_known_width(total), term, device)
+
+    is_matrix = total.has_plain_rows and term.has_plain_rows and total.shape[-1] <= MAX_GPU_HEAD_DIM
+    has_kernel = helps_with_triton(device, kernel, total.dtype) and all(total.shape) and is_matrix
+    return _bound(Program.on_host(Tensor.add_, total, term), describe if has_kernel else None, kernel)

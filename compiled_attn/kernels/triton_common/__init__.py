@@ -1,0 +1,1 @@
+"""What all kernels in Triton's language share, whether they are steps or the Triton back end's."""

@@ -1,0 +1,21 @@
+"""Where Triton runs. This file does not import it, since it may be missing."""
+
+from __future__ import annotations
+
+import os
+
+from compiled_attn.kernels.backend import Requirement
+from compiled_attn.problem.device import Device, is_installed
+
+
+def runs_triton(device: Device) -> bool:
+    is_nvidia = device.is_nvidia and int(device.arch[2:]) >= 80
+    is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    return (is_nvidia or device.arch.startswith("gfx") or is_interpreted) and is_installed("triton")
+
+
+HAS_TRITON = Requirement("Triton and a GPU that it supports", lambda p: runs_triton(p.scores.device))
+
+
+def converts_fp8(device: Device) -> bool:
+    return not device.is_nvidia or int(device.arch[2:]) >= 89

@@ -1,0 +1,62 @@
+"""The write to a cache that comes before `flash_kvcache`'s attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compiled_attn.kernels import dispatch
+from compiled_attn.ops import core
+from compiled_attn.ops.signature import flatten_append
+from compiled_attn.problem.call import Append, Call
+from compiled_attn.torch_internals import compiler, eager
+
+# For the tensor that holds a cache, the last keys or values appended that need a gradient. Autograd cannot record a
+# write to every kind of view.
+_awaiting_gradients = WeakIdKeyDictionary()
+
+
+def after(append: Append[Tensor], call: Call[Tensor], is_ordinary: bool, op: Callable[..., Any]) -> Call[Tensor]:
+    """Appends with `op`, and gives the call that then reads the cache."""
+    if is_ordinary or not (
+        eager.detect_fake_mode(list(call[:3])) or eager.are_transforms_active() or call.query.is_meta
+    ):
+        dispatch.check_forward_after(append, call)
+    if not is_ordinary and _would_fix_offsets(call.key, call.value):
+        op = _append_to_copies
+    rotated, lengths = op(*flatten_append(append))
+    sequences = append.sequences._replace(keys=append.sequences.cache._replace(lengths=lengths))
+    return call._replace(query=rotated if append.rotary else call.query, sequences=sequences)
+
+
+def gradient_sources(
+    tensors: Sequence[Any], key_cache: Tensor, value_cache: Tensor, key: Tensor | None, value: Tensor | None
+) -> list[Tensor]:
+    """What needs a gradient through a call with these `tensors`, or was appended to its caches by an earlier one."""
+    if not (torch.is_grad_enabled() and (eager.any_requires_grad(*tensors) or _awaiting_gradients)):
+        return []
+    sources = [x for x in tensors if x is not None and x.requires_grad]
+    for owner, new in ((eager.base_of(key_cache), key), (eager.base_of(value_cache), value)):
+        if new is not None and new.requires_grad:
+            _awaiting_gradients[owner] = new
+        elif owner in _awaiting_gradients:
+            sources.append(_awaiting_gradients[owner])
+    return sources
+
+
+def _would_fix_offsets(*caches: Tensor) -> bool:
+    """Back ends other than Inductor write to a view at the offset that it was traced with. They copy a cache anyway."""
+    is_view = any(map(compiler.is_functional_view, caches))
+    return is_view and compiler.is_dynamo_compiling() and not compiler.is_inductor_tracing()
+
+
+def _append_to_copies(key_cache: Any, value_cache: Any, *args: Any) -> Any:
+    keys, values = key_cache.clone(), value_cache.clone()
+    results = core.cache_append(keys, values, *args)
+    key_cache.copy_(keys)
+    value_cache.copy_(values)
+    return results

@@ -1,0 +1,120 @@
+"""The dispatcher, autograd and the allocator. Most of these stand in for a public name that takes far longer."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch._C._functorch import TransformType
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._guards import detect_fake_mode as detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+from torch.autograd import forward_ad
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import TreeSpec as TreeSpec
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+CHECKPOINT_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+# A kernel at this key runs as a user's code does, before any of `torch.func`'s transforms has its turn.
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+
+any_requires_grad = torch._C._any_requires_grad
+are_transforms_active = torch._C._are_functorch_transforms_active
+assert_async = torch._assert_async
+assert_scalar = torch.ops.aten._assert_scalar
+disabled_torch_function = torch._C._disabled_torch_function_impl
+empty_on_current_gpu = _empty_strided_cuda
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+is_torch_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+profiled = torch._C._profiler._RecordFunctionFast
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+without_autocast = torch._C._DisableAutocast
+# A build of torch without CUDA lacks these two.
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+# Any other dispatch key belongs to a mode, a subclass, a transform, a tracer or a device that must get its turn.
+_ORDINARY_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
+_UNUSUAL = ~functools.reduce(
+    operator.or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _ORDINARY_KEYS.split())
+)
+_keys_of, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+
+
+def are_ordinary(values: Iterable[Any]) -> bool:
+    """Whether the dispatcher would give these tensors to autograd and then to an op's kernel, and to nothing else."""
+    bits = _included_keys().raw_repr()
+    for value in values:
+        if value is not None and isinstance(value, Tensor):
+            bits |= _keys_of(value).raw_repr()
+    return not bits & _UNUSUAL
+
+
+def is_in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def under_functionalize(op: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """The op's results, if `torch.func.functionalize` is the innermost transform, and otherwise None."""
+    interpreter: Any = retrieve_current_functorch_interpreter()
+    if interpreter.key() != TransformType.Functionalize:
+        return None
+    functional = FunctorchFunctionalizeAPI(interpreter)
+    unwrapped = functional.unwrap_tensors(args)
+    with functional.redispatch_to_next():
+        results = op(*unwrapped)
+    return functional.wrap_tensors(results)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def map_local(function: Callable[[Tensor], Tensor], sharded: Any) -> Tensor:
+    """A DTensor like `sharded`, made below autograd."""
+    return type(sharded)(function(sharded._local_tensor), sharded._spec, requires_grad=False)
+
+
+def jagged_dim(tensor: Any) -> int:
+    return tensor._ragged_idx
+
+
+def known_longest(jagged: Any) -> int | None:
+    return jagged._maybe_max_seqlen
+
+
+def jagged_like(jagged: Any, values: Tensor) -> Tensor:
+    """`nested_tensor_from_jagged` refuses to be traced."""
+    extremes = {"min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen}
+    return nested_view_from_values_offsets_lengths(values, jagged.offsets(), jagged.lengths(), **extremes)
+
+
+def schema_info(op: Any) -> Any:
+    """It knows of writes that the schema leaves out, such as batch norm's."""
+    return torch._C._SchemaInfo(op._schema)
