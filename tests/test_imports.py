@@ -50,7 +50,9 @@ def test_a_part_imports_only_those_before_it(part):
 
 
 def test_private_names_of_torch_stay_in_one_package():
-    private = re.compile(r"\b(torch|Tensor|forward_ad)(\.(?!compiled_attn)\w+)*\._[A-Za-z]|from torch\S* import .*\b_[a-z]")
+    private = re.compile(
+        r"\b(torch|Tensor|forward_ad)(\.(?!compiled_attn)\w+)*\._[A-Za-z]|from torch\S* import .*\b_[a-z]"
+    )
     for module, path in MODULES.items():
         lines = ast.unparse(ast.parse(path.read_text())).splitlines() if part_of(module) != "torch_internals" else ()
         assert not [line for line in lines if private.search(line) and "`torch._" not in line], module

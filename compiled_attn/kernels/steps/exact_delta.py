@@ -18,16 +18,16 @@ from compiled_attn.kernels.triton_common.sequences import (
     first_statistic,
     is_outside,
     local_sizes,
-    own_rows,
     sequence_at,
+    stationary_tile,
 )
 from compiled_attn.kernels.triton_common.tiles import (
     Position,
     key_head_of,
-    key_visits,
     load_tile,
     row_address,
-    visited_tile,
+    streamed_keys,
+    streamed_tile,
 )
 from compiled_attn.runtime.launch import Pointer
 from compiled_attn.variant.expression import GRAD, KEY, QUERY
@@ -57,7 +57,7 @@ def triton_attention_exact_delta(
     call: Scoring,
     spec: tl.constexpr,
 ) -> None:
-    head, tile = own_rows(call, spec.queries, False)
+    head, tile = stationary_tile(call, spec.queries, False)
     sequence, first_query = sequence_at(call, head.batch), tile * spec.queries
     if is_outside(first_query, sequence.queries):
         return
@@ -73,10 +73,10 @@ def triton_attention_exact_delta(
     if sinks is not None:
         total_weight = tl.exp2((tl.load(sinks + head.head) - normaliser.row_max) * LOG2_E - normaliser.log2_sum)
         excess = -total_weight * delta
-    visits = key_visits(tile_lists, head, tile, sizes, spec)
+    streamed = streamed_keys(tile_lists, head, tile, sizes, spec)
     for CLEAR in tl.static_range(2):
-        for step in range(visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed):
-            first_key = visited_tile(visits, step, not CLEAR, spec) * spec.keys
+        for step in range(streamed.mixed if CLEAR else 0, streamed.total if CLEAR else streamed.mixed):
+            first_key = streamed_tile(streamed, step, not CLEAR, spec) * spec.keys
             at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
             k = load_tile(inputs.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
             v = load_tile(inputs.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim, not CLEAR)

@@ -60,13 +60,13 @@ def add_operand_sums(backward: Backward, slot: int) -> Layout:
         queries = round_up(problem.expected_lengths[0], tiles.queries)
     shape = *leading, queries, keys
     counts = (*leading, ceil_div(queries, tiles.queries), ceil_div(keys, tiles.keys))
-    owned = Grid._make(count if axis in kept else 1 for axis, count in zip(AXES, counts, strict=True))
+    grid = Grid._make(count if axis in kept else 1 for axis, count in zip(AXES, counts, strict=True))
     summed = Grid._make(Constant(1) if axis in kept else count for axis, count in zip(AXES, counts, strict=True))
     sizes = Grid._make(size if axis in kept else 1 for axis, size in zip(AXES, shape, strict=True))
     if BATCH not in kept:  # a small bias has too few tiles to fill the GPU, so programs share out the batch too
-        wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors, math.prod(owned))
+        wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors, math.prod(grid))
         shares = min(wanted, summed.batch)
-        owned, sizes = owned._replace(batch=shares), sizes._replace(batch=shares)
+        grid, sizes = grid._replace(batch=shares), sizes._replace(batch=shares)
         dtype = dtype if shares == 1 else torch.float32
     sums = program.allocate(f"sums{slot}", Layout.packed(dtype, sizes))
     trusts_map = scores.variant.masking is not None and scores.largest_product == math.inf
@@ -76,8 +76,8 @@ def add_operand_sums(backward: Backward, slot: int) -> Layout:
         triton_attention_tensor_gradient,
         problem,
         tiles,
-        math.prod(owned),
-        (backward.inputs, matrix(sums, aligned=False), owned, summed, states),
+        math.prod(grid),
+        (backward.inputs, matrix(sums, aligned=False), grid, summed, states),
         node,
         backward.spare_slots,
         shares_batch=BATCH not in kept,
@@ -93,7 +93,7 @@ def add_operand_sums(backward: Backward, slot: int) -> Layout:
 def triton_attention_tensor_gradient(
     inputs: BackwardInputs,
     sums: Matrix,
-    owned: Grid,
+    grid: Grid,
     summed: Grid,
     tile_map: Matrix,
     scoring: Scoring,
@@ -105,51 +105,53 @@ def triton_attention_tensor_gradient(
     `shares_batch`, they take the batch's members in turn, and with `follows_sequence`, a packed sequence's tiles.
     """
     sizes = scoring.sizes
-    own = _unravel(tl.program_id(0), owned)
+    in_grid = _unravel(tl.program_id(0), grid)
     if spec.shares_batch:
-        batch = tl.cdiv(summed.batch - own.batch, owned.batch)
+        batch = tl.cdiv(summed.batch - in_grid.batch, grid.batch)
         summed = Grid(summed.outer, batch, summed.head, summed.query_tile, summed.key_tile)
     if spec.follows_sequence:
-        sequence = sequence_at(scoring, own.batch)
-        query_tiles = tl.cdiv(tl.cdiv(sequence.queries, spec.queries) - own.query_tile, owned.query_tile)
-        key_tiles = tl.cdiv(tl.cdiv(sequence.keys, spec.keys) - own.key_tile, owned.key_tile)
+        sequence = sequence_at(scoring, in_grid.batch)
+        query_tiles = tl.cdiv(tl.cdiv(sequence.queries, spec.queries) - in_grid.query_tile, grid.query_tile)
+        key_tiles = tl.cdiv(tl.cdiv(sequence.keys, spec.keys) - in_grid.key_tile, grid.key_tile)
         summed = Grid(summed.outer, summed.batch, summed.head, tl.maximum(query_tiles, 1), tl.maximum(key_tiles, 1))
 
     # Hidden tiles are skipped only at the two ends, since a branch in the loop would keep its loads from overlapping.
-    start = tl.zeros_like(own.batch)
+    start = tl.zeros_like(in_grid.batch)
     end = start + summed.outer * summed.batch * summed.head * summed.query_tile * summed.key_tile
     if tile_map.data is not None or spec.has_band or scoring.addressing.query.starts is not None:
         while (start < end) & _is_skipped(
-            tile_map, _tile_at(tl.minimum(start, end - 1), own, owned, summed, spec), scoring, spec
+            tile_map, _tile_at(tl.minimum(start, end - 1), in_grid, grid, summed, spec), scoring, spec
         ):
             start += 1
         while (start < end) & _is_skipped(
-            tile_map, _tile_at(tl.maximum(end - 1, 0), own, owned, summed, spec), scoring, spec
+            tile_map, _tile_at(tl.maximum(end - 1, 0), in_grid, grid, summed, spec), scoring, spec
         ):
             end -= 1
     total = tl.zeros([spec.queries, spec.keys], tl.float32)
     for step in range(start, end):
-        total += _load_gradient_tile(inputs, _tile_at(step, own, owned, summed, spec), scoring, spec)
+        total += _load_gradient_tile(inputs, _tile_at(step, in_grid, grid, summed, spec), scoring, spec)
 
-    head = Head(own.outer, own.batch, own.head)
-    i = own.query_tile * spec.queries + tl.arange(0, spec.queries)[:, None]
-    j = own.key_tile * spec.keys + tl.arange(0, spec.keys)[None, :]
+    head = Head(in_grid.outer, in_grid.batch, in_grid.head)
+    i = in_grid.query_tile * spec.queries + tl.arange(0, spec.queries)[:, None]
+    j = in_grid.key_tile * spec.keys + tl.arange(0, spec.keys)[None, :]
     if not spec.varies_by_key:
         exists = i < sizes.queries if spec.has_sum_for_each_query else None
         tl.store(row_address(sums, head, i), tl.sum(total, 1, keep_dims=True), exists)
     elif not spec.varies_by_query:
-        tl.store(row_address(sums, head, own.query_tile) + j, tl.sum(total, 0, keep_dims=True), j < sizes.keys)
+        tl.store(row_address(sums, head, in_grid.query_tile) + j, tl.sum(total, 0, keep_dims=True), j < sizes.keys)
     else:
         tl.store(row_address(sums, head, i) + j, total, (i < sizes.queries) & (j < sizes.keys))
 
 
 @triton.jit
-def _tile_at(step: tl.tensor, own: Grid, owned: Grid, summed: Grid, spec: tl.constexpr) -> Position:
+def _tile_at(step: tl.tensor, in_grid: Grid, grid: Grid, summed: Grid, spec: tl.constexpr) -> Position:
     """The corner of the tile that a program sums at `step`."""
     other = _unravel(step, summed)
-    i = (own.query_tile + other.query_tile * owned.query_tile) * spec.queries
-    j = (own.key_tile + other.key_tile * owned.key_tile) * spec.keys
-    return Position(own.outer + other.outer, own.batch + other.batch * owned.batch, own.head + other.head, i, j)
+    i = (in_grid.query_tile + other.query_tile * grid.query_tile) * spec.queries
+    j = (in_grid.key_tile + other.key_tile * grid.key_tile) * spec.keys
+    return Position(
+        in_grid.outer + other.outer, in_grid.batch + other.batch * grid.batch, in_grid.head + other.head, i, j
+    )
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""From a tile map, the list of tiles that each block of an attention kernel visits."""
+"""From a tile map, the list of tiles that each block of an attention kernel streams."""
 
 import math
 from typing import Any, NamedTuple
@@ -38,21 +38,21 @@ class ProductBound(NamedTuple):
 
 
 def add_tile_lists(
-    program: Program, problem: Problem, own: int, step: int, by_key: bool = False, counter: Layout | None = None
+    program: Program, problem: Problem, stationary: int, step: int, by_key: bool = False, counter: Layout | None = None
 ) -> Matrix:
-    """For each tile of `own` queries, lists the tiles of `step` keys to visit; with `by_key`, the other way round.
+    """For each tile of `stationary` queries, lists the tiles of `step` keys to stream. `by_key` swaps the sides.
 
     The same launch zeroes `counter`, which saves one.
     """
     if (scores := problem.scores).variant.masking is None:
         return NO_MATRIX
     products = _add_product_bound(program, problem)
-    own_length, length = reversed(scores.shape[-2:]) if by_key else scores.shape[-2:]
-    shape = *scores.tile_map.shape[:3], ceil_div(own_length, own), 2 + ceil_div(length, step)
+    stationary_length, length = reversed(scores.shape[-2:]) if by_key else scores.shape[-2:]
+    shape = *scores.tile_map.shape[:3], ceil_div(stationary_length, stationary), 2 + ceil_div(length, step)
     lists = matrix(program.allocate(f"lists{len(program.steps)}", Layout.packed(torch.int32, shape)), aligned=False)
     # The lists must end where the attention kernel's sequences do, even if their tables are wrong.
     call = scoring_of_map(scores)._replace(addressing=arguments.scoring(problem).addressing)
-    spec = Spec(own=own, step=step, by_key=by_key, chunk=32, most_norms=_MOST_NORMS)
+    spec = Spec(stationary=stationary, step=step, by_key=by_key, chunk=32, most_norms=_MOST_NORMS)
     args = matrix(problem.call.tile_map, aligned=False), lists, Pointer(counter, aligned=True), products, call
     program.launch(TritonKernel(triton_tile_lists), math.prod(shape[:-1]), *args, Constant(spec))
     return lists
@@ -108,19 +108,23 @@ def triton_tile_lists(
         visits_hidden = _may_lift_fills(products, spec)
     if counter is not None:
         tl.store(counter, 0, tl.program_id(0) == 0)
-    own_tiles = tl.cdiv(call.sizes.keys if spec.by_key else call.sizes.queries, spec.own)
-    head = head_at(tl.program_id(0) // own_tiles, call.sizes.batch, call.sizes.heads)
-    sizes, own = local_sizes(call, sequence_at(call, head.batch)), tl.program_id(0) % own_tiles
+    stationary_tiles = tl.cdiv(call.sizes.keys if spec.by_key else call.sizes.queries, spec.stationary)
+    head = head_at(tl.program_id(0) // stationary_tiles, call.sizes.batch, call.sizes.heads)
+    sizes, stationary = local_sizes(call, sequence_at(call, head.batch)), tl.program_id(0) % stationary_tiles
     length = sizes.queries if spec.by_key else sizes.keys
-    listed = row_address(lists, head, own)
+    listed = row_address(lists, head, stationary)
     count = 0
     for ARE_CLEAR in tl.static_range(2):
         for chunk in range(tl.cdiv(length, spec.step * spec.chunk)):
             tile = tl.arange(0, spec.chunk) + chunk * spec.chunk
             if spec.by_key:
-                state = _tile_states(states, head, tile * spec.step, own * spec.own, sizes, spec.step, spec.own)
+                state = _tile_states(
+                    states, head, tile * spec.step, stationary * spec.stationary, sizes, spec.step, spec.stationary
+                )
             else:
-                state = _tile_states(states, head, own * spec.own, tile * spec.step, sizes, spec.own, spec.step)
+                state = _tile_states(
+                    states, head, stationary * spec.stationary, tile * spec.step, sizes, spec.stationary, spec.step
+                )
             state = tl.where((state == CLEAR) & ((tile + 1) * spec.step > length), MIXED, state)
             if products.norms is not None:
                 state = tl.where(visits_hidden & (state == HIDDEN), MIXED, state)

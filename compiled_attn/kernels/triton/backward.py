@@ -14,18 +14,18 @@ from compiled_attn.kernels.triton_common.sequences import (
     from_row,
     is_outside,
     local_sizes,
-    own_rows,
     sequence_at,
+    stationary_tile,
 )
 from compiled_attn.kernels.triton_common.tiles import (
     Head,
     Position,
     key_head_of,
-    key_visits,
     load_tile,
-    query_visits,
     store_tile,
-    visited_tile,
+    streamed_keys,
+    streamed_queries,
+    streamed_tile,
 )
 
 
@@ -38,7 +38,7 @@ def triton_attention_query_gradient(
     call: Scoring,
     spec: tl.constexpr,
 ) -> None:
-    head, tile = own_rows(call, spec.queries, False)
+    head, tile = stationary_tile(call, spec.queries, False)
     sequence, first_query = sequence_at(call, head.batch), tile * spec.queries
     if is_outside(first_query, sequence.queries):
         return
@@ -51,10 +51,10 @@ def triton_attention_query_gradient(
     i = first_query + tl.arange(0, spec.queries)
     total = tl.zeros(q.shape, tl.float32)
 
-    visits = key_visits(tile_lists, head, tile, sizes, spec)
+    streamed = streamed_keys(tile_lists, head, tile, sizes, spec)
     for CLEAR in tl.static_range(2):
-        for step in range(visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed):
-            first_key = visited_tile(visits, step, not CLEAR, spec) * spec.keys
+        for step in range(streamed.mixed if CLEAR else 0, streamed.total if CLEAR else streamed.mixed):
+            first_key = streamed_tile(streamed, step, not CLEAR, spec) * spec.keys
             at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
             k = load_tile(inputs.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
             v = load_tile(inputs.value, key_head, first_key, sizes.keys, spec.keys, spec.value_dim, not CLEAR)
@@ -72,7 +72,7 @@ def triton_attention_key_gradient(
     inputs: BackwardInputs, grad_key: Matrix, grad_value: Matrix, tile_lists: Matrix, call: Scoring, spec: tl.constexpr
 ) -> None:
     """Works on transposed scores, so that both gradients are plain products of them."""
-    key_head, tile = own_rows(call, spec.keys, True)
+    key_head, tile = stationary_tile(call, spec.keys, True)
     sequence, first_key = sequence_at(call, key_head.batch), tile * spec.keys
     if is_outside(first_key, sequence.keys):
         return
@@ -88,12 +88,12 @@ def triton_attention_key_gradient(
 
     for query_head in tl.range(sizes.group_size, disable_licm=True):  # what would be hoisted out of a loop spills
         head = Head(key_head.outer, key_head.batch, key_head.head * sizes.group_size + query_head)
-        visits = query_visits(tile_lists, head, tile, sizes, spec)
-        for step in range(visits.mixed * PARTS):
-            first_query = (visited_tile(visits, step // PARTS, True, spec) * PARTS + step % PARTS) * MIXED_ROWS
+        streamed = streamed_queries(tile_lists, head, tile, sizes, spec)
+        for step in range(streamed.mixed * PARTS):
+            first_query = (streamed_tile(streamed, step // PARTS, True, spec) * PARTS + step % PARTS) * MIXED_ROWS
             totals = _add_queries(totals, inputs, k, v, head, first_query, first_key, scoring, MIXED_ROWS, True, spec)
-        for step in tl.range(visits.mixed, visits.total, disable_licm=True):
-            first_query = visited_tile(visits, step, False, spec) * spec.queries
+        for step in tl.range(streamed.mixed, streamed.total, disable_licm=True):
+            first_query = streamed_tile(streamed, step, False, spec) * spec.queries
             totals = _add_queries(
                 totals, inputs, k, v, head, first_query, first_key, scoring, spec.queries, False, spec
             )

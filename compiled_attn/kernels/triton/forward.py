@@ -1,4 +1,4 @@
-"""The forward kernel: a program owns a tile of queries and folds in one tile of keys after another."""
+"""The forward kernel: a program holds a tile of queries and folds in one tile of keys after another."""
 
 import torch
 import triton
@@ -13,17 +13,17 @@ from compiled_attn.kernels.triton_common.sequences import (
     from_row,
     is_outside,
     local_sizes,
-    own_rows,
     sequence_at,
+    stationary_tile,
 )
 from compiled_attn.kernels.triton_common.tiles import (
     Position,
     key_head_of,
-    key_visits,
     load_tile,
     padded_width,
     store_tile,
-    visited_tile,
+    streamed_keys,
+    streamed_tile,
 )
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -40,7 +40,7 @@ def triton_attention_forward(
     call: Scoring,
     spec: tl.constexpr,
 ) -> None:
-    head, tile = own_rows(call, spec.queries, False)
+    head, tile = stationary_tile(call, spec.queries, False)
     sequence, first_query = sequence_at(call, head.batch), tile * spec.queries
     if is_outside(first_query, sequence.queries):
         return
@@ -57,11 +57,11 @@ def triton_attention_forward(
     row_sum = tl.where(row_max == -INF, 0.0, 1.0)
     total = tl.zeros([spec.queries, padded_width(spec.value_dim)], tl.float32)
 
-    visits = key_visits(tile_lists, head, tile, sizes, spec)
+    streamed = streamed_keys(tile_lists, head, tile, sizes, spec)
     for CLEAR in tl.static_range(2):
-        first_step, end = visits.mixed if CLEAR else 0, visits.total if CLEAR else visits.mixed
+        first_step, end = streamed.mixed if CLEAR else 0, streamed.total if CLEAR else streamed.mixed
         for step in tl.range(first_step, end, disable_licm=not CLEAR):  # what would be hoisted out of it spills
-            first_key = visited_tile(visits, step, not CLEAR, spec) * spec.keys
+            first_key = streamed_tile(streamed, step, not CLEAR, spec) * spec.keys
             at = Position(head.outer, head.batch, head.head, i[:, None], first_key + tl.arange(0, spec.keys)[None, :])
             k = load_tile(key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
             scores = apply_variant(products_of(q, k, spec), at, scoring, not CLEAR, spec)

@@ -101,8 +101,8 @@ def _weights(
 
 @triton.jit
 def backward_tile(
-    own: tl.tuple,
-    visited: tl.tuple,
+    stationary: tl.tuple,
+    streamed: tl.tuple,
     normaliser: Normaliser,
     delta: tl.tensor,
     at: Position,
@@ -114,11 +114,11 @@ def backward_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weights, those that dropout kept, not yet scaled up, and the gradient of what `spec` differentiates.
 
-    `own` gives the rows and `visited` the columns. One holds keys and values, the other queries and `grad_out`.
+    `stationary` gives the rows and `streamed` the columns. One holds keys and values, the other queries and `grad_out`.
     """
-    products = products_of(own[0], visited[0], spec, KEYS_ARE_ROWS=at.i.shape[1] > 1)
+    products = products_of(stationary[0], streamed[0], spec, KEYS_ARE_ROWS=at.i.shape[1] > 1)
     weights = _weights(products, normaliser, at, scoring, MIXED, spec)
-    grad_weights = _cancelling_product(own[1], visited[1], spec)
+    grad_weights = _cancelling_product(stationary[1], streamed[1], spec)
     kept = weights
     if scoring.dropout.seed is not None:
         keep = keep_mask(at, first_query, first_key, scoring)

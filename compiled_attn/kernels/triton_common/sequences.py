@@ -86,7 +86,7 @@ def find_slot(
 
 
 @triton.jit
-def own_rows(scoring: Scoring, ROWS: tl.constexpr, BY_KEY: tl.constexpr) -> tuple[Head, tl.tensor]:
+def stationary_tile(scoring: Scoring, ROWS: tl.constexpr, BY_KEY: tl.constexpr) -> tuple[Head, tl.tensor]:
     """This program's head and tile, of queries or of keys. Those that a causal mask makes the longest go first."""
     sizes = scoring.sizes
     side = scoring.addressing.key if BY_KEY else scoring.addressing.query

@@ -1,4 +1,4 @@
-"""Which tile a program owns, which tiles it visits, and how it reads and writes them."""
+"""Which tile a program holds stationary, which tiles it streams, and how it reads and writes them."""
 
 from typing import Any, NamedTuple
 
@@ -24,8 +24,8 @@ class Position(NamedTuple):
     j: Any
 
 
-class Visits(NamedTuple):
-    """The tiles to visit: `mixed` that the band, a mask or the sequence's end touches, then clear ones."""
+class StreamedTiles(NamedTuple):
+    """First `mixed` tiles, which the band, a mask or the sequence's end touches, then clear ones."""
 
     mixed: Any
     total: Any
@@ -136,23 +136,23 @@ def _in_row(
 
 
 @triton.jit
-def key_visits(lists: Matrix, head: Head, tile: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> Visits:
+def streamed_keys(lists: Matrix, head: Head, tile: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> StreamedTiles:
     """The key tiles that a tile of queries sees."""
     first = tile * spec.queries
     last = tl.minimum(first + spec.queries, sizes.queries) - 1
-    return _visits(lists, head, tile, first, last, sizes.band_low, sizes.band_high, sizes.keys, spec.keys)
+    return _streamed(lists, head, tile, first, last, sizes.band_low, sizes.band_high, sizes.keys, spec.keys)
 
 
 @triton.jit
-def query_visits(lists: Matrix, head: Head, tile: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> Visits:
+def streamed_queries(lists: Matrix, head: Head, tile: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> StreamedTiles:
     """The query tiles that see a tile of keys."""
     first = tile * spec.keys
     last = tl.minimum(first + spec.keys, sizes.keys) - 1
-    return _visits(lists, head, tile, first, last, -sizes.band_high, -sizes.band_low, sizes.queries, spec.queries)
+    return _streamed(lists, head, tile, first, last, -sizes.band_high, -sizes.band_low, sizes.queries, spec.queries)
 
 
 @triton.jit
-def _visits(
+def _streamed(
     lists: Matrix,
     head: Head,
     tile: tl.tensor,
@@ -162,26 +162,26 @@ def _visits(
     high: tl.tensor,
     length: tl.tensor,
     STEP: tl.constexpr,
-) -> Visits:
+) -> StreamedTiles:
     if lists.data is not None:
         listed = row_address(lists, head, tile)
-        visits = Visits(tl.load(listed), tl.load(listed + 1), listed + 2, 0, 0)
+        streamed = StreamedTiles(tl.load(listed), tl.load(listed + 1), listed + 2, 0, 0)
     else:
         first = tl.maximum(first_row + low, 0) // STEP
         end = tl.maximum(tl.cdiv(tl.minimum(last_row + high + 1, length), STEP), first)
         first_clear = tl.minimum(tl.cdiv(tl.maximum(last_row + low, 0), STEP), end)
         clear = tl.maximum(tl.minimum(first_row + high + 1, length) // STEP - first_clear, 0)
-        visits = Visits(end - first - clear, end - first, 0, first, first_clear)
-    return visits
+        streamed = StreamedTiles(end - first - clear, end - first, 0, first, first_clear)
+    return streamed
 
 
 @triton.jit
-def visited_tile(visits: Visits, step: tl.tensor, MIXED: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+def streamed_tile(streamed: StreamedTiles, step: tl.tensor, MIXED: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
     if spec.has_tile_map:
-        tile = tl.load(visits.listed + step)
+        tile = tl.load(streamed.listed + step)
     elif MIXED:
-        tile = visits.first + step
-        tile = tl.where(tile < visits.first_clear, tile, tile + visits.total - visits.mixed)
+        tile = streamed.first + step
+        tile = tl.where(tile < streamed.first_clear, tile, tile + streamed.total - streamed.mixed)
     else:
-        tile = visits.first_clear + step - visits.mixed
+        tile = streamed.first_clear + step - streamed.mixed
     return tile

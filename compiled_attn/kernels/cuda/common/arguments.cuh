@@ -32,7 +32,9 @@ INLINE Head head_at(const Sizes& sizes, u32 flat) {
 }
 
 INLINE Head key_head_of(const Sizes& sizes, Head at) { return {at.outer, at.batch, at.head / sizes.group_size}; }
-INLINE i64 flat_index(const Sizes& sizes, Head at) { return (i64(at.outer) * sizes.batch + at.batch) * sizes.heads + at.head; }
+INLINE i64 flat_index(const Sizes& sizes, Head at) {
+  return (i64(at.outer) * sizes.batch + at.batch) * sizes.heads + at.head;
+}
 
 // Where a load of the variant lies in shared memory, and when; see staging.py.
 struct StagedLoad {

@@ -1,5 +1,5 @@
-// Where a sequence lies, if sequences are packed or cached. It follows triton/sequences.py, and clamps as that does.
-// What needed clamping is a fault, which faults.cuh or a later launch finds.
+// Where a sequence lies, if sequences are packed or cached. It follows triton_common/sequences.py, and clamps as that
+// does. What needed clamping is a fault, which faults.cuh or a later launch finds.
 #pragma once
 #include "generated.cuh"
 

@@ -72,8 +72,8 @@ class SideMaps(NamedTuple):
 
 
 class BackwardArguments(NamedTuple):
-    own: SideMaps
-    visited: SideMaps
+    stationary: SideMaps
+    streamed: SideMaps
     rows: Annotated[Any, "Matrix<const float>"]  # per head, the vectors of `RowStatistics`, padded to whole tiles
     grad_scored: Gradient
     grad_values: Gradient

@@ -1,7 +1,7 @@
-// One pass of the attention backward. A block stays on its multiprocessor, works through the tiles that it owns, and
-// keeps their gradients in registers.
+// One pass of the attention backward. A block stays on its multiprocessor, takes one stationary tile after another,
+// and keeps its gradients in registers.
 //
-// With OWNS_KEYS, scores are transposed, and the pass gives the gradients of keys, of values, or of both; with
+// With KV_STATIONARY, scores are transposed, and the pass gives the gradients of keys, of values, or of both; with
 // SUMS_QUERIES it also adds up the queries' in global memory, and with SUMS_BIAS a bias's. Otherwise it gives the
 // queries' alone.
 #include "bias_sums.cuh"
@@ -9,6 +9,17 @@
 #include "query_sums.cuh"
 
 constexpr int GRADIENT_STAGES = 2;
+
+INLINE void load_statistics(RowStatistics& statistics, const Matrix<const float>& rows, Head at, int first_query,
+                            Barrier& loaded) {
+  UNROLL for (int vector = 0; vector < RowStatistics::VECTORS; ++vector) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(statistics.pairs[vector])),
+                 "l"(row_address(rows, at, vector) + first_query), "n"(sizeof(statistics.pairs[0])),
+                 "r"(shared_address(&loaded))
+                 : "memory");
+  }
+}
 
 // A side's tiles: the scored one, the paired one if the pass reads it, and for queries their statistics.
 template <int ROWS, bool IS_KEYS, bool HAS_PAIRED>
@@ -28,7 +39,8 @@ struct alignas(1024) SideTiles {
     loaded.arrive_expecting(sizeof(bytes));
     scored().load(maps.scored, at, loaded);
     if constexpr (HAS_PAIRED) paired().load(maps.paired, at, loaded);
-    if constexpr (!IS_KEYS) statistics().load(args.rows, work.head, work.sequence.padded_row(first_row), loaded);
+    if constexpr (!IS_KEYS)
+      load_statistics(statistics(), args.rows, work.head, work.sequence.padded_row(first_row), loaded);
   }
 
   static INLINE void prefetch(const SideMaps& maps, const Scoring& call, const Work& work) {
@@ -42,19 +54,19 @@ struct alignas(1024) SideTiles {
   }
 };
 
-using OwnSide = SideTiles<OWN_ROWS, OWNS_KEYS, DIFFERENTIATES_SCORES>;
-using VisitedSide = SideTiles<VISIT_ROWS, !OWNS_KEYS, true>;
-using ScoreGradients = SharedTile<OWN_ROWS, VISIT_ROWS>;
+using StationarySide = SideTiles<STATIONARY_ROWS, KV_STATIONARY, DIFFERENTIATES_SCORES>;
+using StreamedSide = SideTiles<STREAMED_ROWS, !KV_STATIONARY, true>;
+using ScoreGradients = SharedTile<STATIONARY_ROWS, STREAMED_ROWS>;
 using GradientChannel = Channel<ScoreGradients, GRADIENT_STAGES>;
-using PackedScores = PackedFragment<VISIT_ROWS>;
+using PackedScores = PackedFragment<STREAMED_ROWS>;
 
 struct Shared {
-  OwnSide own[OWN_STAGES];
-  VisitedSide visited[VISIT_STAGES];
+  StationarySide stationary[STATIONARY_STAGES];
+  StreamedSide streamed[STREAMED_STAGES];
   StagedSlots staged;
   Work work[1];
-  ChannelBarriers<OWN_STAGES> own_barriers;
-  ChannelBarriers<VISIT_STAGES> visited_barriers;
+  ChannelBarriers<STATIONARY_STAGES> stationary_barriers;
+  ChannelBarriers<STREAMED_STAGES> streamed_barriers;
   ChannelBarriers<STAGED_STAGES> staged_barriers;
   ChannelBarriers<GRADIENT_STAGES> gradient_barriers;
   ChannelBarriers<1> work_barriers;
@@ -63,8 +75,8 @@ struct Shared {
   Array<SumPiece, SUMS_QUERIES * CONSUMERS> pieces;
 
   INLINE void init_barriers() {
-    own_barriers.init(CONSUMER_WARPS);
-    visited_barriers.init(CONSUMER_WARPS);
+    stationary_barriers.init(CONSUMER_WARPS);
+    streamed_barriers.init(CONSUMER_WARPS);
     staged_barriers.init(CONSUMER_WARPS);
     gradient_barriers.init(PIECES_PER_TILE * WARPGROUP_THREADS / 32, CONSUMER_WARPS);
     work_barriers.init(WORK_READERS);
@@ -72,21 +84,21 @@ struct Shared {
 };
 
 struct Channels {
-  Channel<OwnSide, OWN_STAGES> own;
-  Channel<VisitedSide, VISIT_STAGES> visited;
+  Channel<StationarySide, STATIONARY_STAGES> stationary;
+  Channel<StreamedSide, STREAMED_STAGES> streamed;
   StagedChannel staged;
   WorkChannel work;
 
   INLINE explicit Channels(Shared& shared)
-      : own(shared.own, shared.own_barriers),
-        visited(shared.visited, shared.visited_barriers),
+      : stationary(shared.stationary, shared.stationary_barriers),
+        streamed(shared.streamed, shared.streamed_barriers),
         staged(shared.staged.data(), shared.staged_barriers),
         work(shared.work, shared.work_barriers) {}
 };
 
 INLINE void schedule(const Arguments& args, Shared& shared) {
   send_work(args.schedule, args.scoring, Channels(shared).work,
-            [&](const Work& work) { OwnSide::prefetch(args.own, args.scoring, work); });
+            [&](const Work& work) { StationarySide::prefetch(args.stationary, args.scoring, work); });
 }
 
 INLINE void load(const Arguments& args, Shared& shared) {
@@ -97,20 +109,21 @@ INLINE void load(const Arguments& args, Shared& shared) {
   Channels channels(shared);
   while (true) {
     const Work work = channels.work.receive();
-    if (work.visit_to_claim_at() == 0) channels.work.release(true);
-    if (work.visits == Work::NONE_LEFT) return;
-    // The first visit goes ahead, because its slot is free sooner.
-    if (work.visits > 0) send(channels.visited, args.visited, work, work.first_row_of(0));
-    if (work.head.head % args.schedule.heads_per_block == 0) send(channels.own, args.own, work, work.first_row);
-    NO_UNROLL for (int visit = 1; visit < work.visits; ++visit) {
-      send(channels.visited, args.visited, work, work.first_row_of(visit));
-      if (visit == work.visit_to_claim_at()) channels.work.release(true);
+    if (work.iteration_to_claim_at() == 0) channels.work.release(true);
+    if (work.iterations == Work::NONE_LEFT) return;
+    // The first streamed tile goes ahead, because its slot is free sooner.
+    if (work.iterations > 0) send(channels.streamed, args.streamed, work, work.first_row_of(0));
+    if (work.head.head % args.schedule.heads_per_block == 0)
+      send(channels.stationary, args.stationary, work, work.first_row);
+    NO_UNROLL for (int iteration = 1; iteration < work.iterations; ++iteration) {
+      send(channels.streamed, args.streamed, work, work.first_row_of(iteration));
+      if (iteration == work.iteration_to_claim_at()) channels.work.release(true);
     }
   }
 }
 
-// A consumer's part in the queries' gradient. That needs every consumer's score gradients, and lags by one visit so
-// that none waits for another. Consumers compute one piece each, or take turns if a tile has only one.
+// A consumer's part in the queries' gradient. That needs every consumer's score gradients, and lags by one iteration
+// so that none waits for another. Consumers compute one piece each, or take turns if a tile has only one.
 class QuerySummer {
  public:
   INLINE QuerySummer(const Arguments& args, Shared& shared, int consumer)
@@ -135,8 +148,8 @@ class QuerySummer {
     return false;
   }
 
-  INLINE void start(SumPiece::Registers& piece, const OwnSide& own) {
-    start_transposed_product(piece, read_.receive(), piece_row(index()), own.scored(), piece_column(index()));
+  INLINE void start(SumPiece::Registers& piece, const StationarySide& stationary) {
+    start_transposed_product(piece, read_.receive(), piece_row(index()), stationary.scored(), piece_column(index()));
   }
 
   INLINE void add(const SumPiece::Registers& piece, const Work& work, int first_query) {
@@ -165,85 +178,86 @@ class Consumer {
       : args_(args), channels_(shared), summer_(args, shared, consumer), consumer_(consumer) {}
 
   INLINE void run() {
-    while ((work_ = take_work(channels_.work)).visits != Work::NONE_LEFT) {
-      const OwnSide& own = channels_.own.receive();
+    while ((work_ = take_work(channels_.work)).iterations != Work::NONE_LEFT) {
+      const StationarySide& stationary = channels_.stationary.receive();
       grad_scored_ = {};
       grad_values_ = {};
       for (int query_head = 1;; ++query_head) {
-        visit_tiles(own);
-        if (!OWNS_KEYS || query_head == args_.schedule.heads_per_block) break;
+        stream_tiles(stationary);
+        if (!KV_STATIONARY || query_head == args_.schedule.heads_per_block) break;
         work_ = take_work(channels_.work);
       }
       __syncwarp();
-      channels_.own.release(leads_warp());
+      channels_.stationary.release(leads_warp());
       store();
     }
     if constexpr (SUMS_QUERIES) SumPiece::wait_until_read();
   }
 
  private:
-  INLINE void visit_tiles(const OwnSide& own) {
-    if constexpr (!OWNS_KEYS && FOLDS_SCALE) has_large_maximum_ = own.statistics().has_large_maximum();
-    int visit = 0;
-    NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(own, visit);
-    NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(own, visit);
-    if (SUMS_QUERIES && work_.visits > 0 && summer_.takes_piece()) {
+  INLINE void stream_tiles(const StationarySide& stationary) {
+    if constexpr (!KV_STATIONARY && FOLDS_SCALE) has_large_maximum_ = stationary.statistics().has_large_maximum();
+    int iteration = 0;
+    NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(stationary, iteration);
+    NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(stationary, iteration);
+    if (SUMS_QUERIES && work_.iterations > 0 && summer_.takes_piece()) {
       SumPiece::Registers piece;
-      summer_.start(piece, own);
+      summer_.start(piece, stationary);
       finish<0>(piece);
-      summer_.add(piece, work_, work_.first_row_of(visit - 1));
+      summer_.add(piece, work_, work_.first_row_of(iteration - 1));
     }
   }
 
   template <bool MIXED>
-  INLINE void step(const OwnSide& own, int visit) {
-    const int first_visited = work_.first_row_of(visit);
-    const VisitedSide& visited = channels_.visited.receive();
+  INLINE void step(const StationarySide& stationary, int iteration) {
+    const int first_streamed = work_.first_row_of(iteration);
+    const StreamedSide& streamed = channels_.streamed.receive();
     PackedScores weights, grad_scores;
-    score<MIXED>(own, visited, first_visited, weights, grad_scores);
+    score<MIXED>(stationary, streamed, first_streamed, weights, grad_scores);
 
-    if constexpr (DIFFERENTIATES_VALUES) start_accumulation(grad_values_, weights, visited.paired());
+    if constexpr (DIFFERENTIATES_VALUES) start_accumulation(grad_values_, weights, streamed.paired());
     if constexpr (SUMS_QUERIES) summer_.share(grad_scores);
-    if (SUMS_QUERIES && visit > 0 && summer_.takes_piece()) {
+    if (SUMS_QUERIES && iteration > 0 && summer_.takes_piece()) {
       SumPiece::Registers piece;
-      summer_.start(piece, own);
-      start_accumulation(grad_scored_, grad_scores, visited.scored());
+      summer_.start(piece, stationary);
+      start_accumulation(grad_scored_, grad_scores, streamed.scored());
       finish<1>(piece);
-      summer_.add(piece, work_, work_.first_row_of(visit - 1));
+      summer_.add(piece, work_, work_.first_row_of(iteration - 1));
       finish<0>(grad_scored_);
     } else if constexpr (DIFFERENTIATES_SCORES) {
-      start_accumulation(grad_scored_, grad_scores, visited.scored());
+      start_accumulation(grad_scored_, grad_scores, streamed.scored());
       finish<0>(grad_scored_);
     } else {
       finish<0>(grad_values_);
     }
     if constexpr (DIFFERENTIATES_VALUES) grad_values_.pin();
-    channels_.visited.release(leads_warp());
+    channels_.streamed.release(leads_warp());
   }
 
   template <bool MIXED>
-  INLINE void score(const OwnSide& own, const VisitedSide& visited, int first_visited, PackedScores& weights,
-                    PackedScores& grad_scores) {
+  INLINE void score(const StationarySide& stationary, const StreamedSide& streamed, int first_streamed,
+                    PackedScores& weights, PackedScores& grad_scores) {
     Scores scores, grads;
-    start_product(scores, own.scored(), first_row(), visited.scored());
-    if constexpr (DIFFERENTIATES_SCORES) start_product(grads, own.paired(), first_row(), visited.paired());
+    start_product(scores, stationary.scored(), first_row(), streamed.scored());
+    if constexpr (DIFFERENTIATES_SCORES) start_product(grads, stationary.paired(), first_row(), streamed.paired());
 
     const auto& scoring = localised(args_.scoring, work_.sequence);
-    ScoreTile<MIXED> tile(scoring, work_, consumer_, first_visited, channels_.staged);
-    const BackwardTile<MIXED> backward = {tile, OWNS_KEYS ? visited.statistics() : own.statistics(), first_row()};
+    ScoreTile<MIXED> tile(scoring, work_, first_row(), first_streamed, channels_.staged);
+    const BackwardTile<ScoreTile<MIXED>> backward = {
+        tile, KV_STATIONARY ? streamed.statistics() : stationary.statistics(), first_row()};
     constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
-    if constexpr (OWNS_KEYS && SCALE_IS_PENDING) has_large_maximum_ = visited.statistics().has_large_maximum();
+    if constexpr (KV_STATIONARY && SCALE_IS_PENDING) has_large_maximum_ = streamed.statistics().has_large_maximum();
     finish<DIFFERENTIATES_SCORES>(scores);
     if (SCALE_IS_PENDING && has_large_maximum_) [[unlikely]] backward.subtract_large_maxima(scores);
     backward.prepare(scores);
-    if constexpr (SUMS_QUERIES && VISIT_ROWS > WARPGROUP_ROWS) {
+    if constexpr (SUMS_QUERIES && STREAMED_ROWS > WARPGROUP_ROWS) {
       // Any branch keeps ptxas from moving the next wait ahead of the exponentials. That pays only in wide tiles.
       scores.pin();
       summer_.await_room();
     }
     if constexpr (DIFFERENTIATES_SCORES) finish<0>(grads);
     backward.differentiate(scores, grads);
-    tile.release(DIFFERENTIATES_SCORES ? grads : scores);
+    tile.loads.release(DIFFERENTIATES_SCORES ? grads : scores);
     if constexpr (SUMS_BIAS) add_to_bias_sums(args_.bias_sums, work_.head, tile.corner, grads);
     if constexpr (DIFFERENTIATES_VALUES) weights.assign(scores);
     if constexpr (DIFFERENTIATES_SCORES) grad_scores.assign(grads);
@@ -253,14 +267,15 @@ class Consumer {
     const auto& scoring = localised(args_.scoring, work_.sequence);
     const Head head = {work_.head.outer, work_.head.batch, work_.head.head / args_.schedule.heads_per_block};
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-      const int own = work_.first_row + first_row() + Scores::thread_row() + Scores::row_offset(r);
-      const int row = OWNS_KEYS ? work_.sequence.key_row(own) : work_.sequence.query_row(own);
-      const bool exists = own < (OWNS_KEYS ? scoring.sizes.keys : scoring.sizes.queries);
+      const int stationary = work_.first_row + first_row() + Scores::thread_row() + Scores::row_offset(r);
+      const int row = KV_STATIONARY ? work_.sequence.key_row(stationary) : work_.sequence.query_row(stationary);
+      const bool exists = stationary < (KV_STATIONARY ? scoring.sizes.keys : scoring.sizes.queries);
       if constexpr (DIFFERENTIATES_SCORES) {
         grad_scored_.store_row(r, scoring.scale, row_address(args_.grad_scored, head, row), HEAD_DIM, exists);
       }
       if constexpr (DIFFERENTIATES_VALUES) {
-        grad_values_.store_row(r, scoring.dropout.keep_scale, row_address(args_.grad_values, head, row), VALUE_DIM, exists);
+        grad_values_.store_row(r, scoring.dropout.keep_scale, row_address(args_.grad_values, head, row), VALUE_DIM,
+                               exists);
       }
     }
   }

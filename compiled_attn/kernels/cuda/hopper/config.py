@@ -19,12 +19,12 @@ class HopperPass(NamedTuple):
     """One kernel of the backward. "qkv" does everything; the others each score anew, and use no atomics."""
 
     gradients: Literal["qkv", "kv", "k", "v", "q"]
-    visit_rows: int
+    streamed_rows: int
     stages: int = 2
-    own_rows: int = 128
+    stationary_rows: int = 128
 
     @property
-    def owns_keys(self) -> bool:
+    def kv_stationary(self) -> bool:
         return self.gradients != "q"
 
     @property

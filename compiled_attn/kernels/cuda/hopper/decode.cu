@@ -174,7 +174,8 @@ class Warp {
     UNROLL for (int half = 0; half < 2 * KEY_TILES; ++half) {
       const Head head = {work_.key_head.outer, IS_RAGGED ? places_[half].page : work_.key_head.batch,
                          work_.key_head.head};
-      tiles[half / 2].load(half % 2, row_address(cache, head, places_[half].row), first_key + 8 * half + lane_row() < end_);
+      tiles[half / 2].load(half % 2, row_address(cache, head, places_[half].row),
+                           first_key + 8 * half + lane_row() < end_);
       met_wrong_page_ |= places_[half].is_clamped;
     }
   }

@@ -93,7 +93,7 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
 def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     problem, scores = task.forward, task.forward.scores
     passes = [kernels.fit_backward(problem, each) for each in passes]
-    shared = Backward(task, [each.visit_rows if each.owns_keys else each.own_rows for each in passes])
+    shared = Backward(task, [each.streamed_rows if each.kv_stationary else each.stationary_rows for each in passes])
     program, (*leading, _, padded_queries) = shared.program, shared.rows.shape
 
     query_sums, columns = None, kernels.piece_columns(problem)
@@ -102,7 +102,7 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
         query_sums = program.allocate("query_sums", Layout.packed(torch.float32, shape))
     add_pre_pass(shared, query_sums)
 
-    padded_scores = padded_queries, round_up(scores.shape[-1], passes[0].own_rows)
+    padded_scores = padded_queries, round_up(scores.shape[-1], passes[0].stationary_rows)
     bias = shared_bias(task, *padded_scores) if query_sums and not problem.is_ragged else None
     bias_sums = None if bias is None else add_bias_sums(program, scores, bias, *padded_scores)
 
@@ -121,11 +121,11 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
 
 
 def _add_pass(shared: Backward, config: HopperPass, query_sums: Layout | None, bias_sums: Layout | None) -> None:
-    program, problem, owns_keys = shared.program, shared.problem, config.owns_keys
+    program, problem, kv_stationary = shared.program, shared.problem, config.kv_stationary
     kernel, staging = kernels.backward_kernel(problem, config, bias_sums is not None)
-    heads_per_block = _heads_per_block(problem, config.own_rows) if owns_keys else 1
+    heads_per_block = _heads_per_block(problem, config.stationary_rows) if kv_stationary else 1
     blocks, schedule = _add_schedule(
-        program, problem, staging, config.own_rows, config.visit_rows, owns_keys, heads_per_block
+        program, problem, staging, config.stationary_rows, config.streamed_rows, kv_stationary, heads_per_block
     )
 
     def side_maps(is_keys: bool, rows: int) -> SideMaps:
@@ -133,14 +133,14 @@ def _add_pass(shared: Backward, config: HopperPass, query_sums: Layout | None, b
         return SideMaps._make(_tensor_map(problem, layout, rows, is_keys) for layout in pair)
 
     gradients = (
-        (shared.grad_key if owns_keys else shared.grad_query) if config.differentiates_scores else None,
+        (shared.grad_key if kv_stationary else shared.grad_query) if config.differentiates_scores else None,
         shared.grad_value if config.differentiates_values else None,
     )
-    is_shared_out = owns_keys and heads_per_block < problem.group_size
+    is_shared_out = kv_stationary and heads_per_block < problem.group_size
     targets = [_add_partial(program, problem, x, heads_per_block) if x and is_shared_out else x for x in gradients]
     args = BackwardArguments(
-        own=side_maps(owns_keys, config.own_rows),
-        visited=side_maps(not owns_keys, config.visit_rows),
+        stationary=side_maps(kv_stationary, config.stationary_rows),
+        streamed=side_maps(not kv_stationary, config.streamed_rows),
         rows=shared.inputs.rows,
         grad_scored=matrix(targets[0]),
         grad_values=matrix(targets[1]),
@@ -162,12 +162,12 @@ def _add_partial(program: Program, problem: Problem, gradient: Layout, heads_per
     return program.allocate(f"partial_{gradient.variable}", Layout.packed(problem.dtype, shape))
 
 
-def _heads_per_block(problem: Problem, own_rows: int) -> int:
+def _heads_per_block(problem: Problem, stationary_rows: int) -> int:
     """How many of a group's query heads one block takes: all, unless that leaves too few items to fill the GPU."""
     scores, group = problem.scores, problem.group_size
-    items = scores.shape[-3] * arguments.tile_count(problem, own_rows, by_key=True)
+    items = scores.shape[-3] * arguments.tile_count(problem, stationary_rows, by_key=True)
     most = items / (_ENOUGH_ITEMS_PER_BLOCK * scores.device.multiprocessors)
-    if problem.expected_lengths[0] <= own_rows:  # partial sums would cost more to store than to compute
+    if problem.expected_lengths[0] <= stationary_rows:  # partial sums would cost more to store than to compute
         return group
     return max(count for count in range(1, group + 1) if group % count == 0 and count <= max(most, 1))
 
@@ -180,14 +180,14 @@ def _add_schedule(
     program: Program,
     problem: Problem,
     staging: Staging,
-    own: int,
+    stationary: int,
     step: int,
     by_key: bool = False,
     heads_per_block: int = 1,
 ) -> tuple[int, Schedule]:
-    """The number of blocks, and the schedule by which they share the tiles of `own` rows."""
+    """The number of blocks, and the schedule by which they share the tiles of `stationary` rows."""
     scores = problem.scores
-    items = scores.shape[-3] // heads_per_block * arguments.tile_count(problem, own, by_key)
+    items = scores.shape[-3] // heads_per_block * arguments.tile_count(problem, stationary, by_key)
     blocks: Any = torch.sym_min(items, scores.device.multiprocessors)
     # Blocks take turns when all items cost the same. Otherwise each claims its next one from a counter.
     counter = None
@@ -195,25 +195,25 @@ def _add_schedule(
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
         if not scores.variant.masking:
             program.steps.append(Clear(counter))
-    finale = _finale(problem, own, by_key, heads_per_block, _FINAL_ITEMS_PER_BLOCK * blocks if counter else 0)
+    finale = _finale(problem, stationary, by_key, heads_per_block, _FINAL_ITEMS_PER_BLOCK * blocks if counter else 0)
     if problem.sequences.queries:
         items += math.prod(finale)
     # A mask is read only in mixed tiles, but one that differs from head to head is most likely a bias.
     biases = [node for node, load in staging.loads.items() if load.rows > 1 and (load.when_clear or HEAD in node.args)]
     batches_first = not problem.is_ragged and any(BATCH not in node.args for node in biases)
-    lists = add_tile_lists(program, problem, own, step, by_key, counter)
+    lists = add_tile_lists(program, problem, stationary, step, by_key, counter)
     return blocks, Schedule(lists, Pointer(counter), items, finale, heads_per_block, batches_first)
 
 
-def _finale(problem: Problem, own: int, by_key: bool, heads_per_block: int, wanted: int) -> Finale:
+def _finale(problem: Problem, stationary: int, by_key: bool, heads_per_block: int, wanted: int) -> Finale:
     """Of about `wanted` items."""
     shape = problem.scores.shape
     sequences: Any = 1
-    heads, tiles = math.prod(shape[:-2]) // heads_per_block, ceil_div(shape[-1 if by_key else -2], own)
+    heads, tiles = math.prod(shape[:-2]) // heads_per_block, ceil_div(shape[-1 if by_key else -2], stationary)
     if problem.sequences.queries:
         heads, tiles = (
             shape[1] // heads_per_block,
-            ceil_div((problem.key if by_key else problem.query).shape[-2], shape[0] * own),
+            ceil_div((problem.key if by_key else problem.query).shape[-2], shape[0] * stationary),
         )
         sequences = torch.sym_min(ceil_div(wanted, tiles), shape[0])
     each = torch.sym_max(sequences * tiles, 1)

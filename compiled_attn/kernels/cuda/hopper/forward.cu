@@ -13,8 +13,8 @@ class Consumer {
 
   INLINE void run() {
     ping_pong_.begin();
-    for (begin_item(); work_.visits != Work::NONE_LEFT; begin_item()) {
-      if (work_.visits == 0) {
+    for (begin_item(); work_.iterations != Work::NONE_LEFT; begin_item()) {
+      if (work_.iterations == 0) {
         rows().store_output(out_, rows().store_statistics(softmax_));
         continue;
       }
@@ -22,7 +22,7 @@ class Consumer {
       finish<0>(scores_);
       while (true) {
         attend();
-        if (channels_.work.receive().visits <= 0) break;
+        if (channels_.work.receive().iterations <= 0) break;
         conclude<true>();
         begin_item();
       }
@@ -60,9 +60,9 @@ class Consumer {
     // A weight of 0 would not hide a NaN. Each warp clears them all, so that none waits for another.
     if (SKIPS_FIRST_KEYS && work_.unseen_keys > 0) channels_.values.receive().clear_rows(work_.unseen_keys);
 
-    int visit = 1;
-    NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(work_.first_row_of(visit));
-    NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(work_.first_row_of(visit));
+    int iteration = 1;
+    NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(work_.first_row_of(iteration));
+    NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(work_.first_row_of(iteration));
     if constexpr (!HOLDS_QUERIES) queries_.release(leads_warpgroup());
   }
 

@@ -1,6 +1,7 @@
 // What the forwards for 16 and for 8 bits share: their arguments, their shared memory, and all but their arithmetic.
 #pragma once
 #include "softmax.cuh"
+#include "staging.cuh"
 
 // A tile of FP8 counts as one of 16 bits that is half as wide, since TMA and wgmma only see rows of bytes.
 constexpr int stored_columns(int dim) { return round_up(IS_FP8 ? dim / 2 : dim, MMA_DEPTH); }
@@ -8,7 +9,7 @@ constexpr int stored_columns(int dim) { return round_up(IS_FP8 ? dim / 2 : dim, 
 using QueryTile = SharedTile<WARPGROUP_ROWS, stored_columns(HEAD_DIM)>;
 using KeyTile = SharedTile<TILE_KEYS, stored_columns(HEAD_DIM)>;
 using ValueTile = SharedTile<TILE_KEYS, stored_columns(VALUE_DIM)>;
-using QueryChannel = Channel<QueryTile, OWN_STAGES>;
+using QueryChannel = Channel<QueryTile, STATIONARY_STAGES>;
 using Output = Fragment<VALUE_COLUMNS>;
 
 // FP8 products cannot transpose an operand. A piece holds the values of `PIECE_COLUMNS` of the output.
@@ -17,16 +18,16 @@ struct TransposedValues {
 };
 
 struct Shared {
-  QueryTile queries[CONSUMERS][OWN_STAGES];
-  KeyTile keys[VISIT_STAGES];
-  ValueTile values[VISIT_STAGES];
+  QueryTile queries[CONSUMERS][STATIONARY_STAGES];
+  KeyTile keys[STREAMED_STAGES];
+  ValueTile values[STREAMED_STAGES];
   StagedSlots staged;
   Work work[1];
-  ChannelBarriers<OWN_STAGES> query_barriers[CONSUMERS];
-  ChannelBarriers<VISIT_STAGES> key_barriers, value_barriers, transposed_barriers;
+  ChannelBarriers<STATIONARY_STAGES> query_barriers[CONSUMERS];
+  ChannelBarriers<STREAMED_STAGES> key_barriers, value_barriers, transposed_barriers;
   ChannelBarriers<STAGED_STAGES> staged_barriers;
   ChannelBarriers<1> work_barriers;
-  Array<TransposedValues, IS_FP8 * VISIT_STAGES> transposed;  // last, so that an empty array's byte costs no padding
+  Array<TransposedValues, IS_FP8 * STREAMED_STAGES> transposed;  // last, so that an empty array's byte costs no padding
 
   // One thread releases a tile for its warpgroup, whose four warps finish a wgmma together.
   INLINE void init_barriers() {
@@ -40,9 +41,9 @@ struct Shared {
 };
 
 struct Channels {
-  Channel<KeyTile, VISIT_STAGES> keys;
-  Channel<ValueTile, VISIT_STAGES> values;
-  Channel<TransposedValues, VISIT_STAGES> transposed;
+  Channel<KeyTile, STREAMED_STAGES> keys;
+  Channel<ValueTile, STREAMED_STAGES> values;
+  Channel<TransposedValues, STREAMED_STAGES> transposed;
   StagedChannel staged;
   WorkChannel work;
 
@@ -82,9 +83,9 @@ INLINE void load(const Arguments& args, Shared& shared) {
   Channels channels(shared);
   for (u32 items = 0;;) {
     const Work work = channels.work.receive();
-    if (work.visit_to_claim_at() == 0) channels.work.release(true);
-    if (work.visits == Work::NONE_LEFT) return;
-    if (work.visits == 0) continue;
+    if (work.iteration_to_claim_at() == 0) channels.work.release(true);
+    if (work.iterations == Work::NONE_LEFT) return;
+    if (work.iterations == 0) continue;
 
     const Head key_head = key_head_of(args.scoring.sizes, work.head);
     const auto send = [&](auto& channel, const TensorMap& tensor, int first_key) {
@@ -103,11 +104,11 @@ INLINE void load(const Arguments& args, Shared& shared) {
       tile.load(args.query, corner, queries.publish().arrive_expecting(sizeof(tile)));
     }
     ++items;
-    NO_UNROLL for (int visit = 1; visit < work.visits; ++visit) {
-      const int next_key = work.first_row_of(visit);
+    NO_UNROLL for (int iteration = 1; iteration < work.iterations; ++iteration) {
+      const int next_key = work.first_row_of(iteration);
       send(channels.keys, args.key, next_key);
       send(channels.values, args.value, IS_FP8 ? next_key : first_key);
-      if (visit == work.visit_to_claim_at()) channels.work.release(true);
+      if (iteration == work.iteration_to_claim_at()) channels.work.release(true);
       first_key = next_key;
     }
     if constexpr (!IS_FP8) send(channels.values, args.value, first_key);
@@ -138,11 +139,11 @@ struct PingPong {
 template <bool MIXED>
 INLINE Position apply_variant(Scores& scores, const Scoring& scoring, const Work& work, int consumer, int first_key,
                               StagedChannel& staged) {
-  ScoreTile<MIXED> tile(scoring, work, consumer, first_key, staged);
+  ScoreTile<MIXED> tile(scoring, work, consumer * WARPGROUP_ROWS, first_key, staged);
   UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = tile.score(scores(r, c), r, c);
   }
-  tile.release(scores);
+  tile.loads.release(scores);
   tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
   return tile.corner;
 }

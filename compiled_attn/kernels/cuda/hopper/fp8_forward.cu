@@ -50,9 +50,9 @@ INLINE void transpose(const ValueTile& values, TransposedValues& transposed, int
 
 INLINE void transpose_values(Shared& shared, int transposer) {
   Channels channels(shared);
-  for (Work work; (work = take_work(channels.work)).visits != Work::NONE_LEFT;) {
-    if (SKIPS_FIRST_KEYS && work.visits > 0) channels.values.receive().clear_rows(work.unseen_keys);
-    NO_UNROLL for (int visit = 0; visit < work.visits; ++visit) {
+  for (Work work; (work = take_work(channels.work)).iterations != Work::NONE_LEFT;) {
+    if (SKIPS_FIRST_KEYS && work.iterations > 0) channels.values.receive().clear_rows(work.unseen_keys);
+    NO_UNROLL for (int iteration = 0; iteration < work.iterations; ++iteration) {
       transpose(channels.values.receive(), channels.transposed.reserve(), transposer);
       share_with_async_units();
       channels.transposed.publish().arrive_if(leads_warp());
@@ -83,15 +83,15 @@ class Consumer {
 
   INLINE void run() {
     ping_pong_.begin();
-    while ((work_ = take_work(channels_.work)).visits != Work::NONE_LEFT) {
+    while ((work_ = take_work(channels_.work)).iterations != Work::NONE_LEFT) {
       softmax_ = OnlineSoftmax(args_.sinks ? args_.sinks[work_.head.head] : -INF);
       out_ = {};
-      if (work_.visits > 0) {
+      if (work_.iterations > 0) {
         const QueryTile& queries = queries_.receive();
         channels_.keys.receive();
-        int visit = 0;
-        NO_UNROLL for (; visit < work_.mixed; ++visit) step<true>(queries, visit);
-        NO_UNROLL for (; visit < work_.visits; ++visit) step<false>(queries, visit);
+        int iteration = 0;
+        NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(queries, iteration);
+        NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(queries, iteration);
         queries_.release(leads_warpgroup());
       }
       const ResultRows rows = {args_, work_, ping_pong_.consumer};
@@ -101,10 +101,10 @@ class Consumer {
 
  private:
   template <bool MIXED>
-  INLINE void step(const QueryTile& queries, int visit) {
+  INLINE void step(const QueryTile& queries, int iteration) {
     constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
     const auto& scoring = localised(args_.scoring, work_.sequence);
-    const int first_key = work_.first_row_of(visit);
+    const int first_key = work_.first_row_of(iteration);
     Scores scores;
     start_product(scores, queries, 0, channels_.keys.received());
     finish<0>(scores);
@@ -117,7 +117,7 @@ class Consumer {
     Weights weights = to_fp8(scores);
     weights.pin();
     ping_pong_.pass();
-    accumulate(weights, correction, visit + 1 < work_.visits);
+    accumulate(weights, correction, iteration + 1 < work_.iterations);
   }
 
   // The turns are at the exponentials, which are scarcer here than the tensor cores. Waiting for the values is a

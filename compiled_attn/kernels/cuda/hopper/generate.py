@@ -1,48 +1,22 @@
-"""Prints "generated.cuh": the kernel's constants, the variant, and the wgmma calls for its tile sizes."""
+"""Prints what only Hopper's kernels have in "generated.cuh": their staged loads, and their matrix products."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 
-from compiled_attn.kernels.arguments import Operands
+from compiled_attn.kernels.cuda.generate import TYPE_NAMES
 from compiled_attn.kernels.cuda.hopper.staging import Staging
-from compiled_attn.problem.records import Scores
-from compiled_attn.runtime.launch import Constant
-from compiled_attn.variant.expression import KEY, QUERY, Expr
-from compiled_attn.variant.spelling import CudaPrinter
 
-_TYPE_NAMES = {
-    torch.bool: "unsigned char",
-    torch.uint8: "unsigned char",
-    torch.int8: "signed char",
-    torch.int16: "short",
-    torch.int32: "int",
-    torch.int64: "i64",
-    torch.float8_e4m3fn: "Float8",
-    torch.float16: "Float16",
-    torch.bfloat16: "Bfloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-}
 _PTX_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3"}
-
-
-def header(dtype: torch.dtype, constants: Mapping[str, int], *parts: str) -> str:
-    lines = ["#pragma once", '#include "arguments.cuh"', '#include "functions.cuh"']
-    lines.append(f"using Element = {_TYPE_NAMES[dtype]};")
-    lines += [f"constexpr {type(value).__name__} {name} = {int(value)};" for name, value in constants.items()]
-    return "\n".join([*lines, *parts, ""])
 
 
 def decode_types(query: torch.dtype, cached: torch.dtype) -> str:
     """`Factor` is what the products take."""
     factor = query if cached.itemsize == 2 else torch.float16
     names = {
-        "Query": _TYPE_NAMES[query],
-        "Cached": "Int8" if cached == torch.int8 else _TYPE_NAMES[cached],
-        "Factor": _TYPE_NAMES[factor],
+        "Query": TYPE_NAMES[query],
+        "Cached": "Int8" if cached == torch.int8 else TYPE_NAMES[cached],
+        "Factor": TYPE_NAMES[factor],
     }
     instruction = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(_PTX_NAMES[factor])
     return "".join(f"using {alias} = {name};\n" for alias, name in names.items()) + (
@@ -53,43 +27,11 @@ def decode_types(query: torch.dtype, cached: torch.dtype) -> str:
     )
 
 
-def operands_struct(operands: Operands) -> str:
-    members = []
-    for slot, tensor in enumerate(operands.tensors):
-        if tensor:
-            has_unit_stride = any(isinstance(stride, Constant) for stride in tensor.strides)
-            parameters = f"{_TYPE_NAMES[tensor.data.tensor.dtype]}, {len(tensor.sizes)}, {int(has_unit_stride)}"
-            members.append(f"Strided<{parameters}> tensor{slot};")
-    for name, values in (("int", operands.ints), ("float", operands.floats)):
-        if values:
-            members.append(f"{name} {name}s[{len(values)}];")
-    return f"struct Operands {{ {' '.join(members)} }};\nusing Scoring = ScoringWith<Operands>;"
-
-
 def staged_loads(staging: Staging) -> str:
     """The entry after the last load has the end of them all as its offset."""
     entries = [", ".join(str(int(field)) for field in load) for load in staging.loads.values()]
     table = ", ".join(f"{{{entry}}}" for entry in (*entries, staging.stage_bytes))
     return f"constexpr StagedLoad staged_load(int index) {{ const StagedLoad all[] = {{{table}}}; return all[index]; }}"
-
-
-def variant_function(signature: str, mixed: Expr, clear: Expr, scores: Scores, staging: Staging) -> str:
-    """`signature` is the function's name and its first parameters, without the closing parenthesis."""
-    staged = {
-        node: f"staged.template read<{_TYPE_NAMES[layout.dtype]}, {index}>()"
-        for index, node in enumerate(staging.loads)
-        if (layout := scores.tensors[node.value])
-    }
-    # A clear tile may overhang the last query, but never the last key.
-    when_mixed, when_clear = (
-        "".join(f"    {line}\n" for line in CudaPrinter(staged, overhanging).body(root))
-        for root, overhanging in ((mixed, (QUERY, KEY)), (clear, (QUERY,)))
-    )
-    return (
-        "template <bool MIXED, typename Staged>\n"
-        f"INLINE float {signature}, Position at, const Operands& operands, const Staged& staged) {{\n"
-        f"  if constexpr (MIXED) {{\n{when_mixed}  }} else {{\n{when_clear}  }}\n}}"
-    )
 
 
 # An asm statement must name each accumulator register, and no template can write that list for any width.

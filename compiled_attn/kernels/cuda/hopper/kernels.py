@@ -9,6 +9,7 @@ import torch
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import LARGEST_FOLDED_MAX, PADDED_ROWS, PRODUCT_BITS, ROW_VECTORS, SCHEDULE_BITS
 from compiled_attn.kernels.cuda.compiler import Source
+from compiled_attn.kernels.cuda.generate import header, operands_struct, variant_function
 from compiled_attn.kernels.cuda.hopper import generate
 from compiled_attn.kernels.cuda.hopper.arguments import (
     BackwardArguments,
@@ -39,12 +40,12 @@ _WIDEST_PIECE, _WIDEST_OUTPUT_PIECE = 96, 128
 class _Rings(NamedTuple):
     """A kernel's tiles of queries, keys and values."""
 
-    owns_keys: bool
-    own_rows: int
-    own_bytes: int
-    visit_rows: int
-    visit_bytes: int
-    visit_stages: int
+    kv_stationary: bool
+    stationary_rows: int
+    stationary_bytes: int
+    streamed_rows: int
+    streamed_bytes: int
+    streamed_stages: int
     other_bytes: int = 0
 
 
@@ -59,17 +60,17 @@ def fit_forward(problem: Problem, tiles: HopperTiles) -> HopperTiles:
 def fit_backward(problem: Problem, config: HopperPass) -> HopperPass:
     """Likewise."""
     step = WARPGROUP_ROWS if config.sums_queries else _MMA_DEPTH
-    choices = (config._replace(visit_rows=rows) for rows in range(config.visit_rows, _MMA_DEPTH, -step))
+    choices = (config._replace(streamed_rows=rows) for rows in range(config.streamed_rows, _MMA_DEPTH, -step))
     return next((choice for choice in choices if backward_kernel(problem, choice)[1].is_complete), config)
 
 
 def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
     is_fp8 = problem.dtype == FP8
     key_columns, value_columns = (dim * problem.dtype.itemsize // 2 for dim in (problem.head_dim, problem.value_dim))
-    visit_bytes = _tile_bytes(tiles.keys, key_columns) + _tile_bytes(tiles.keys, value_columns)
-    visit_bytes += is_fp8 * tiles.keys * problem.value_dim  # the transposed values
+    streamed_bytes = _tile_bytes(tiles.keys, key_columns) + _tile_bytes(tiles.keys, value_columns)
+    streamed_bytes += is_fp8 * tiles.keys * problem.value_dim  # the transposed values
     rings = _Rings(
-        False, tiles.queries, _tile_bytes(tiles.queries, key_columns), tiles.keys, visit_bytes, visit_stages=2
+        False, tiles.queries, _tile_bytes(tiles.queries, key_columns), tiles.keys, streamed_bytes, streamed_stages=2
     )
     constants = {
         "HOLDS_QUERIES": tiles.holds_queries,
@@ -95,7 +96,7 @@ def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
 
 
 def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
-    scores, nothing = problem.scores, Staging({}, 0, 1, True)
+    scores = problem.scores
     shared_bytes = tiles.warps * tiles.rows * (problem.value_dim + 4 + 2) * 4
     constants = {
         "TILE_ROWS": tiles.rows,
@@ -112,12 +113,12 @@ def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
         **{f"{fault.name}_FAULT": fault.value for fault in Fault},
     }
     mixed = scores.variant.mixed_score
-    generated = generate.header(
+    generated = header(
         problem.out.dtype,
         _call_constants(problem) | constants,
         generate.decode_types(problem.dtype, problem.key.dtype),
-        generate.operands_struct(arguments.operands(scores)),
-        generate.variant_function("variant_score(float score", mixed, mixed, scores, nothing),
+        operands_struct(arguments.operands(scores)),
+        variant_function("variant_score(float score", mixed, mixed, scores),
         arguments_struct(DecodeArguments),
     )
     return _kernel("decode", generated, 32 * tiles.warps, shared_bytes)
@@ -128,13 +129,16 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
         return _tile_bytes(rows, problem.head_dim) + has_paired * _tile_bytes(rows, problem.value_dim) + statistics
 
-    sum_bytes = 2 * _tile_bytes(config.own_rows, config.visit_rows) + config.own_rows * piece_columns(problem) * 4
+    sum_bytes = (
+        2 * _tile_bytes(config.stationary_rows, config.streamed_rows)
+        + config.stationary_rows * piece_columns(problem) * 4
+    )
     rings = _Rings(
-        config.owns_keys,
-        config.own_rows,
-        side_bytes(config.own_rows, config.owns_keys, config.differentiates_scores),
-        config.visit_rows,
-        side_bytes(config.visit_rows, not config.owns_keys, True),
+        config.kv_stationary,
+        config.stationary_rows,
+        side_bytes(config.stationary_rows, config.kv_stationary, config.differentiates_scores),
+        config.streamed_rows,
+        side_bytes(config.streamed_rows, not config.kv_stationary, True),
         config.stages,
         sum_bytes if config.sums_queries else 0,
     )
@@ -154,10 +158,8 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
 
 
 def query_gradient_kernel(problem: Problem, config: HopperPass) -> CudaKernel:
-    constants = {"TILE_QUERIES": config.visit_rows, "PIECE_COLUMNS": piece_columns(problem)}
-    generated = generate.header(
-        problem.dtype, _call_constants(problem) | constants, arguments_struct(QueryGradientArguments)
-    )
+    constants = {"TILE_QUERIES": config.streamed_rows, "PIECE_COLUMNS": piece_columns(problem)}
+    generated = header(problem.dtype, _call_constants(problem) | constants, arguments_struct(QueryGradientArguments))
     return _kernel("query_gradient", generated, _WARPGROUP_THREADS, 0)
 
 
@@ -170,20 +172,24 @@ def _attention_kernel(
     direction: str, problem: Problem, rings: _Rings, constants: dict[str, int]
 ) -> tuple[CudaKernel, Staging]:
     scores, variant = problem.scores, problem.scores.variant
-    queries, keys = (rings.visit_rows, rings.own_rows) if rings.owns_keys else (rings.own_rows, rings.visit_rows)
-    used = rings.own_bytes + rings.visit_stages * rings.visit_bytes + rings.other_bytes + _BARRIER_BYTES
+    queries, keys = (
+        (rings.streamed_rows, rings.stationary_rows)
+        if rings.kv_stationary
+        else (rings.stationary_rows, rings.streamed_rows)
+    )
+    used = rings.stationary_bytes + rings.streamed_stages * rings.streamed_bytes + rings.other_bytes + _BARRIER_BYTES
     room = 0 if problem.dtype == FP8 else scores.device.shared_memory - used
-    staging = plan_staging(scores, queries, keys, rings.owns_keys, room)
+    staging = plan_staging(scores, queries, keys, rings.kv_stationary, room)
     used += staging.stages * staging.stage_bytes
-    own_stages = 2 if used + rings.own_bytes <= scores.device.shared_memory else 1
-    used += (own_stages - 1) * rings.own_bytes
+    stationary_stages = 2 if used + rings.stationary_bytes <= scores.device.shared_memory else 1
+    used += (stationary_stages - 1) * rings.stationary_bytes
     common = {
-        "OWNS_KEYS": rings.owns_keys,
+        "KV_STATIONARY": rings.kv_stationary,
         "IS_FP8": problem.dtype == FP8,
         "TILE_QUERIES": queries,
         "TILE_KEYS": keys,
-        "OWN_STAGES": own_stages,
-        "VISIT_STAGES": rings.visit_stages,
+        "STATIONARY_STAGES": stationary_stages,
+        "STREAMED_STAGES": rings.streamed_stages,
         "STAGED_LOADS": len(staging.loads),
         "STAGED_STAGES": staging.stages,
         "SHARED_BYTES": used,
@@ -197,18 +203,18 @@ def _attention_kernel(
     }
     mixed, clear = variant.mixed_score, variant.clear_score
     gradients = gradient(variant.shown_score, SCORE), gradient(clear, SCORE)
-    widths = rings.visit_rows, problem.head_dim, problem.value_dim, constants["PIECE_COLUMNS"]
-    generated = generate.header(
+    widths = rings.streamed_rows, problem.head_dim, problem.value_dim, constants["PIECE_COLUMNS"]
+    generated = header(
         problem.out.dtype,
         _call_constants(problem) | common | constants,
-        generate.operands_struct(arguments.operands(scores)),
+        operands_struct(arguments.operands(scores)),
         arguments_struct(BackwardArguments if direction == "backward" else ForwardArguments),
         generate.staged_loads(staging),
-        generate.variant_function("variant_score(float score", mixed, clear, scores, staging),
-        generate.variant_function("variant_gradient(float score, float grad", *gradients, scores, staging),
+        variant_function("variant_score(float score", mixed, clear, scores, staging.loads),
+        variant_function("variant_gradient(float score, float grad", *gradients, scores, staging.loads),
         *(generate.mma_functions(problem.dtype, width) for width in sorted({round_up(x, _MMA_DEPTH) for x in widths})),
     )
-    threads = (1 + rings.own_rows // WARPGROUP_ROWS) * _WARPGROUP_THREADS
+    threads = (1 + rings.stationary_rows // WARPGROUP_ROWS) * _WARPGROUP_THREADS
     return _kernel(direction, generated, threads, used), staging
 
 

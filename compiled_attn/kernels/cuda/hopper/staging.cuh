@@ -1,8 +1,8 @@
 // The variant's masks and biases, which TMA brings into shared memory a tile at a time.
 #pragma once
 #include "schedule.cuh"
+#include "scores.cuh"
 
-using Scores = Fragment<VISIT_ROWS>;  // a row is owned and a column visited, whichever of them is the query
 using StagedMaps = Array<TensorMap, STAGED_LOADS>;
 
 constexpr int SLAB_ROW_BYTES = 128, CHUNK_BYTES = 16;  // the swizzle permutes the chunks of a row
@@ -41,19 +41,21 @@ using StagedChannel = Channel<StagedTiles, STAGED_STAGES>;
 
 // The stager's part.
 INLINE void stage_loads(const StagedMaps& maps, WorkChannel work_channel, StagedChannel channel) {
-  const auto send = [&]<bool MIXED>(const Work& work, int visit) {
-    const int visited = work.first_row_of(visit);
+  const auto send = [&]<bool MIXED>(const Work& work, int iteration) {
+    const int streamed = work.first_row_of(iteration);
     StagedTiles& slot = channel.reserve();
-    slot.load<MIXED>(maps, work.head, OWNS_KEYS ? visited : work.first_row, OWNS_KEYS ? work.first_row : visited,
+    slot.load<MIXED>(maps, work.head, KV_STATIONARY ? streamed : work.first_row,
+                     KV_STATIONARY ? work.first_row : streamed,
                      channel.publish().arrive_expecting(STAGED_BYTES<MIXED>));
   };
   while (true) {
     const Work work = work_channel.receive();
     work_channel.release(true);
-    if (work.visits == Work::NONE_LEFT) return;
-    NO_UNROLL for (int visit = 0; visit < work.mixed; ++visit) send.operator()<true>(work, visit);
+    if (work.iterations == Work::NONE_LEFT) return;
+    NO_UNROLL for (int iteration = 0; iteration < work.mixed; ++iteration) send.operator()<true>(work, iteration);
     if constexpr (STAGED_BYTES<false> > 0) {
-      NO_UNROLL for (int visit = work.mixed; visit < work.visits; ++visit) send.operator()<false>(work, visit);
+      NO_UNROLL for (int iteration = work.mixed; iteration < work.iterations; ++iteration)
+          send.operator()<false>(work, iteration);
     }
   }
 }
@@ -61,7 +63,7 @@ INLINE void stage_loads(const StagedMaps& maps, WorkChannel work_channel, Staged
 // What a consumer thread reads for its score (r, c). The compiler merges the loads that neighbours share.
 struct StagedScore {
   u32 tiles;      // the address of the `StagedTiles`
-  int first_row;  // the consumer's, in the owned tile
+  int first_row;  // the consumer's, in the stationary tile
   int r, c;
 
   template <typename T, int INDEX>
@@ -70,7 +72,7 @@ struct StagedScore {
     const int row = first_row + Scores::thread_row() + Scores::row_offset(r);
     if constexpr (sizeof(T) == 2 && LOAD.rows > 1) {
       return read_by_matrices<T, INDEX>();
-    } else if constexpr (OWNS_KEYS) {
+    } else if constexpr (KV_STATIONARY) {
       return element_at<T>(address<INDEX>(Scores::thread_column() + c % 2, row) + c / 2 * 8 * SLAB_ROW_BYTES);
     } else {
       const int key = Scores::thread_column() + Scores::column_offset(c & ~1);
@@ -108,7 +110,7 @@ struct StagedScore {
   INLINE T read_by_matrices() const {
     const u32 lane = threadIdx.x % 32, row = first_row + threadIdx.x / 32 % 4 * 16, column = c / 4 * 16;
     u32 pairs[4];
-    if constexpr (OWNS_KEYS) {
+    if constexpr (KV_STATIONARY) {
       asm("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
           : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
           : "r"(address<INDEX>(lane / 16 * 8 + lane % 8, row + (lane & 8)) + column * SLAB_ROW_BYTES));
@@ -122,3 +124,34 @@ struct StagedScore {
     return reinterpret_cast<const T&>(bits);
   }
 };
+
+// A consumer's hold on a tile's staged loads. It waits for them, and `release` must give them back.
+template <bool MIXED>
+class StagedLoads {
+ public:
+  INLINE StagedLoads(StagedChannel& staged, int first_row) : staged_(staged), first_row_(first_row) {
+    if constexpr (STAGED_BYTES<MIXED> > 0) {
+      tiles_ = shared_address(&staged.receive());
+      asm volatile("" : "+r"(tiles_));  // keeps the reads behind the wait
+    }
+  }
+
+  INLINE StagedScore at(int r, int c) const { return {tiles_, first_row_, r, c}; }
+
+  // `results` must depend on every read.
+  INLINE void release(Scores& results) {
+    if constexpr (STAGED_BYTES<MIXED> > 0) {
+      results.pin();
+      __syncwarp();
+      staged_.release(leads_warp());
+    }
+  }
+
+ private:
+  StagedChannel& staged_;
+  const int first_row_;
+  u32 tiles_ = 0;
+};
+
+template <bool MIXED>
+using ScoreTile = ScoreTileWith<MIXED, StagedLoads<MIXED>>;

@@ -33,12 +33,12 @@ class Staging(NamedTuple):
     is_complete: bool  # no load was left out for lack of room
 
 
-def plan_staging(scores: Scores, queries: int, keys: int, owns_keys: bool, room: int) -> Staging:
+def plan_staging(scores: Scores, queries: int, keys: int, kv_stationary: bool, room: int) -> Staging:
     """Stages as many loads for a tile of `queries` by `keys` as fit in `room` bytes, twice over if it can."""
     loads, offset, is_complete = {}, 0, True
     for node in scores.variant.loads:
         view = scores.view(node)
-        if view is None or not _is_worth_staging(view, owns_keys):
+        if view is None or not _is_worth_staging(view, kv_stationary):
             continue
         rows, size = queries if view.shape[-2] > 1 else 1, view.dtype.itemsize
         slabs, slab_bytes = ceil_div(keys * size, SLAB_ROW_BYTES), round_up(rows * SLAB_ROW_BYTES, SWIZZLE_BYTES)
@@ -64,9 +64,9 @@ def add_tensor_maps(program: Program, scores: Scores, staging: Staging) -> tuple
     return tuple(maps)
 
 
-def _is_worth_staging(view: Layout, owns_keys: bool) -> bool:
+def _is_worth_staging(view: Layout, kv_stationary: bool) -> bool:
     *_, queries, keys = view.shape
     span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
     if math.prod(view.shape) > span:  # it overlaps itself, so a copy would take more memory than the tensor
         return False
-    return keys > 1 and (queries > 1 or not owns_keys)  # a thread's own two rows are cheap to read
+    return keys > 1 and (queries > 1 or not kv_stationary)  # a thread's own two rows are cheap to read

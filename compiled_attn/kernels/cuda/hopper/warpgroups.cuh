@@ -3,10 +3,9 @@
 // that last. Each further warpgroup is a consumer of 64 rows.
 #pragma once
 #include "products.cuh"
+#include "work.cuh"
 
-// A block owns a tile of queries and visits tiles of keys or, with OWNS_KEYS, does the reverse.
-constexpr int OWN_ROWS = OWNS_KEYS ? TILE_KEYS : TILE_QUERIES, VISIT_ROWS = OWNS_KEYS ? TILE_QUERIES : TILE_KEYS;
-constexpr int CONSUMERS = OWN_ROWS / WARPGROUP_ROWS;
+constexpr int CONSUMERS = STATIONARY_ROWS / WARPGROUP_ROWS;
 constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_THREADS / 32;
 constexpr int TRANSPOSERS = IS_FP8 ? 2 : 0;
 constexpr int BLOCK_THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;

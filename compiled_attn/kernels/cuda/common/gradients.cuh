@@ -8,15 +8,6 @@ struct RowStatistics {
   enum Vector { ROW_MAX, LOG2_SUM, LOG2_TOTAL, DELTA, VECTORS };
   alignas(16) float2 pairs[VECTORS][TILE_QUERIES / 2];
 
-  INLINE void load(const Matrix<const float>& rows, Head at, int first_query, Barrier& loaded) {
-    UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                       shared_address(pairs[vector])),
-                   "l"(row_address(rows, at, vector) + first_query), "n"(sizeof(pairs[0])), "r"(shared_address(&loaded))
-                   : "memory");
-    }
-  }
-
   // For a whole warp, whose lanes share out the rows.
   INLINE bool has_large_maximum() const {
     float largest = 0.f;
@@ -29,7 +20,7 @@ struct RowStatistics {
 
   // For this thread's score (r, c), in a consumer whose rows start at `first_row`.
   INLINE float of(Vector vector, int first_row, int r, int c) const {
-    if constexpr (OWNS_KEYS) {
+    if constexpr (KV_STATIONARY) {
       const float2 pair = pairs[vector][Scores::thread_column() / 2 + Scores::column_offset(c) / 2];
       return c % 2 ? pair.y : pair.x;
     } else {
@@ -38,12 +29,13 @@ struct RowStatistics {
   }
 };
 
-template <bool MIXED>
+template <typename Tile>
 struct BackwardTile {
+  static constexpr bool MIXED = Tile::MIXED;
   // A derivative reads the product again. Registers do not hold both that and the weight, which then has to wait.
   static constexpr bool HAS_DERIVATIVE = DIFFERENTIATES_SCORES && (MIXED ? HAS_MIXED_DERIVATIVE : HAS_CLEAR_DERIVATIVE);
 
-  const ScoreTile<MIXED>& tile;
+  const Tile& tile;
   const RowStatistics& statistics;
   int first_row;
 
@@ -85,7 +77,7 @@ struct BackwardTile {
 
   INLINE float weight(float product, int r, int c) const {
     const float score = tile.score(product, r, c);
-    if constexpr (ScoreTile<MIXED>::SCALE_IS_PENDING) {
+    if constexpr (Tile::SCALE_IS_PENDING) {
       return fast_exp2(fmaf(score, tile.scoring.scale * LOG2_E, -statistics.of(LOG2_TOTAL, first_row, r, c)));
     } else {
       const float row_max = statistics.of(ROW_MAX, first_row, r, c);

@@ -1,6 +1,9 @@
 // A thread's share of a tile of scores: where each is, whether it is visible, and what the variant makes of it.
 #pragma once
-#include "staging.cuh"
+#include "fragments.cuh"
+#include "work.cuh"
+
+using Scores = Fragment<STREAMED_ROWS>;  // rows are stationary and columns streamed, whichever of them are the queries
 
 INLINE bool is_large(float row_max) { return fabsf(row_max) > LARGEST_FOLDED_MAX; }
 
@@ -16,46 +19,31 @@ INLINE void subtract_large_maxima(Scores& products, float scale, RowMax row_max)
   }
 }
 
-template <bool MIXED>
-class ScoreTile {
+// `Loads` are the back end's: `loads.at(r, c)` gives the variant whatever was fetched ahead for a score.
+template <bool IS_MIXED, typename Loads>
+class ScoreTileWith {
  public:
+  static constexpr bool MIXED = IS_MIXED;
   // Where a tile needs no arithmetic but the scale, that is left to the exponential, which gets it for free.
   static constexpr bool SCALE_IS_PENDING = FOLDS_SCALE && (ONLY_HIDES || !MIXED);
 
   const Scoring& scoring;
   Position corner;  // of this thread's element (0, 0)
+  Loads loads;
 
-  // Waits for the tile's staged loads, which `release` must give back.
-  INLINE ScoreTile(const Scoring& scoring, const Work& work, int consumer, int first_visited, StagedChannel& staged)
-      : scoring(scoring), staged_(staged), first_row_(consumer * WARPGROUP_ROWS) {
-    const int row = work.first_row + first_row_ + Scores::thread_row();
-    const int column = first_visited + Scores::thread_column();
-    corner = {work.head.outer, work.head.batch, work.head.head, OWNS_KEYS ? column : row, OWNS_KEYS ? row : column};
-    if constexpr (STAGED_BYTES<MIXED> > 0) {
-      tiles_ = shared_address(&staged.receive());
-      asm volatile("" : "+r"(tiles_));  // keeps the reads behind the wait
-    }
-  }
-
-  // `results` must depend on every read.
-  INLINE void release(Scores& results) {
-    if constexpr (STAGED_BYTES<MIXED> > 0) {
-      results.pin();
-      __syncwarp();
-      staged_.release(leads_warp());
-    }
-  }
+  // `first_row` is the warpgroup's, in the stationary tile.
+  template <typename Source>
+  INLINE ScoreTileWith(const Scoring& scoring, const Work& work, int first_row, int first_streamed, Source& source)
+      : scoring(scoring), corner(corner_of(work, first_row, first_streamed)), loads(source, first_row) {}
 
   INLINE float score(float product, int r, int c) const {
-    const StagedScore staged = {tiles_, first_row_, r, c};
     const float scaled = SCALE_IS_PENDING ? product : product * scoring.scale;
-    return variant_score<MIXED>(scaled, position(r, c), scoring.operands, staged);
+    return variant_score<MIXED>(scaled, position(r, c), scoring.operands, loads.at(r, c));
   }
 
   // The gradient of the scaled product, given the score's.
   INLINE float gradient(float product, float grad, int r, int c) const {
-    const StagedScore staged = {tiles_, first_row_, r, c};
-    return variant_gradient<MIXED>(product * scoring.scale, grad, position(r, c), scoring.operands, staged);
+    return variant_gradient<MIXED>(product * scoring.scale, grad, position(r, c), scoring.operands, loads.at(r, c));
   }
 
   // Calls `hide(r, c)` for each score that is outside the band or past the end of a sequence.
@@ -81,7 +69,7 @@ class ScoreTile {
 
     // Two limits would take two comparisons a score, and a bit takes one.
     INLINE bool has(int c) const {
-      if constexpr (!OWNS_KEYS && !HAS_LOWER_LIMIT) return Scores::column_offset(c) <= last;
+      if constexpr (!KV_STATIONARY && !HAS_LOWER_LIMIT) return Scores::column_offset(c) <= last;
       const int start = Scores::column_offset(c / 32 * 32);
       return (bits_before(last + 1 - start) & ~bits_before(first - start)) & (1u << c % 32);
     }
@@ -92,10 +80,10 @@ class ScoreTile {
     }
   };
 
-  // A surplus query that the block owns may keep its columns, since its row is never stored.
+  // A surplus query of the stationary tile may keep its columns, since its row is never stored.
   INLINE Columns columns_inside(int r) const {
     const Sizes& sizes = scoring.sizes;
-    if constexpr (OWNS_KEYS) {
+    if constexpr (KV_STATIONARY) {
       const int j = corner.j + Scores::row_offset(r), last = min(j - sizes.band_low, sizes.queries - 1);
       return {j - sizes.band_high - corner.i, j < sizes.keys ? last - corner.i : -1};
     } else {
@@ -104,14 +92,17 @@ class ScoreTile {
     }
   }
 
-  INLINE Position position(int r, int c) const {
-    Position at = corner;
-    (OWNS_KEYS ? at.j : at.i) += Scores::row_offset(r);
-    (OWNS_KEYS ? at.i : at.j) += Scores::column_offset(c);
-    return at;
+  static INLINE Position corner_of(const Work& work, int first_row, int first_streamed) {
+    const int row = work.first_row + first_row + Scores::thread_row(),
+              column = first_streamed + Scores::thread_column();
+    return {work.head.outer, work.head.batch, work.head.head, KV_STATIONARY ? column : row,
+            KV_STATIONARY ? row : column};
   }
 
-  StagedChannel& staged_;
-  const int first_row_;
-  u32 tiles_ = 0;
+  INLINE Position position(int r, int c) const {
+    Position at = corner;
+    (KV_STATIONARY ? at.j : at.i) += Scores::row_offset(r);
+    (KV_STATIONARY ? at.i : at.j) += Scores::column_offset(c);
+    return at;
+  }
 };

@@ -1,6 +1,6 @@
 // The mask of kernels/dropout.py.
 #pragma once
-#include "tiles.cuh"
+#include "generated.cuh"
 
 // Philox for one head of one call.
 class Philox {
@@ -40,7 +40,7 @@ class Draws {
   INLINE Draws(const Philox& philox, Position corner, int column_offset, const Scoring& scoring)
       : threshold_(scoring.dropout.keep_threshold << 16) {
     if constexpr (!HAS_DROPOUT) return;
-    if constexpr (OWNS_KEYS) {
+    if constexpr (KV_STATIONARY) {
       // Two threads whose keys are neighbours need the same two calls, so each makes one and they trade.
       const bool is_odd = threadIdx.x / 4 % 2;  // this thread's keys, and the queries that it draws for
       const uint4 bits = philox(corner.j & ~1, corner.i + column_offset + is_odd);
@@ -54,8 +54,8 @@ class Draws {
 
   INLINE bool keeps(int r, int c) const {
     if constexpr (!HAS_DROPOUT) return true;
-    const u32 word = words_[OWNS_KEYS ? c : 2 * r + c / 2];
-    const bool is_high_half = OWNS_KEYS ? r : c % 2;
+    const u32 word = words_[KV_STATIONARY ? c : 2 * r + c / 2];
+    const bool is_high_half = KV_STATIONARY ? r : c % 2;
     return (is_high_half ? word : word << 16) >= threshold_;
   }
 
