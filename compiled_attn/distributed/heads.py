@@ -10,6 +10,7 @@ from torch import Tensor
 from compiled_attn.distributed.place import Place, chunks_of, define_parallel, in_order, own_rows
 from compiled_attn.ops import composite
 from compiled_attn.ops.arguments import autocast, with_key_heads_for
+from compiled_attn.ops.request import broadcast
 
 # Where each of these has its heads.
 _HEAD_DIMS = {"attn_mask": -3, "bias": -3, "alibi_slopes": -1, "sinks": -1}
@@ -35,7 +36,7 @@ def attend(
     *args: Any,
     **options: Any,
 ) -> Tensor:
-    query, key, value = composite.broadcast(*autocast(query, key, value))
+    query, key, value = broadcast(*autocast(query, key, value))
     _, rank, ranks, balanced = place
     if (heads := query.shape[-3]) % ranks:
         raise ValueError(f"the number of ranks, {ranks}, must divide query's heads, got {heads}; use ring_attention")
@@ -53,7 +54,7 @@ def attend(
     options = {name: own_heads(name, x) for name, x in (options | {"attn_mask": attn_mask}).items()}
     by_rank = (x.unflatten(-3, (ranks, -1)).movedim(-4, 0) for x in (query, *with_key_heads_for(ranks, key, value)))
     query, key, value = (in_order(x, -2, balanced) for x in _Trade.apply(place, *by_rank))
-    out = composite.attend(query, key, value, options.pop("attn_mask"), *args, **options, shard=rank)[0]
+    out = composite.attend(composite.read(query, key, value, options.pop("attn_mask"), *args, **options), rank)[0]
     (out,) = _Trade.apply(place, torch.stack([own_rows(out, -2, each, ranks, balanced) for each in range(ranks)]))
     return out.movedim(0, -4).flatten(-4, -3)
 

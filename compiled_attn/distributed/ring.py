@@ -13,9 +13,10 @@ from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.place import Arrival, Place, define_parallel
 from compiled_attn.kernels.steps import run
 from compiled_attn.ops import composite, core
-from compiled_attn.ops.arguments import Options, Terms, autocast, draw_seed, read_options
+from compiled_attn.ops.arguments import Terms, autocast, draw_seed, read_options
 from compiled_attn.ops.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.merge import merge
+from compiled_attn.ops.request import broadcast
 from compiled_attn.ops.signature import FIRST_SLOT, flatten, unflatten
 from compiled_attn.ops.transforms import is_differentiated
 from compiled_attn.problem.call import Call, slots_in
@@ -175,22 +176,12 @@ class _Ring(torch.autograd.Function):
         return None, *grads[:4], *[None] * (FIRST_SLOT - 4), *grads[4:], *[None] * len(ctx.options)
 
 
-def inputs_for(
-    ranks: int,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **given: Any,
-) -> Call[Tensor]:
+def inputs_for(ranks: int, *args: Any, **keywords: Any) -> Call[Tensor]:
     """From `flash`'s arguments, checked against the whole sequence's shape."""
-    terms = Terms(attn_mask, **{name: given[name] for name in Terms._fields if name in given})
-    options = Options(dropout_p, is_causal, **{name: given[name] for name in Options._fields if name in given})
-    query, key, value = composite.broadcast(*autocast(query, key, value))
+    query, key, value, terms, options, *_ = composite.read(*args, **keywords)
+    query, key, value = broadcast(*autocast(query, key, value))
     numbers = read_options(query, terms, options, (*query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks))
-    seed = draw_seed(query.device) if dropout_p else None
+    seed = draw_seed(query.device) if options.dropout_p else None
     return Call(query, key, value, terms.sinks, seed, None, terms.in_slots(), *numbers)
 
 

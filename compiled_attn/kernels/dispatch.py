@@ -14,12 +14,13 @@ from compiled_attn.kernels.backend import Task
 from compiled_attn.kernels.plan import candidates
 from compiled_attn.kernels.reference.indices import check_indices_at_once
 from compiled_attn.kernels.steps.run import copying
-from compiled_attn.problem.call import Append, Call, Saved, layouts_of
+from compiled_attn.problem.call import Append, Call, Saved
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.indices import index_check
 from compiled_attn.problem.kernel_form import KernelForm
 from compiled_attn.problem.layout import Layout
-from compiled_attn.problem.pose import allows_tf32, checked_problem
+from compiled_attn.problem.pose import allows_tf32, checked_problem, problem_of
+from compiled_attn.problem.ragged_validation import check_ragged
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.problem.validation import check_devices, check_saved
 from compiled_attn.runtime import faults
@@ -28,13 +29,13 @@ from compiled_attn.runtime.launch import BoundProgram, HostCall, Program
 from compiled_attn.runtime.launcher import Launchers
 
 
-def forward(call: Call[Tensor], out: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """(out, row_max, log_sum). The first is `out` if a kernel can write there."""
+def forward(call: Call[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """(out, row_max, log_sum)."""
     device, kernel = call.query.device, choice.forced_kernel()
     faults.raise_reported(device)
     if call.sequences is not None and table_values.are_checked(device):
-        table_values.check(table_values.attention_rules(_problem(layouts_of(call), KernelForm()), call))
-    results = _forward(call, out, kernel, allows_tf32(call.query.dtype))
+        check_values(call)
+    results = _forward(call, kernel, allows_tf32(call.query.dtype))
     if kernel is not None:
         choice.remember_choice(results[2], kernel)
     return results
@@ -44,10 +45,17 @@ def check_forward_after(append: Append[Tensor], call: Call[Tensor]) -> None:
     """Raises now what `forward` would raise once the cache has been written."""
     _forward_check(call, choice.forced_kernel(), allows_tf32(call.query.dtype))
     if table_values.are_checked(call.query.device):
+        check_values(call, append)
+
+
+def check_values(call: Call[Tensor], append: Append[Tensor] | None = None) -> None:
+    """Those of a call's tables, as they will be after `append`."""
+    check_ragged(call)
+    problem = problem_of(call)
+    if append is not None:
         table_values.check(table_values.append_rules(append))
-        cache = append.sequences.cache._replace(lengths=append.lengths + table_values.new_keys(append))
-        afterwards = call._replace(sequences=append.sequences._replace(keys=cache))
-        table_values.check(table_values.attention_rules(_problem(layouts_of(call), KernelForm()), afterwards))
+        call = call.after(append, append.query, append.lengths + table_values.new_keys(append))
+    table_values.check(table_values.attention_rules(problem, call))
 
 
 def backward(saved: Saved[Tensor], call: Call[Tensor]) -> tuple[Tensor | None, ...]:
@@ -57,12 +65,15 @@ def backward(saved: Saved[Tensor], call: Call[Tensor]) -> tuple[Tensor | None, .
     return _backward(saved, call, choice.recall_choice(saved.log_sum), *settings)
 
 
-def _problem(call: Call[Layout], form: KernelForm, allow_tf32: bool = False) -> Problem:
+def _problem(call: Call[Layout], form: KernelForm, allow_tf32: bool) -> Problem:
     check_devices(call, call.query.device)
     return checked_problem(form.call(call), describe_device(call.query.device), allow_tf32)
 
 
-def _describe_forward(call: Call[Layout], out: Layout | None, kernel: str | None, allow_tf32: bool) -> BoundProgram:
+def describe_forward(
+    call: Call[Layout], kernel: str | None, allow_tf32: bool, out: Layout | None = None
+) -> BoundProgram:
+    """Its first result is `out`, if a kernel can write there."""
     problem = _problem(call, form := KernelForm(), allow_tf32)
     first_steps = copying(form)
     if index_check(problem.scores):
@@ -100,8 +111,8 @@ def _first_that_compiles(
 
 
 def _check_forward(call: Call[Layout], *settings: Any) -> bool:
-    return bool(_describe_forward(call, None, *settings))
+    return bool(describe_forward(call, *settings))
 
 
-_forward, _backward = Launchers(_describe_forward), Launchers(_describe_backward)
+_forward, _backward = Launchers(describe_forward), Launchers(_describe_backward)
 _forward_check = Launchers(_check_forward)

@@ -28,18 +28,20 @@ def after(append: Append[Tensor], call: Call[Tensor], is_ordinary: bool, op: Cal
         dispatch.check_forward_after(append, call)
     if not is_ordinary and _would_fix_offsets(call.key, call.value):
         op = _append_to_copies
-    rotated, lengths = op(*flatten_append(append))
-    sequences = append.sequences._replace(keys=append.sequences.cache._replace(lengths=lengths))
-    return call._replace(query=rotated if append.rotary else call.query, sequences=sequences)
+    return call.after(append, *op(*flatten_append(append)))
+
+
+def are_gradients_awaited() -> bool:
+    return torch.is_grad_enabled() and len(_awaiting_gradients) > 0
 
 
 def gradient_sources(
     tensors: Sequence[Any], key_cache: Tensor, value_cache: Tensor, key: Tensor | None, value: Tensor | None
 ) -> list[Tensor]:
     """What needs a gradient through a call with these `tensors`, or was appended to its caches by an earlier one."""
-    if not (torch.is_grad_enabled() and (eager.any_requires_grad(*tensors) or _awaiting_gradients)):
+    if not torch.is_grad_enabled():
         return []
-    sources = [x for x in tensors if x is not None and x.requires_grad]
+    sources = [x for x in tensors if x.requires_grad]
     for owner, new in ((eager.base_of(key_cache), key), (eager.base_of(value_cache), value)):
         if new is not None and new.requires_grad:
             _awaiting_gradients[owner] = new

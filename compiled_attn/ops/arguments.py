@@ -29,7 +29,8 @@ class Terms(NamedTuple):
 
     def in_slots(self) -> tuple[Tensor | None, ...]:
         """What the variant of `read_options` loads."""
-        return self.attn_mask, self.bias, None if self.alibi_slopes is None else self.alibi_slopes[..., None, None]
+        slopes = self.alibi_slopes
+        return self.attn_mask, self.bias, None if slopes is None else slopes.unsqueeze(-1).unsqueeze(-1)
 
 
 class Options(NamedTuple):
@@ -97,11 +98,18 @@ def _describe(tensor: Tensor | None, missing_dims: int = 0) -> Broadcast | None:
     return Broadcast(tensor.dtype, (*(bool(size != 1) for size in tensor.shape), *[False] * missing_dims)[-RANK:])
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """For its device."""
+    if tensor.is_cuda:  # the name of any other device takes a microsecond to get
+        return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+    device = tensor.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    device = "cuda" if tensors[0].is_cuda else tensors[0].device.type  # naming a device takes a microsecond
-    if not ((device == "cuda" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)):
+    if (dtype := autocast_dtype(tensors[0])) is None:
         return tensors
-    dtype = torch.get_autocast_dtype(device)
     return [x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in tensors]
 
 

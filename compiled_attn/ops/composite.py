@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.ops import checks, core, nested, sharded
-from compiled_attn.ops.arguments import Numbers, Options, Terms, autocast, draw_seed, read_options
-from compiled_attn.ops.registration import CompositeOp
-from compiled_attn.ops.transforms import is_differentiated
+from compiled_attn.ops import core, nested, sharded
+from compiled_attn.ops.arguments import Options, Terms, draw_seed
+from compiled_attn.ops.public import PublicOp
+from compiled_attn.ops.request import Request, call_for
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.layout import RANK
-from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.torch_internals import eager
 
 ARGUMENTS = (
@@ -25,7 +24,7 @@ ARGUMENTS = (
 )
 
 
-def attend(
+def read(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -42,75 +41,26 @@ def attend(
     window_right: int | None = None,
     chunk_size: int | None = None,
     align: str = "top_left",
-    *,
-    shard: int = 0,
-) -> Sequence[Tensor]:
-    """(out, row_max, log_sum). Each `shard` has a dropout mask of its own, even if the ranks share a seed."""
-    terms = Terms(attn_mask, bias, alibi_slopes, sinks)
+) -> Request:
     options = Options(dropout_p, is_causal, scale, softcap, window_left, window_right, chunk_size, align)
+    return Request(query, key, value, Terms(attn_mask, bias, alibi_slopes, sinks), options)
+
+
+def attend(request: Request, shard: int = 0) -> Sequence[Tensor]:
+    """(out, row_max, log_sum). Each `shard` has a dropout mask of its own, even if the ranks share a seed."""
+    query, key, value, terms, options, *_ = request
     tensors = query, key, value, *terms
     is_ordinary = eager.are_ordinary(tensors)
     if not is_ordinary and nested.has_any(query, key, value):
         return nested.attend(query, key, value, terms, options)
-    call = dense_call(query, key, value, terms, options, is_ordinary)
-    is_direct = is_ordinary and not is_differentiated(tensors)
 
     def run(call: Call[Tensor]) -> Sequence[Tensor]:
-        if dropout_p:
+        if call.dropout_p:
             call = call._replace(seed=draw_seed(query.device, shard))
-        return sharded.attend(call) if not is_ordinary and sharded.has_any(tensors) else core.attend(call, is_direct)
+        return sharded.attend(call) if not is_ordinary and sharded.has_any(tensors) else core.attend(call)
 
-    results = run(call) if call.query.ndim <= RANK else _over_extra_dims(run, call)
+    results = _over_extra_dims(run, call_for(request, is_ordinary))
     return results if query.ndim > 2 or key.ndim > 2 or value.ndim > 2 else [result.squeeze(0) for result in results]
-
-
-def dense_call(
-    query: Tensor, key: Tensor, value: Tensor, terms: Terms, options: Options, is_ordinary: bool = False
-) -> Call[Tensor]:
-    """Checked, but without its seed and its tile map. The checks of ordinary tensors are remembered."""
-    read = _remembered_numbers if is_ordinary else _numbers
-    query, key, value = autocast(query, key, value)
-    if not (numbers := read(query, key, value, terms, options)):
-        query, key, value = broadcast(query, key, value)
-        numbers = read(query, key, value, terms, options)
-    return Call(query, key, value, terms.sinks, None, None, terms.in_slots(), *numbers)
-
-
-def _numbers(query: Any, key: Any, value: Any, terms: Terms, options: Options) -> Numbers | tuple[()]:
-    """Empty if the inputs must be broadcast first."""
-    if not _are_broadcast(query, key, value):
-        return ()
-    checks.check_inputs(query, key, value)
-    checks.check_heads(query, key)
-    return read_options(query, terms, options, (*query.shape[:-1], key.shape[-2]))
-
-
-_remembered_numbers = Launchers(_numbers)
-
-
-def _are_broadcast(query: Any, key: Any, value: Any) -> bool:
-    if not (key.ndim == value.ndim == query.ndim > 2 and key.shape[:-2] == value.shape[:-2]):
-        return False
-    return query.shape[:-3] == key.shape[:-3] and not query.shape[-3] == 1 != key.shape[-3]
-
-
-def broadcast(*tensors: Tensor) -> Sequence[Tensor]:
-    """Query, key and value with a head dimension and the same leading ones, checked."""
-    for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
-        if tensor.ndim < 2:
-            raise ValueError(f"{name} must have shape (..., length, head dim), got {tuple(tensor.shape)}")
-    query, key, value = (x.unsqueeze(0) if x.ndim == 2 else x for x in tensors)
-    checks.check_inputs(query, key, value)
-    if not _are_broadcast(query, key, value):
-        try:
-            *leading, key_heads = torch.broadcast_shapes((*query.shape[:-3], 1), key.shape[:-2], value.shape[:-2])
-        except RuntimeError:
-            shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
-            raise ValueError(f"the leading dims of query, key and value must broadcast, got shapes {shapes}") from None
-        query = query.expand(*leading, key_heads if query.shape[-3] == 1 else -1, -1, -1)
-        key, value = (x.expand(*leading, key_heads, -1, -1) for x in (key, value))
-    checks.check_heads(query, key)
-    return query, key, value
 
 
 def _over_extra_dims(run: Callable[[Call[Tensor]], Sequence[Tensor]], call: Call[Tensor]) -> Sequence[Tensor]:
@@ -132,10 +82,4 @@ def _over_extra_dims(run: Callable[[Call[Tensor]], Sequence[Tensor]], call: Call
     return [torch.stack(results)[:count] for results in zip(*each, strict=True)]
 
 
-def _with_lse(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    out, row_max, log_sum = attend(*args, **options)
-    return out, row_max + log_sum
-
-
-flash = CompositeOp("flash", f"({ARGUMENTS}) -> Tensor", lambda *args, **options: attend(*args, **options)[0])
-flash_with_lse = CompositeOp("flash_with_lse", f"({ARGUMENTS}) -> (Tensor, Tensor)", _with_lse)
+flash, flash_with_lse = (PublicOp("flash", ARGUMENTS, read, attend, with_lse) for with_lse in (False, True))

@@ -12,9 +12,9 @@ from compiled_attn.kernels.steps import run
 from compiled_attn.ops import core_batching, forward_only, gradients, signature
 from compiled_attn.ops.registration import KernelOp
 from compiled_attn.ops.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
-from compiled_attn.problem.call import Call, Masks, Sequences
+from compiled_attn.problem.call import Call
 from compiled_attn.problem.layout import Layout
-from compiled_attn.problem.pose import has_tile_map, scores_shape
+from compiled_attn.problem.pose import has_tile_map, masks_of
 from compiled_attn.problem.records import append_results, output_dtype, statistic_dtype
 from compiled_attn.problem.tile_map import tile_map_shape
 from compiled_attn.torch_internals import eager
@@ -26,24 +26,22 @@ from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 Results = tuple[Tensor, Tensor, Tensor]
 
 
-def attend(call: Call[Tensor], is_direct: bool = False, out: Tensor | None = None) -> Results:
-    """`is_direct` says that neither autograd nor the dispatcher has a part in the call. Only then may it fill `out`."""
+def attend(call: Call[Tensor], is_direct: bool = False) -> Results:
+    """`is_direct` says that neither autograd nor the dispatcher has a part in the call."""
     if call.tile_map is None and has_tile_map(call):
         call = with_tile_map(call)
     if not is_direct:
         return attention_forward(*flatten(call))
     with eager.profiled(attention_forward.name):
-        return dispatch.forward(call, out)
+        return dispatch.forward(call)
 
 
 def with_tile_map(call: Call[Tensor]) -> Call[Tensor]:
     if not has_tile_map(call):
         return call
-    slots, given = Variant.parse(call.variant).mask_slots, call.sequences
-    tensors = [x.detach() if x is not None and slot in slots else None for slot, x in enumerate(call.tensors)]
-    sequences = given and Sequences(given.queries, given.keys, aligns_ends=given.aligns_ends)
-    masks = Masks(tensors, call.ints, call.floats, scores_shape(call), call.query.device, call.variant, sequences)
-    return call._replace(tile_map=tile_map(*flatten_masks(masks)))
+    masks = masks_of(call)
+    detached = masks._replace(tensors=[x if x is None else x.detach() for x in masks.tensors])
+    return call._replace(tile_map=tile_map(*flatten_masks(detached)))
 
 
 def empty_results(call: Call[Tensor]) -> Results:

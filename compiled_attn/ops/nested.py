@@ -25,7 +25,7 @@ def attend(query: Any, key: Any, value: Any, terms: Terms, options: Options) -> 
         raise ValueError("key and value must share their offsets, got two jagged lengths")
     if any(term is not None and term.is_nested for term in terms):
         raise ValueError("masks and biases must be dense, and as large as the longest sequence, got a nested one")
-    out, row_max, log_sum = ragged_composite.varlen(
+    request = ragged_composite.read_varlen(
         *(x.transpose(1, 2).values() for x in (query, key, value)),
         query.offsets(),
         key.offsets(),
@@ -36,4 +36,5 @@ def attend(query: Any, key: Any, value: Any, terms: Terms, options: Options) -> 
         **terms._asdict(),
         **options._asdict(),
     )
+    out, row_max, log_sum = ragged_composite.attend_varlen(request)
     return [eager.jagged_like(query, packed).transpose(1, 2) for packed in (out, row_max.mT, log_sum.mT)]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from compiled_attn.kernels.reference.ragged import signed_weights
-from compiled_attn.ops import ragged_composite
+from compiled_attn.ops import core, ragged_composite
 from compiled_attn.ops.registration import CompositeOp
 from compiled_attn.problem.call import map_tensors
 from compiled_attn.problem.pose import problem_of
@@ -16,8 +16,9 @@ from compiled_attn.problem.records import output_dtype
 
 def attend(*args: Any, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
     """(out, lse, probabilities). The last are `(B, H, max_seqlen_q, max_seqlen_k)`, and negative where dropped."""
-    call, is_direct = ragged_composite.varlen_call(*args, **given)
-    out, row_max, log_sum = ragged_composite.attend(call, is_direct)
+    request = ragged_composite.read_varlen(*args, **given)
+    call = ragged_composite.varlen_call(request)
+    out, row_max, log_sum = request.with_public_axes(core.attend(call))
     weights = signed_weights(problem_of(call), map_tensors(Tensor.detach, call))
     return out, row_max + log_sum, weights.to(output_dtype(call.query.dtype))
 

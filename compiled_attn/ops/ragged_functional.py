@@ -158,16 +158,14 @@ def flash_kvcache(
         window_right, chunk_size, qv, q_descale, k_descale, v_descale, scheduler_metadata, num_splits, sm_margin,
     )  # fmt: skip
     op = ragged_composite.flash_kvcache_with_lse if return_lse else ragged_composite.flash_kvcache
-    if out is not None:
-        _check_out(out, query, value_cache)
-    is_direct = op.takes_directly(args)
-    if not is_direct and (isinstance(attn_mask, CausalBias) or isinstance(bias, CausalBias)):
+    if type(attn_mask) is CausalBias or type(bias) is CausalBias:
         causal_bias.refuse_for_sequences()
-    results = op.function(*args, out) if is_direct else op.dispatch(args)  # an op cannot take `out` and return it too
     if out is None:
-        return results
+        return op(*args)
+    _check_out(out, query, value_cache)
+    results = op(*args, out=out)
     result = results[0] if return_lse else results
-    if not (is_direct and result.data_ptr() == out.data_ptr()):
+    if result is not out:
         out.copy_(result)
     return (out, results[1]) if return_lse else out
 

@@ -1,13 +1,11 @@
-"""Our two kinds of op, each with a way round the dispatcher for the calls in which that would do nothing."""
+"""Our two kinds of op: those that run a kernel, and those that are made of others."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from compiled_attn.ops import batching, transforms
 from compiled_attn.torch_internals import eager
@@ -16,18 +14,12 @@ from compiled_attn.torch_internals.compiler import hidden_from_dynamo, let_induc
 library = torch.library.Library("compiled_attn", "FRAGMENT")
 COMPOSITES: dict[Any, Callable[..., Any]] = {}
 
-# The Python types that the dispatcher would hand on as they are, for each type of a schema.
-_PLAIN_TYPES = {
-    "Tensor": (Tensor, torch.nn.Parameter),
-    "float": (float, int),
-    "int": (int,),
-    "bool": (bool,),
-    "str": (str,),
-}
-
 
 class KernelOp:
-    """A `torch.library.custom_op` that runs a kernel. Graphs hold its `op`, and the package's own code calls this."""
+    """A `torch.library.custom_op` that runs a kernel.
+
+    Graphs hold its `op`. The package's own code calls this, which skips the dispatcher wherever that would do nothing.
+    """
 
     def __init__(
         self,
@@ -87,7 +79,7 @@ class KernelOp:
 
 
 class CompositeOp:
-    """An op that is made of others. A call of this gives every argument by its position, as `function` takes them."""
+    """An op that is made of others."""
 
     def __init__(self, name: str, schema: str, function: Callable[..., Any]) -> None:
         library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -95,28 +87,3 @@ class CompositeOp:
         for key in ("CompositeImplicitAutograd", eager.BEFORE_TRANSFORMS):
             library.impl(self.op, function, key)
         COMPOSITES[self.op] = function
-        arguments = eager.schema_of(self.op).arguments
-        self._keywords = tuple(argument.name for argument in arguments if argument.kwarg_only)
-        self._positional = len(arguments) - len(self._keywords)
-        self._are_plain = functools.lru_cache(maxsize=256)(functools.partial(_are_plain, arguments))
-
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args) if self.takes_directly(args) else self.dispatch(args)
-
-    def takes_directly(self, args: tuple[Any, ...]) -> bool:
-        if torch.compiler.is_compiling() or eager.is_torch_function_mode_enabled():
-            return False
-        return self._are_plain(tuple(map(type, args)))
-
-    def dispatch(self, args: tuple[Any, ...]) -> Any:
-        keywords = dict(zip(self._keywords, args[self._positional :], strict=True))
-        return self.op(*args[: self._positional], **keywords)
-
-
-def _are_plain(arguments: Sequence[Any], types: Sequence[type]) -> bool:
-    def is_plain(declared: Any, given: type) -> bool:
-        if isinstance(declared, torch.OptionalType):
-            return given is type(None) or is_plain(declared.getElementType(), given)
-        return given in _PLAIN_TYPES.get(str(declared), ())
-
-    return all(is_plain(argument.type, given) for argument, given in zip(arguments, types, strict=True))

@@ -97,6 +97,11 @@ class Call(NamedTuple, Generic[T]):
         is_packed = sequences.queries is not None and sequences.packed_keys is not None
         return is_packed and sequences.qv is None and self.key.dtype.itemsize > 1
 
+    def after(self, append: Append[T], rotated: T, lengths: T) -> Call[T]:
+        """The same call once `append` has given these results."""
+        sequences = append.sequences._replace(keys=append.sequences.cache._replace(lengths=lengths))
+        return self._replace(query=rotated if append.rotary else self.query, sequences=sequences)
+
 
 class Saved(NamedTuple, Generic[T]):
     """What a backward takes beside its call."""

@@ -32,7 +32,7 @@ def padded_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Layout(NamedTuple):
-    """It answers as a tensor does where checks ask, so that they take either."""
+    """It answers as a tensor does where checks and views ask, so that those take either."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     starts_aligned: bool = True
     device: torch.device | None = None
     variable: str = ""  # that holds the tensor in a printed launcher
+    is_view: bool = False  # of that one, with other axes
 
     @classmethod
     def of(cls, tensor: torch.Tensor | Layout) -> Layout:
@@ -69,7 +70,19 @@ class Layout(NamedTuple):
 
     def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> Layout:
         """Other axes for the same memory."""
-        return self._replace(shape=tuple(shape), strides=tuple(strides))
+        return self._replace(shape=tuple(shape), strides=tuple(strides), is_view=True)
+
+    def transpose(self, first: int, second: int) -> Layout:
+        order = [{first: second, second: first}.get(dim, dim) for dim in range(self.ndim)]
+        return self.viewed([self.shape[dim] for dim in order], [self.strides[dim] for dim in order])
+
+    def unsqueeze(self, dim: int) -> Layout:
+        dim %= self.ndim + 1
+        return self.viewed(*((*numbers[:dim], 1, *numbers[dim:]) for numbers in (self.shape, self.strides)))
+
+    def squeeze(self, dim: int) -> Layout:
+        """For a dimension that is known to have size 1."""
+        return self.viewed(*((*numbers[:dim], *numbers[dim + 1 :]) for numbers in (self.shape, self.strides)))
 
     @property
     def broadcast_strides(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compiled_attn.problem.call import Call, Masks, layouts_of
+from compiled_attn.problem.call import Call, Masks, Sequences, layouts_of
 from compiled_attn.problem.device import Device, describe_device
 from compiled_attn.problem.layout import Layout
 from compiled_attn.problem.ragged_validation import check_ragged
@@ -56,6 +56,14 @@ def has_tile_map(call: Call[Any]) -> bool:
         return variant.masking is not None
     indices = {index for node in variant.mask_sources if node.op == "load" for index in node.args}
     return call.has_backward and {QUERY, KEY} <= indices
+
+
+def masks_of(call: Call[Any]) -> Masks[Any]:
+    """What its tile map is made from."""
+    slots, given = Variant.parse(call.variant).mask_slots, call.sequences
+    tensors = [tensor if slot in slots else None for slot, tensor in enumerate(call.tensors)]
+    sequences = given and Sequences(given.queries, given.keys, aligns_ends=given.aligns_ends)
+    return Masks(tensors, call.ints, call.floats, scores_shape(call), call.query.device, call.variant, sequences)
 
 
 def scores_shape(call: Call[Any]) -> tuple[int, ...]:

@@ -7,7 +7,6 @@ and Python floats (float32). A description holds no tensor, so it can be printed
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +15,6 @@ import torch
 
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.layout import Layout, padded_shape
-from compiled_attn.torch_internals import eager
 
 Path = tuple[int, ...]
 
@@ -134,14 +132,13 @@ class Program:
         """The caller's `tensor` takes the place of a buffer with the same layout."""
         del self.buffers[buffer.variable]
         self.steps.insert(0, HostCall(lambda given: given, (tensor,), buffer))
+        self.results = tuple(tensor if result is buffer else result for result in self.results)
 
     def bind(self) -> BoundProgram:
         """Compiles and loads every kernel, so that none fails to after another has run."""
-        device, is_on_gpu = self.device, self.device.type == "cuda"
-        empty = eager.empty_on_current_gpu if is_on_gpu else functools.partial(_empty, device.type)
-        calls = [HostCall(empty, (x.shape, x.strides, x.dtype), x) for x in self.buffers.values()]
-        with torch.cuda.device(device.ordinal) if is_on_gpu else contextlib.nullcontext():
-            return BoundProgram(device, [*calls, *(step.bind(device) for step in self.steps)], self.results)
+        with torch.cuda.device(self.device.ordinal) if self.device.type == "cuda" else contextlib.nullcontext():
+            calls = [step.bind(self.device) for step in self.steps]
+        return BoundProgram(self.device, list(self.buffers.values()), calls, self.results)
 
 
 @dataclass(frozen=True)
@@ -149,12 +146,15 @@ class BoundProgram:
     """What a launcher does once its guards hold."""
 
     device: Device
+    buffers: list[Layout]
     calls: list[HostCall]
     results: Any
+    label: str = ""  # under which a profiler shows it
 
-
-def _empty(device: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return Layout(dtype, shape, strides).empty(torch.device(device))
+    @property
+    def has_kernels(self) -> bool:
+        """Unlike one from `Program.on_host`, whose results have no layouts."""
+        return not isinstance(self.results, HostCall)
 
 
 def leaves(args: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

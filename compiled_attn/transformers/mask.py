@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
-from compiled_attn.ops import composite, core
+from compiled_attn.ops import core
 from compiled_attn.ops.arguments import Options, Terms, draw_seed
+from compiled_attn.ops.request import Request, call_for
 from compiled_attn.ops.transforms import is_differentiated
 from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.eager import tree_map_only
@@ -136,7 +137,7 @@ class LazyMask(Tensor):
         options = Options(scoring["dropout_p"], scale=scoring["scale"], softcap=scoring["softcap"])
         given = query, key, value, *terms
         is_ordinary = eager.are_ordinary(given)
-        call = composite.dense_call(query, key, value, terms, options, is_ordinary)
+        call = call_for(Request(query, key, value, terms, options), is_ordinary)
         visible, tensors = self.visible, [*call.tensors, *self._operands.tensors]
         starts = tuple(map(id, packing or ()))
         if packing is not None:

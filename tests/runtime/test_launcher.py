@@ -83,14 +83,14 @@ class PretendedGpu:
 
     def _bind(self, program):
         self.plans += 1
-        calls = [HostCall(self._empty, (x.shape, x.strides, x.dtype), x) for x in program.buffers.values()]
+        calls = [HostCall(self._note, (x.shape, x.strides, x.dtype)) for x in program.buffers.values()]
         for step in program.steps:
             if isinstance(step, Launch):
                 numbers = [self._numbers(leaf) for _, leaf in leaves(step.args)]
                 calls.append(HostCall(self._note, (step.kernel, step.blocks, *numbers)))
             elif isinstance(step, HostCall) and step.result:
                 calls.append(step)
-        return BoundProgram(Device("cpu"), calls, program.results)
+        return BoundProgram(Device("cpu"), list(program.buffers.values()), calls, program.results)
 
     @staticmethod
     def _numbers(leaf):
@@ -99,10 +99,6 @@ class PretendedGpu:
         if isinstance(leaf, Pointer):
             return leaf.tensor and leaf.tensor.variable, leaf.aligned
         return number_in(leaf), getattr(leaf, "multiple_of", 1)
-
-    def _empty(self, shape, strides, dtype):
-        self._note(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype)
 
     def _note(self, *what):
         self.launches.append(what)

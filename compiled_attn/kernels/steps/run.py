@@ -78,8 +78,7 @@ def _bound(
         return _bound(plain, None, kernel, form)
 
 
-@Launchers
-def _tile_map(masks: Masks[Layout], kernel: str | None) -> BoundProgram:
+def tile_map_program(masks: Masks[Layout], kernel: str | None) -> BoundProgram:
     check_devices(masks, masks.device)
     check_packed_masks(masks)
     form = KernelForm()
@@ -96,8 +95,7 @@ def _tile_map(masks: Masks[Layout], kernel: str | None) -> BoundProgram:
     return _bound(Program.on_host(tile_map_of, masks), describe if has_kernel else None, kernel, form)
 
 
-@Launchers
-def _append(given: Append[Layout], kernel: str | None) -> BoundProgram:
+def append_program(given: Append[Layout], kernel: str | None) -> BoundProgram:
     check_devices(given, given.query.device)
     check_append(given)
     device, given = describe_device(given.query.device), (form := KernelForm()).append(given)
@@ -139,3 +137,6 @@ def _accumulate(total: Layout, term: Layout, kernel: str | None) -> BoundProgram
     is_matrix = total.has_plain_rows and term.has_plain_rows and total.shape[-1] <= MAX_GPU_HEAD_DIM
     has_kernel = helps_with_triton(device, kernel, total.dtype) and all(total.shape) and is_matrix
     return _bound(Program.on_host(Tensor.add_, total, term), describe if has_kernel else None, kernel)
+
+
+_tile_map, _append = Launchers(tile_map_program), Launchers(append_program)

@@ -82,7 +82,7 @@ def _multiple(leaf: Any) -> int:
 def _value(leaf: Any) -> Any:
     """As Triton's own launcher takes it."""
     if isinstance(leaf, Pointer):
-        return leaf.tensor and HostCall(_typed, (leaf.tensor, leaf.tensor.dtype))
+        return leaf.tensor and HostCall(_typed, (leaf.tensor._replace(is_view=False), leaf.tensor.dtype))
     return number_in(leaf)
 
 

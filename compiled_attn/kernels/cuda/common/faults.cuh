@@ -9,7 +9,7 @@ INLINE int cache_fault(const Addressing& addressing, const Sizes& sizes, Head ke
   const int skip = side.skips ? __ldg(side.skips + key_head.batch) : 0;
   const int row = addressing.key_rows ? __ldg(addressing.key_rows + key_head.batch) : 0;
   const auto is_wrong = [&](const Table<float>& descales) {
-    const float descale = descales.data ? descales(key_head.batch, key_head.head) : 1.f;
+    const float descale = descales.data ? entry(descales, key_head.batch, key_head.head) : 1.f;
     return !(descale >= 0.f && descale < INF);
   };
   if (length == REPORTED_LENGTH) return REPORTED_FAULT;
