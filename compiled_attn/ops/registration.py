@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,11 +56,14 @@ class KernelOp:
         if derivatives is not None and batch is not None:
             self.custom_op.register_autograd(derivatives.differentiate, setup_context=derivatives.setup_context)
             self._direct_function = transforms.for_autograd(name, directly, derivatives)
-            self._transformable = transforms.for_torch_func(name, op, derivatives, batch)
+            self._transformable = transforms.for_torch_func(name, op, derivatives, functools.partial(batch, self))
             # With `register_autograd` alone, `torch.func.grad` raises and `torch.func.jvp` gives zeros.
             library.impl(op, self._under_transform, eager.BEFORE_TRANSFORMS)
         elif batch is not None:
-            self.custom_op.register_vmap(lambda info, dims, *args: batch(op, info.batch_size, dims, args))
+            self.custom_op.register_vmap(lambda info, dims, *args: batch(self, info.batch_size, dims, args))
+
+    def __repr__(self) -> str:
+        return self.name
 
     @hidden_from_dynamo
     def __call__(self, *args: Any) -> Any:

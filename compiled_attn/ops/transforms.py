@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from compiled_attn.kernels.reference.summed import among, pulled_back
-from compiled_attn.ops.batching import Rule
 from compiled_attn.torch_internals import eager
 
 _has_seen_forward_mode = False
@@ -97,9 +96,9 @@ def for_autograd(name: str, kernel: Callable[..., Any], derivatives: Derivatives
     return _function(name, derivatives, forward=forward)
 
 
-def for_torch_func(name: str, op: Any, derivatives: Derivatives, batch: Rule) -> Any:
+def for_torch_func(name: str, op: Any, derivatives: Derivatives, batch: Callable[..., Any]) -> Any:
     def vmap(info: Any, dims: Sequence[Any], *args: Any) -> Any:
-        return batch(op, info.batch_size, dims, args)
+        return batch(info.batch_size, dims, args)
 
     return _function(
         name, derivatives, forward=lambda *args: op(*args), setup_context=derivatives.setup_context, vmap=vmap

@@ -94,6 +94,7 @@ class _Padded:
         scores = problem.scores._replace(
             variant=within_sequences(problem.scores.variant, sequences.aligns_ends),
             shape=(batch, heads, self.queries.longest, self.keys.longest),
+            tensors=layouts_of(tensors),
             sequences=None,
         )
         self.problem = problem._replace(call=layouts_of(self.call), scores=scores)

@@ -19,7 +19,7 @@ import compiled_attn
 from compiled_attn.problem import device
 from compiled_attn.runtime.driver import Clear
 from compiled_attn.runtime.faults import FAULT_BITS, Fault
-from compiled_attn.runtime.launch import Pointer, Program, TensorMap
+from compiled_attn.runtime.launch import HostCall, Pointer, Program, TensorMap
 from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.runtime.packing import format_of, number_in, pack
 from tests.lowering.graphs import Fused
@@ -45,7 +45,7 @@ def python_launches(args):
     launches = []
 
     def record(program, bind=Program.bind):
-        launches.extend(program.steps)
+        launches.extend(step for step in program.steps if not isinstance(step, HostCall))
         return bind(Program(device.Device("cpu"), program.buffers, [], program.results))
 
     Launchers.forget()
