@@ -47,5 +47,9 @@ def remember_choice(saved: torch.Tensor, name: str) -> None:
     _choices[saved.untyped_storage()] = name
 
 
+def is_any_remembered() -> bool:
+    return len(_choices) > 0
+
+
 def recall_choice(saved: torch.Tensor) -> str | None:
     return _choices.get(saved.untyped_storage()) if _choices else None

@@ -58,11 +58,10 @@ def check_values(call: Call[Tensor], append: Append[Tensor] | None = None) -> No
     table_values.check(table_values.attention_rules(problem, call))
 
 
-def backward(saved: Saved[Tensor], call: Call[Tensor]) -> tuple[Tensor | None, ...]:
-    """The gradients of query, key and value; delta, which is each row's dO·O less its grad_lse; and the slots'."""
-    faults.raise_reported(call.query.device)
-    settings = allows_tf32(call.query.dtype), torch.are_deterministic_algorithms_enabled()
-    return _backward(saved, call, choice.recall_choice(saved.log_sum), *settings)
+def backward_settings(log_sum: Tensor, query: Tensor) -> tuple[str | None, bool, bool]:
+    """The last arguments of `describe_backward`. It first raises what an earlier call's kernel has found."""
+    faults.raise_reported(query.device)
+    return choice.recall_choice(log_sum), allows_tf32(query.dtype), torch.are_deterministic_algorithms_enabled()
 
 
 def _problem(call: Call[Layout], form: KernelForm, allow_tf32: bool) -> Problem:
@@ -82,9 +81,10 @@ def describe_forward(
     return _first_that_compiles(problem, kernel, first_steps, out if fits else None)
 
 
-def _describe_backward(
+def describe_backward(
     saved: Saved[Layout], call: Call[Layout], kernel: str | None, allow_tf32: bool, deterministic: bool
 ) -> BoundProgram:
+    """It gives the gradients of query, key and value; delta, which is dO·O less grad_lse; and the slots' gradients."""
     problem = _problem(call, form := KernelForm(), allow_tf32)
     check_devices(saved, call.query.device)
     check_saved(saved, problem)
@@ -114,5 +114,4 @@ def _check_forward(call: Call[Layout], *settings: Any) -> bool:
     return bool(describe_forward(call, *settings))
 
 
-_forward, _backward = Launchers(describe_forward), Launchers(_describe_backward)
-_forward_check = Launchers(_check_forward)
+_forward, _forward_check = Launchers(describe_forward), Launchers(_check_forward)

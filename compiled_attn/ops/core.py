@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.kernels import dispatch
+from compiled_attn.kernels import choice, dispatch
 from compiled_attn.kernels.steps import run
 from compiled_attn.ops import core_batching, forward_only, gradients, signature
 from compiled_attn.ops.registration import KernelOp
 from compiled_attn.ops.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
-from compiled_attn.problem.call import Call
+from compiled_attn.ops.transforms import is_differentiated
+from compiled_attn.problem.call import Call, Saved
 from compiled_attn.problem.layout import Layout
 from compiled_attn.problem.pose import has_tile_map, masks_of
 from compiled_attn.problem.records import append_results, output_dtype, statistic_dtype
 from compiled_attn.problem.tile_map import tile_map_shape
+from compiled_attn.runtime.launch import BoundProgram
+from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.torch_internals import eager
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
@@ -25,15 +28,11 @@ from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 # Rows outside every sequence count as having no key and no sink.
 Results = tuple[Tensor, Tensor, Tensor]
 
+_LOG_SUM = Saved._fields.index("log_sum")
 
-def attend(call: Call[Tensor], is_direct: bool = False) -> Results:
-    """`is_direct` says that neither autograd nor the dispatcher has a part in the call."""
-    if call.tile_map is None and has_tile_map(call):
-        call = with_tile_map(call)
-    if not is_direct:
-        return attention_forward(*flatten(call))
-    with eager.profiled(attention_forward.name):
-        return dispatch.forward(call)
+
+def attend(call: Call[Tensor]) -> Results:
+    return attention_forward(*flatten(with_tile_map(call) if call.tile_map is None else call))
 
 
 def with_tile_map(call: Call[Tensor]) -> Call[Tensor]:
@@ -58,8 +57,25 @@ def _fake_tile_map(*args: Any) -> Tensor:
 
 
 def _backward(*args: Any) -> tuple[Tensor | None, ...]:
+    return _backward_launchers(dispatch.backward_settings(args[_LOG_SUM], args[signature.SAVED]), *args)
+
+
+def _differentiate(*args: Any) -> tuple[Tensor | None, ...]:
+    """The backward op, with the direct path for a call that is like a recent one."""
+    is_unwatched = not torch.compiler.is_dynamo_compiling() and eager.is_thread_ordinary()
+    if is_unwatched and not (choice.is_any_remembered() or is_differentiated(args)):
+        settings = dispatch.backward_settings(args[_LOG_SUM], args[signature.SAVED])
+        if (results := _backward_launchers.repeat((settings, *args))) is not None:
+            return results
+    return attention_backward(*args)
+
+
+@Launchers
+def _backward_launchers(settings: tuple[Any, ...], *args: Any) -> BoundProgram:
     saved, call = unflatten_backward(args)
-    return dispatch.backward(saved, call) if call.has_backward else forward_only.refuse()
+    if not call.has_backward:
+        forward_only.refuse()
+    return dispatch.describe_backward(saved, call, *settings)
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor | None, ...]:
@@ -105,7 +121,7 @@ attention_forward = KernelOp(
     f"({signature.CALL}) -> {signature.RESULTS}",
     lambda *args: dispatch.forward(unflatten(args)),
     lambda *args: empty_results(unflatten(args)),
-    gradients.of_forward(attention_backward),
+    gradients.of_forward(_differentiate),
     core_batching.forward,
 )
 cache_append = KernelOp(

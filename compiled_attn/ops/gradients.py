@@ -39,7 +39,7 @@ def of_forward(backward_op: Callable[..., Any]) -> Derivatives:
 
 def _save(ctx: Any, args: tuple[Any, ...], results: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(results[1])
-    ctx.has_backward = unflatten(args).has_backward
+    ctx.has_backward = len(args) <= SEQUENCE_TENSORS.start or unflatten(args).has_backward
     if not ctx.has_backward:
         forward_only.remember_inputs(ctx, args)
         return
@@ -76,7 +76,7 @@ OF_BACKWARD = Derivatives(_plain_backward)
 
 def as_bits(needed: Sequence[bool]) -> int:
     """A backward's `grad_slots`."""
-    return sum(1 << slot for slot, is_needed in enumerate(needed) if is_needed)
+    return sum(1 << slot for slot, is_needed in enumerate(needed) if is_needed) if any(needed) else 0
 
 
 def sink_weights(sinks: Any, row_max: Tensor, log_sum: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def merge(outs: Tensor, lses: Tensor, *, out_dtype: torch.dtype | None = None) -
     Returns:
         `(out, lse)`, without the first axis.
     """
-    return (merge_op.op if torch.compiler.is_compiling() else merge_op)(outs, lses, out_dtype)
+    return (merge_op if isinstance(outs, Tensor) and isinstance(lses, Tensor) else merge_op.op)(outs, lses, out_dtype)
 
 
 def check_merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:

@@ -148,7 +148,7 @@ def attend_kvcache(request: Request, append_op: Callable[..., Any] = core.cache_
     call = call_for(request, is_ordinary)
     if request.append is not None:
         call = appending.after(request.append, call, is_ordinary, append_op)
-    results = request.with_public_axes(core.attend(call, is_direct=is_ordinary))
+    results = request.with_public_axes(core.attend(call))
     return forward_only.depending_on(sources, results) if sources else results
 
 

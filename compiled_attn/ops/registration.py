@@ -55,7 +55,7 @@ class KernelOp:
         self._direct_function = self._transformable = None
         if derivatives is not None and batch is not None:
             self.custom_op.register_autograd(derivatives.differentiate, setup_context=derivatives.setup_context)
-            self._direct_function = transforms.for_autograd(name, directly, derivatives)
+            self._direct_function = transforms.for_autograd(name, derivatives)
             self._transformable = transforms.for_torch_func(name, op, derivatives, functools.partial(batch, self))
             # With `register_autograd` alone, `torch.func.grad` raises and `torch.func.jvp` gives zeros.
             library.impl(op, self._under_transform, eager.BEFORE_TRANSFORMS)
@@ -67,12 +67,19 @@ class KernelOp:
 
     @hidden_from_dynamo
     def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.op(*args)
         if not eager.are_ordinary(args):
             has_tangents = self._transformable is not None and transforms.may_have_tangents()
             return self._under_transform(*args) if has_tangents else self.op(*args)
         if self._direct_function is not None and transforms.is_differentiated(args):
-            return self._direct_function.apply(*args)
+            return self._direct_function.apply(*args, lambda: (self.directly(*args), args))
         return self.directly(*args)
+
+    def differentiable(self, results: Any, args: Sequence[Any], first_args: Sequence[Any]) -> Any:
+        """Puts results that were already computed into autograd's graph. `first_args` include every tensor."""
+        assert self._direct_function is not None
+        return self._direct_function.apply(*first_args, lambda: (results, args))
 
     @hidden_from_dynamo
     def _under_transform(self, *args: Any) -> Any:

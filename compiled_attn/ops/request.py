@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,16 @@ from compiled_attn.problem.call import Append, Call, Sequences
 from compiled_attn.problem.ragged_validation import check_append, check_ragged
 from compiled_attn.problem.validation import check_devices
 from compiled_attn.runtime.launcher import Launchers
+from compiled_attn.variant.expression import HIDDEN, Expr
+from compiled_attn.variant.variant import Variant
+
+
+class Condition(NamedTuple):
+    """A further mask, as an expression. Its slots follow those of `flash`'s own variant."""
+
+    visible: Expr
+    tensors: Sequence[Any]
+    ints: Sequence[int]
 
 
 class Request(NamedTuple):
@@ -27,6 +38,7 @@ class Request(NamedTuple):
     options: Options
     sequences: Sequences[Any] | None = None
     append: Append[Any] | None = None
+    condition: Condition | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -34,13 +46,22 @@ class Request(NamedTuple):
 
     def call(self, numbers: Numbers) -> Call[Any]:
         """Without its seed and its tile map."""
-        return Call._make([*self[:3], self.terms.sinks, None, None, self.terms.in_slots(), *numbers, self.sequences])
+        tensors = self.terms.in_slots()
+        if condition := self.condition:
+            tensors, variant = (*tensors, *condition.tensors), _masked(numbers.variant, condition.visible)
+            numbers = numbers._replace(ints=(*numbers.ints, *condition.ints), variant=variant)
+        return Call._make([*self[:3], self.terms.sinks, None, None, tensors, *numbers, self.sequences])
 
     def with_public_axes(self, results: Sequence[Any]) -> Sequence[Any]:
         if not self.is_packed:
             return results
         out, row_max, log_sum = (result.squeeze(0) for result in results)  # the backward of an index would copy
         return out.transpose(0, 1), row_max, log_sum
+
+
+@functools.lru_cache(maxsize=256)
+def _masked(variant: str, visible: Expr) -> str:
+    return Variant.of(visible.where(Variant.parse(variant).score, HIDDEN)).text
 
 
 def call_for(request: Request, is_ordinary: bool) -> Call[Tensor]:
@@ -57,7 +78,7 @@ def call_for(request: Request, is_ordinary: bool) -> Call[Tensor]:
 
 def numbers_of(request: Request) -> Numbers | tuple[()]:
     """It makes all the checks that need no value. The result is empty if the inputs must be broadcast first."""
-    query, key, value, terms, options, sequences, append = request
+    query, key, value, terms, options, sequences, append, _ = request
     if sequences is not None:
         return _ragged_numbers(query, key, value, sequences, terms, options, append)
     if not _are_broadcast(query, key, value):

@@ -85,11 +85,14 @@ def refuse_dropped_tangents(name: str) -> None:
         raise NotImplementedError(f"a graph that holds {name} takes no dual tensors; use torch.func.jvp")
 
 
-def for_autograd(name: str, kernel: Callable[..., Any], derivatives: Derivatives) -> Any:
-    """It has no `setup_context` of its own, which would double the host time."""
+def for_autograd(name: str, derivatives: Derivatives) -> Any:
+    """It takes the first of the op's arguments, at least up to the last tensor, and then a function.
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        results = kernel(*args)
+    That gives the results and all the arguments. A `setup_context` would double the host time.
+    """
+
+    def forward(ctx: Any, *given: Any) -> Any:
+        results, args = given[-1]()
         derivatives.setup_context(ctx, args, results)
         return results
 

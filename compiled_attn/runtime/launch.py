@@ -156,6 +156,20 @@ class BoundProgram:
         """Unlike one from `Program.on_host`, whose results have no layouts."""
         return not isinstance(self.results, HostCall)
 
+    def reads(self, tensor: Layout) -> bool:
+        return any(used.variable == tensor.variable for used in tensors_used(self.calls, by_address=True))
+
+
+def tensors_used(value: Any, by_address: bool) -> Iterator[Layout]:
+    """In calls and their results. Without `by_address`, only those that must exist as tensors."""
+    if isinstance(value, Layout):
+        yield value
+    elif isinstance(value, Pointer) and by_address:
+        yield from tensors_used(value.tensor, by_address)
+    elif isinstance(value, HostCall | tuple | list):
+        for item in value.args if isinstance(value, HostCall) else value:
+            yield from tensors_used(item, by_address)
+
 
 def leaves(args: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(args, tuple):

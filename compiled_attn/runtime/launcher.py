@@ -44,10 +44,16 @@ class Launchers:
         self._recent: Sequence[Launcher] = ()
         self._all.append(self)
 
-    def __call__(self, *args: Any) -> Any:
+    def repeat(self, args: Sequence[Any]) -> Any:
+        """None unless the call is like a recent one. It may be given anything, since the guards leave no type open."""
         for launcher in self._recent:
-            if (results := launcher(*args)) is not None:
+            if (results := launcher(args)) is not None:
                 return results
+        return None
+
+    def __call__(self, *args: Any) -> Any:
+        if (results := self.repeat(args)) is not None:
+            return results
         numbers: list[float] = []
         key = _family_of(args, numbers)
         family = self._families.pop(key, None) or _Family(numbers)
@@ -55,10 +61,10 @@ class Launchers:
         if len(self._families) > _MOST_FAMILIES:
             self._families.popitem(last=False)
         for launcher in self._candidates(family, args, numbers):
-            if (results := launcher(*args)) is not None:
+            if (results := launcher(args)) is not None:
                 self._recent = (launcher, *self._recent[: _RECENT - 1])
                 return results
-        raise AssertionError("a launcher refused the call that it was printed for")
+        raise ValueError("a kernel needs tensors whose elements lie in memory")
 
     def _candidates(self, family: _Family, args: Sequence[Any], numbers: Sequence[float]) -> Iterator[Launcher]:
         yield from tuple(family.launchers)
@@ -83,7 +89,7 @@ def _family_of(value: Any, numbers: list[float]) -> Any:
     """All of `value` but its numbers, which are added to `numbers` in the order that `Printer` reads them."""
     if isinstance(value, Tensor):
         numbers += (*value.shape, *value.stride())
-        return value.dtype, value.device, value.ndim, value.data_ptr() % ALIGNMENT == 0
+        return type(value), value.dtype, value.device, value.ndim, value.data_ptr() % ALIGNMENT == 0
     if isinstance(value, tuple | list):
         return record_type(value), *[_family_of(each, numbers) for each in value]
     if type(value) in (int, float):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from compiled_attn.problem.layout import ALIGNMENT, Layout, round_up
 from compiled_attn.runtime.faults import FAULT_WORD, fault_word
-from compiled_attn.runtime.launch import BoundProgram, HostCall, Pointer
+from compiled_attn.runtime.launch import BoundProgram, HostCall, Pointer, tensors_used
 from compiled_attn.runtime.tracing import Line, Trace, Traced
 from compiled_attn.torch_internals import eager
 
+logger = logging.getLogger("compiled_attn.launchers")
+
 # Gives None if its guards fail.
-Launcher = Callable[..., Any]
+Launcher = Callable[[Sequence[Any]], Any]
 
 _SCRATCH_ALIGNMENT = 512  # as torch's allocator aligns a tensor
 _SEQUENCES = tuple, list
@@ -40,22 +43,24 @@ class Printer:
         self._addresses: set[str] = set()
 
     def launcher(self, describe: Callable[..., Any], args: Sequence[Any]) -> Launcher:
-        parameters = [f"arg{index}" for index in range(len(args))]
-        described = describe(*map(self._read, parameters, args))
-        body = self._run(described, parameters) if isinstance(described, BoundProgram) else self._give(described, [])
+        described = describe(*self._read("args", args))
+        body = self._run(described) if isinstance(described, BoundProgram) else self._give(described, [])
         lines = _needed([*self._reading_records, *self._reading_tensors, *self._trace.lines], body)
-        statements = [f"{x.variable} = {x.code}" if x.variable else f"if not ({x.code}): return None" for x in lines]
-        source = "\n    ".join([f"def launcher({', '.join(parameters)}):", *statements, *body])
+        guards = [
+            f"    {x.variable} = {x.code}" if x.variable else f"    if not ({x.code}): return None" for x in lines
+        ]
+        # A sparse tensor has no address, for example, and a nested one no shape.
+        body = ["try:", *guards, "except RuntimeError:", "    return None", *body]
+        source = "\n    ".join(["def launcher(args):", *body])
+        logger.debug("%s", source)
         exec(compile(source, "<compiled_attn launcher>", "exec"), self._trace.scope)
-        launcher = self._trace.scope["launcher"]
-        launcher.source = source
-        return launcher
+        return self._trace.scope["launcher"]
 
     def _read(self, variable: str, value: Any) -> Any:
         """A stand-in for `value`, and the guards that a later call's is of its kind."""
         lines, spell = self._reading_records, self._trace.spell
         if isinstance(value, Tensor):
-            lines.append(Line("", f"isinstance({variable}, {spell(Tensor)})"))
+            lines.append(Line("", f"type({variable}) is {spell(type(value))}"))
             return self._read_tensor(variable, value)
         if isinstance(value, tuple | list):
             record = record_type(value)
@@ -71,12 +76,15 @@ class Printer:
         return value
 
     def _read_tensor(self, variable: str, tensor: Tensor) -> Layout:
-        lines, spell, is_aligned = self._reading_tensors, self._trace.spell, tensor.data_ptr() % ALIGNMENT == 0
+        lines, spell, address = self._reading_tensors, self._trace.spell, tensor.data_ptr()
+        is_aligned = address % ALIGNMENT == 0
         self._addresses.add(variable)
         lines += [
             Line("", f"{variable}.dtype is {spell(tensor.dtype)} and {variable}.device == {spell(tensor.device)}"),
             Line(f"{variable}_address", f"{variable}.data_ptr()"),
             Line("", f"{variable}_address % {ALIGNMENT} {'==' if is_aligned else '!='} 0"),
+            # Its elements are what its memory holds, unlike those of torch's lazy zeros and negations.
+            Line("", f"({variable}_address or not {variable}.numel()) and not {variable}.is_neg()"),
         ]
         shape = self._read_numbers(f"{variable}_size", f"{variable}.shape", tensor.shape)
         strides = self._read_numbers(f"{variable}_stride", f"{variable}.stride()", tensor.stride())
@@ -100,7 +108,7 @@ class Printer:
         lines.append(Line("", f"{variable} == {self._trace.spell(value)}"))
         return value
 
-    def _run(self, program: BoundProgram, parameters: Sequence[str]) -> list[str]:
+    def _run(self, program: BoundProgram) -> list[str]:
         spell, ordinal = self._trace.spell, program.device.ordinal
         self._trace.scope[FAULT_WORD.variable] = fault_word(program.device.type)
         body: list[str] = []
@@ -115,13 +123,14 @@ class Printer:
         on_its_gpu = [
             f"if {spell(eager.current_gpu)}() != {ordinal}:",
             f"    with {spell(torch.cuda.device)}({ordinal}):",
-            f"        return launcher({', '.join(parameters)})",
+            "        return launcher(args)",
         ]
         return on_its_gpu + body if program.device.type == "cuda" else body
 
     def _allocate(self, program: BoundProgram, body: list[str]) -> None:
         """Buffers of which only the address is needed share one allocation."""
-        device, as_tensors = program.device.type, set(_variables_in((program.calls, program.results)))
+        device, used = program.device.type, tensors_used((program.calls, program.results), by_address=False)
+        as_tensors = {layout.variable for layout in used}
         empty = eager.empty_on_current_gpu if device == "cuda" else functools.partial(_empty, device)
 
         def allocate(buffer: Layout) -> None:
@@ -167,15 +176,6 @@ class Printer:
 
 def _empty(device: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return Layout(dtype, shape, strides).empty(torch.device(device))
-
-
-def _variables_in(value: Any) -> Iterator[str]:
-    """Of the tensors that it needs as such."""
-    if isinstance(value, Layout):
-        yield value.variable
-    elif isinstance(value, HostCall | tuple | list):
-        for item in value.args if isinstance(value, HostCall) else value:
-            yield from _variables_in(item)
 
 
 def _is_constant(value: Any) -> bool:

@@ -51,16 +51,26 @@ _ORDINARY_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADI
 _UNUSUAL = ~functools.reduce(
     operator.or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _ORDINARY_KEYS.split())
 )
+_has_storage = torch._C._has_storage
 _keys_of, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+
+
+def is_thread_ordinary() -> bool:
+    """Whether no mode, transform or tracer is active."""
+    return not _included_keys().raw_repr() & _UNUSUAL
 
 
 def are_ordinary(values: Iterable[Any]) -> bool:
     """Whether the dispatcher would give these tensors to autograd and then to an op's kernel, and to nothing else."""
-    bits = _included_keys().raw_repr()
+    if not is_thread_ordinary():
+        return False
     for value in values:
-        if value is not None and isinstance(value, Tensor):
-            bits |= _keys_of(value).raw_repr()
-    return not bits & _UNUSUAL
+        if value is None or not isinstance(value, Tensor):
+            continue
+        is_plain = type(value) is Tensor and _has_storage(value) and value.data_ptr()  # quicker to learn than its keys
+        if (not is_plain or value.is_neg() or value.is_nested) and _keys_of(value).raw_repr() & _UNUSUAL:
+            return False
+    return True
 
 
 def is_in_dual_level() -> bool:

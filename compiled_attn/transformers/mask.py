@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -11,17 +10,16 @@ from transformers.masking_utils import causal_mask_function, eager_mask, prepare
 
 from compiled_attn.ops import core
 from compiled_attn.ops.arguments import Options, Terms, draw_seed
-from compiled_attn.ops.request import Request, call_for
-from compiled_attn.ops.transforms import is_differentiated
+from compiled_attn.ops.direct import DirectPath
+from compiled_attn.ops.request import Condition, Request, call_for
 from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.eager import tree_map_only
 from compiled_attn.transformers import dense
 from compiled_attn.transformers.documents import Packing
 from compiled_attn.transformers.sinks import are_per_query, with_sinks
 from compiled_attn.transformers.tracing import Operands, Traced
-from compiled_attn.variant.expression import BATCH, HIDDEN, KEY, QUERY, ZERO, Expr, load
+from compiled_attn.variant.expression import BATCH, KEY, QUERY, ZERO, Expr, load
 from compiled_attn.variant.primitives import Kind
-from compiled_attn.variant.variant import Variant
 
 # These take any mask for a boolean one, and so would invert an additive one.
 _MODELS_OF_BOOLEAN_MASKS = ("nemotron_asr_streaming_encoder",)
@@ -82,6 +80,7 @@ class LazyMask(Tensor):
         """`given` are the arguments of `eager_mask`. With `whole`, this is a view of some of its rows."""
         self._given, self._whole, self._operands = given, whole, Operands(self.device)
         self.visible = _trace(given, self._operands)
+        self._condition = Condition(self.visible, self._operands.tensors, self._operands.ints)
         self._stored: Tensor | None = None
         self._is_detached = False
         # Shared by all layers.
@@ -135,31 +134,25 @@ class LazyMask(Tensor):
         sinks = scoring["sinks"]
         terms = Terms(bias=scoring["bias"], sinks=None if are_per_query(sinks) else sinks)
         options = Options(scoring["dropout_p"], scale=scoring["scale"], softcap=scoring["softcap"])
-        given = query, key, value, *terms
-        is_ordinary = eager.are_ordinary(given)
-        call = call_for(Request(query, key, value, terms, options), is_ordinary)
-        visible, tensors = self.visible, [*call.tensors, *self._operands.tensors]
-        starts = tuple(map(id, packing or ()))
+        condition, starts = self._condition, tuple(map(id, packing or ()))
         if packing is not None:
             if starts not in self._documents:
                 self._documents[starts] = packing.documents(query), packing  # which keeps its ids taken
-            of_query, of_key = (load(len(tensors), Kind.INT, [BATCH, axis]) for axis in (QUERY, KEY))
-            visible &= of_query.apply("eq", of_key)
-            tensors.append(self._documents[starts][0])
-        call = call._replace(
-            seed=draw_seed(query.device) if call.dropout_p else None,
-            tile_map=self._tile_maps.get(starts),
-            tensors=tensors,
-            ints=(*call.ints, *self._operands.ints),
-            variant=_masked(call.variant, visible),
-        )
+            slot = len(terms.in_slots()) + len(condition.tensors)
+            of_query, of_key = (load(slot, Kind.INT, [BATCH, axis]) for axis in (QUERY, KEY))
+            tensors = *condition.tensors, self._documents[starts][0]
+            condition = Condition(condition.visible & of_query.apply("eq", of_key), tensors, condition.ints)
+        args = query, key, value, terms, options, None, None, condition
+        # One query needs no tile map, so the layers have none to share.
+        is_decoding = shape[2] == 1 and terms.sinks is sinks and not torch.is_grad_enabled()
+        if is_decoding and (out := _decode(args)) is not None:
+            return out
+        call = call_for(Request(*args), eager.are_ordinary([*args[:3], *terms, *condition.tensors]))
         if starts not in self._tile_maps:
-            call = core.with_tile_map(call)
-            self._tile_maps[starts] = call.tile_map
-        out, row_max, log_sum = core.attend(call, is_ordinary and not is_differentiated(given))
+            self._tile_maps[starts] = core.with_tile_map(call).tile_map
+        seed = draw_seed(query.device) if call.dropout_p else None
+        out, row_max, log_sum = core.attend(call._replace(seed=seed, tile_map=self._tile_maps[starts]))
         return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
 
 
-@functools.lru_cache(maxsize=256)
-def _masked(variant: str, visible: Expr) -> str:
-    return Variant.of(visible.where(Variant.parse(variant).score, HIDDEN)).text
+_decode = DirectPath(Request, lambda args: True, with_lse=False, has_tables=False)

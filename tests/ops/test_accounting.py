@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from compiled_attn import flash, flash_kvcache, flash_varlen
-from compiled_attn.kernels import dispatch
+from compiled_attn.kernels.reference import attention as reference
 from compiled_attn.ops import accounting
 from tests.lowering.graphs import Fused
 from tests.ops.ragged import starts
@@ -44,7 +44,7 @@ def test_ragged_flops_follow_the_lengths():
 
 
 def forwards_in_a_step(function, *args):
-    with mock.patch.object(dispatch, "forward", wraps=dispatch.forward) as forward:
+    with mock.patch.object(reference, "forward", wraps=reference.forward) as forward:
         function(*args).sum().backward()
     return forward.call_count
 

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import compiled_attn
 from compiled_attn import flash
 from compiled_attn.kernels.reference import attention as reference
+from compiled_attn.ops.snapshot import snapshot
+from tests.ops.ragged import ints
 from tests.support import Backend, count_fused, run_python
 
 CPU = Backend("reference", "cpu", torch.float32)
@@ -37,14 +39,47 @@ def test_opcheck(backend, op):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_opcheck_of_the_core_ops(backend):
+def dense_step(backend):
     inputs = [backend.randn(1, 40, 2, 64).transpose(1, 2) for _ in range(3)]
+    flash(*inputs, backend.put(torch.rand(40) > 0.2), 0.1, bias=backend.randn(40, 40).mT).sum().backward()
+
+
+def packed_step(backend):
+    inputs, starts = [backend.randn(30, 2, 64) for _ in range(3)], ints(backend, [0, 10, 30])
+    compiled_attn.flash_varlen(
+        *inputs, starts, starts, attn_mask=backend.put(torch.rand(20, 20) > 0.2)
+    ).sum().backward()
+
+
+def serving_step(backend):
+    new, keys, values = (backend.randn(1, 2, length, 64, grad=False) for length in (1, 9, 9))
+    out, lse = compiled_attn.flash_kvcache(new, keys, values, 3, key=new, value=new, return_lse=True)
+    compiled_attn.merge(snapshot(out[None]), lse[None])
+
+
+TRAINING_OPS = ["tile_map", "attention_forward", "attention_backward"]
+
+
+@pytest.mark.interpreted_once
+@pytest.mark.parametrize(
+    ("step", "ops"),
+    [
+        (dense_step, TRAINING_OPS),
+        (packed_step, TRAINING_OPS),
+        (serving_step, ["cache_append", "attention_forward", "snapshot", "merge"]),
+    ],
+)
+def test_opcheck_of_the_custom_ops(backend, step, ops):
     with OurCalls() as recorded:
-        flash(*inputs, backend.put(torch.rand(40) > 0.2), 0.1, bias=backend.randn(40, 40).mT).sum().backward()
-    assert [func._opname for func, _ in recorded.calls] == ["tile_map", "attention_forward", "attention_backward"]
+        step(backend)
+    assert [func._opname for func, _ in recorded.calls] == ops
     for func, args in recorded.calls:
-        args = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
-        torch.library.opcheck(func, tuple(args), test_utils=("test_schema", "test_faketensor"))
+        # The backward op's own derivatives are plain PyTorch, and tested in test_transforms.py.
+        keeps = func._opname != "attention_backward"
+        args = [
+            x.detach().requires_grad_(keeps and x.requires_grad) if isinstance(x, torch.Tensor) else x for x in args
+        ]
+        assert set(torch.library.opcheck(func, tuple(args)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
