@@ -26,7 +26,9 @@ def attend(query: Any, key: Any, value: Any, terms: Terms, options: Options) -> 
     if any(term is not None and term.is_nested for term in terms):
         raise ValueError("masks and biases must be dense, and as large as the longest sequence, got a nested one")
     request = ragged_composite.read_varlen(
-        *(x.transpose(1, 2).values() for x in (query, key, value)),
+        query.transpose(1, 2).values(),
+        key.transpose(1, 2).values(),
+        value.transpose(1, 2).values(),
         query.offsets(),
         key.offsets(),
         seqused_q=query.lengths(),

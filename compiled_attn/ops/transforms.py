@@ -109,7 +109,10 @@ def for_torch_func(name: str, op: Any, derivatives: Derivatives, batch: Callable
 
 
 def _function(name: str, derivatives: Derivatives, **methods: Callable[..., Any]) -> Any:
-    methods |= {"backward": derivatives.differentiate, "jvp": derivatives.tangents}
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:  # compiled autograd takes no bound method
+        return derivatives.differentiate(ctx, *grads)
+
+    methods |= {"backward": backward, "jvp": derivatives.tangents}
     return type(name, (torch.autograd.Function,), {name: staticmethod(method) for name, method in methods.items()})
 
 

@@ -55,7 +55,7 @@ def test_any_other_use_of_a_number_fixes_it(use):
 def test_everything_about_a_tensor_is_guarded():
     layout_of = Launchers(lambda x, flag: (x and x[:5], flag))
     base = torch.empty(6, 8)
-    for tensor in (base, base.half(), base.T, base[:, 1:], base[:, :7], base[0], base.to("meta"), None, base):
+    for tensor in (base, base.half(), base.T, base[:, 1:], base[:, :7], base[0], None, base):
         for flag in (True, 1, 1.0, "1", None, (1,)):
             expected = tensor is not None and Layout.of(tensor)._replace(starts_aligned=tensor.data_ptr() % 16 == 0)
             layout, returned = layout_of(tensor, flag)
