@@ -18,6 +18,10 @@ from torch.nn.attention import SDPBackend
 import compiled_attn
 
 HEADS, KEY_HEADS, DIM, PAGE_SIZE = 32, 8, 128, 16
+MASKS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "documents of 700": lambda i, j: (i >= j) & (i // 700 == j // 700),
+    "window of 1,024": lambda i, j: (i >= j) & (i - j < 1024),
+}
 LAYERS = 4  # each with its own cache, so that none stays in the L2 cache
 FP8 = torch.float8_e4m3fn
 
@@ -107,6 +111,24 @@ def packed(dim: int, length: int, is_causal: bool) -> Row:
     return {"head dim": dim, "length": length, "causal": is_causal} | ratios
 
 
+def packed_under_mask(name: str, is_visible: Callable[[Tensor, Tensor], Tensor]) -> Row:
+    """Milliseconds for four sequences of 4,096, as a batch and packed, under the same dense mask."""
+    batch, length = 4, 4096
+    inputs = contest.random_inputs(batch, length, *[(16, DIM)] * 3, dtype=torch.bfloat16)
+    starts = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * length
+    position = torch.arange(length, device="cuda")
+    mask = is_visible(position[:, None], position).repeat(batch, 1, 1, 1)
+
+    def as_packed(*tensors: Tensor) -> Tensor:
+        flat = (x.transpose(1, 2).flatten(0, 1) for x in tensors)
+        out = compiled_attn.flash_varlen(*flat, starts, starts, attn_mask=mask)
+        return out.unflatten(0, (batch, length)).transpose(1, 2)
+
+    forward, backward = contest.run({OURS: as_packed, "dense": contest.ours(attn_mask=mask)}, inputs)
+    times = {"packed forward": forward[OURS], "dense forward": forward["dense"]}
+    return {"mask": name} | times | {"packed backward": backward[OURS], "dense backward": backward["dense"]}
+
+
 def tables() -> Iterator[tuple[str, list[Row]]]:
     batches = {f"{batch} x {length:,}": [length] * batch for batch, length in ((1, 32768), (16, 8192), (128, 2048))}
     batches["32,768 and 15 x 2,048"] = [32768, *[2048] * 15]
@@ -114,6 +136,7 @@ def tables() -> Iterator[tuple[str, list[Row]]]:
     yield "fp8", [fp8_prefill(dim, is_causal) for dim in (128, 256) for is_causal in (False, True)]
     shapes = (64, 1024, True), (128, 1024, True), (128, 4096, False), (128, 4096, True), (256, 4096, True)
     yield "packed", [packed(*shape) for shape in shapes]
+    yield "packed_masks", [packed_under_mask(*mask) for mask in MASKS.items()]
 
 
 if __name__ == "__main__":

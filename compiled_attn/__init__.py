@@ -10,11 +10,11 @@ from compiled_attn.lowering import hook as _hook
 from compiled_attn.lowering.explain import explain
 from compiled_attn.lowering.export.aoti.package import aoti_compile_and_package
 from compiled_attn.lowering.hook import disable, enable
-from compiled_attn.ops import format1 as _format1  # noqa: F401  (likewise)
-from compiled_attn.ops import probabilities as _probabilities  # noqa: F401  (stored programs may hold its op)
-from compiled_attn.ops.functional import flash, flash_with_lse
+from compiled_attn.ops.core import format1 as _format1  # noqa: F401  (stored programs may hold its ops)
 from compiled_attn.ops.merge import merge
-from compiled_attn.ops.ragged_functional import flash_kvcache, flash_varlen
+from compiled_attn.ops.public import probabilities as _probabilities  # noqa: F401  (likewise)
+from compiled_attn.ops.public.functional import flash, flash_with_lse
+from compiled_attn.ops.public.ragged_functional import flash_kvcache, flash_varlen
 
 __all__ = [
     "aoti_compile_and_package",

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.place import Place, chunks_of, define_parallel, in_order, own_rows
-from compiled_attn.ops import composite
-from compiled_attn.ops.arguments import autocast, with_key_heads_for
-from compiled_attn.ops.request import broadcast
+from compiled_attn.ops.public import composite
+from compiled_attn.ops.public.arguments import autocast, with_key_heads_for
+from compiled_attn.ops.public.request import broadcast
 
 # Where each of these has its heads.
 _HEAD_DIMS = {"attn_mask": -3, "bias": -3, "alibi_slopes": -1, "sinks": -1}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.ops import composite
+from compiled_attn.ops.public import composite
 from compiled_attn.ops.registration import CompositeOp
 from compiled_attn.torch_internals.distributed import collective_ops
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.place import Arrival, Place, define_parallel
 from compiled_attn.kernels.steps import run
-from compiled_attn.ops import composite, core
-from compiled_attn.ops.arguments import Terms, autocast, draw_seed, read_options
-from compiled_attn.ops.gradients import as_bits, sink_gradient, sink_weights
+from compiled_attn.ops import core
+from compiled_attn.ops.core.gradients import as_bits, sink_gradient, sink_weights
+from compiled_attn.ops.core.signature import FIRST_SLOT, flatten, unflatten
 from compiled_attn.ops.merge import merge
-from compiled_attn.ops.request import broadcast
-from compiled_attn.ops.signature import FIRST_SLOT, flatten, unflatten
+from compiled_attn.ops.public import composite
+from compiled_attn.ops.public.arguments import Terms, autocast, draw_seed, read_options
+from compiled_attn.ops.public.request import broadcast
 from compiled_attn.ops.transforms import is_differentiated
 from compiled_attn.problem.call import Call, slots_in
 from compiled_attn.problem.records import statistic_dtype

@@ -16,7 +16,7 @@ from compiled_attn import flash, flash_kvcache, flash_varlen, merge
 from compiled_attn.flash_attn.conventions import as_in_flash_attn
 from compiled_attn.kernels.arguments import SCHEDULE_BITS
 from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
-from compiled_attn.ops.probabilities import varlen_with_probabilities
+from compiled_attn.ops.public.probabilities import varlen_with_probabilities
 
 __all__ = [
     "flash_attn_combine",

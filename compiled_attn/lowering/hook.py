@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from compiled_attn import settings
 from compiled_attn.lowering.fuse import fuse_attention, graph_modules
 from compiled_attn.lowering.sites.sdpa import allows_every_backend
-from compiled_attn.ops import accounting
+from compiled_attn.ops.core import accounting
 from compiled_attn.torch_internals.compiler import CustomGraphPass, V, compile_with_inductor, inductor_config, scan_op
 from compiled_attn.torch_internals.eager import detect_fake_mode
 

@@ -21,7 +21,7 @@ from compiled_attn.lowering.graph.views import VIEWS
 from compiled_attn.lowering.sites.operands import Operand
 from compiled_attn.lowering.sites.pointwise import POINTWISE
 from compiled_attn.lowering.sites.site import Site
-from compiled_attn.ops.sharded import is_sharded
+from compiled_attn.ops.public.sharded import is_sharded
 from compiled_attn.problem.records import statistic_dtype
 
 aten = torch.ops.aten

@@ -17,14 +17,16 @@ from compiled_attn.lowering.lookups import crowded_lookups, spread
 from compiled_attn.lowering.placements import check_placements
 from compiled_attn.lowering.sites.operands import Operand
 from compiled_attn.lowering.sites.site import Site
-from compiled_attn.ops import core, sharded, snapshot  # noqa: F401 (registers the op)
-from compiled_attn.ops.arguments import SEED_RANGE
-from compiled_attn.ops.signature import flatten, in_slots
+from compiled_attn.ops import core
+from compiled_attn.ops.core.signature import flatten, in_slots
+from compiled_attn.ops.public import sharded
+from compiled_attn.ops.public.arguments import SEED_RANGE
+from compiled_attn.ops.snapshot import snapshot
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.variant.expression import HEAD, KEY, QUERY
 
-aten, ours = torch.ops.aten, torch.ops.compiled_attn
+aten = torch.ops.aten
 
 
 class Rewriter:
@@ -134,7 +136,7 @@ class Rewriter:
         mode = self.flow.grad_mode(self.emit.position)
         if value.example.requires_grad and mode != self.flow.grad_mode(now):
             raise Decline("an operand is overwritten while gradients are off")
-        copy = self._once((value, mode), lambda: self.emit.call(ours.snapshot.default, value.node))
+        copy = self._once((value, mode), lambda: self.emit.call(snapshot.op, value.node))
         self.emit.position = now
         return copy
 
@@ -149,7 +151,7 @@ class Rewriter:
             for slot, node in masks.items():
                 slots[slot] = self.emit.call(aten.detach.default, node)
             shape = self.emit.numbers(site.axes.values())
-            return self.emit.call(ours.tile_map.default, *in_slots(slots), ints, floats, shape, device, variant.text)
+            return self.emit.call(core.tile_map.op, *in_slots(slots), ints, floats, shape, device, variant.text)
 
         contents = tuple((operands.tensors[slot], node) for slot, node in masks.items())
         return self._once(

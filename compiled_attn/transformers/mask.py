@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
 from compiled_attn.ops import core
-from compiled_attn.ops.arguments import Options, Terms, draw_seed
-from compiled_attn.ops.direct import DirectPath
-from compiled_attn.ops.request import Condition, Request, call_for
+from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
+from compiled_attn.ops.public.direct import DirectPath
+from compiled_attn.ops.public.request import Condition, Request, call_for
 from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.eager import tree_map_only
 from compiled_attn.transformers import dense

@@ -24,7 +24,7 @@ from torch.testing import assert_close
 
 from compiled_attn import flash, flash_with_lse
 from compiled_attn.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
-from compiled_attn.ops import sharded
+from compiled_attn.ops.public import sharded
 from compiled_attn.problem.call import Call
 from compiled_attn.variant.expression import HEAD, KEY, SCORE
 from compiled_attn.variant.primitives import Kind

@@ -10,7 +10,7 @@ import torch
 
 from compiled_attn.distributed import ring
 from compiled_attn.distributed.place import in_order, own_rows
-from compiled_attn.ops.gradients import as_bits
+from compiled_attn.ops.core.gradients import as_bits
 
 _TURN = threading.Lock()  # Triton's interpreter runs on one thread at a time
 

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from compiled_attn import flash
-from compiled_attn.ops import core, signature
+from compiled_attn.ops import core
+from compiled_attn.ops.core import signature
 from compiled_attn.problem.tile_map import CLEAR, HIDDEN, MIXED
 from compiled_attn.variant import expression
 from compiled_attn.variant.expression import HEAD, KEY, QUERY, SCORE, TRUE, load

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 from compiled_attn import flash, flash_kvcache, flash_varlen
 from compiled_attn.kernels.reference import attention as reference
-from compiled_attn.ops import accounting
+from compiled_attn.ops.core import accounting
 from tests.lowering.graphs import Fused
 from tests.ops.ragged import starts
 

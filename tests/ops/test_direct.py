@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from compiled_attn import flash, flash_kvcache, flash_varlen, flash_with_lse
 from compiled_attn.ops import core
-from compiled_attn.ops.signature import flatten
+from compiled_attn.ops.core.signature import flatten
 from compiled_attn.problem.call import Call
 from compiled_attn.variant.expression import SCORE
 from compiled_attn.variant.variant import Variant

@@ -7,7 +7,7 @@ import torch
 
 from compiled_attn import merge
 from compiled_attn.ops import core
-from compiled_attn.ops.signature import flatten
+from compiled_attn.ops.core.signature import flatten
 from compiled_attn.problem.call import Call, Masks
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.indices import index_check

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from compiled_attn.ops import core, signature
+from compiled_attn.ops import core
+from compiled_attn.ops.core import signature
 from compiled_attn.problem.call import Call
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, SCORE, constant, load, scalar, walk

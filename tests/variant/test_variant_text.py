@@ -7,7 +7,8 @@ import time
 import pytest
 import torch
 
-from compiled_attn.ops import core, signature
+from compiled_attn.ops import core
+from compiled_attn.ops.core import signature
 from compiled_attn.problem.call import Call
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import SCORE

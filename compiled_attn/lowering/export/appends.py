@@ -11,8 +11,8 @@ from torch.fx import Graph, Node, map_arg
 from compiled_attn.kernels.reference.append import append as reference_append
 from compiled_attn.lowering.graph.read import example_of
 from compiled_attn.ops import core
+from compiled_attn.ops.core.signature import unflatten_append
 from compiled_attn.ops.registration import COMPOSITES
-from compiled_attn.ops.signature import unflatten_append
 from compiled_attn.torch_internals.compiler import auto_functionalized_v2, views_written_by
 from compiled_attn.torch_internals.eager import argument_names, schema_of, tree_leaves
 

@@ -19,8 +19,8 @@ from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.lowering.graph.read import example_of
 from compiled_attn.lowering.graph.sizes import as_shape
 from compiled_attn.ops import core, snapshot
+from compiled_attn.ops.core.signature import TABLES, unflatten
 from compiled_attn.ops.registration import COMPOSITES
-from compiled_attn.ops.signature import TABLES, unflatten
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.kernel_form import contiguous_as
 from compiled_attn.problem.pose import problem_of

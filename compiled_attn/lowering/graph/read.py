@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import SYMBOLIC, as_number
-from compiled_attn.ops.sharded import is_sharded
+from compiled_attn.ops.public.sharded import is_sharded
 from compiled_attn.torch_internals import compiler, eager
 from compiled_attn.torch_internals.compiler import FakeTensorMode
 from compiled_attn.torch_internals.eager import FakeTensor, TorchDispatchMode, tree_leaves

@@ -20,7 +20,8 @@ from compiled_attn.kernels.steps.tile_map import describe_tile_map
 from compiled_attn.lowering.export.aoti.assumptions import Assumptions, dtype_code
 from compiled_attn.lowering.export.aoti.launches import LaunchPrinter
 from compiled_attn.lowering.export.aoti.unknown import Lines, block, quoted, to_cpp
-from compiled_attn.ops import core, signature
+from compiled_attn.ops import core
+from compiled_attn.ops.core import signature
 from compiled_attn.ops.merge import merge_op
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.kernel_form import KernelForm

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from compiled_attn.kernels.reference.spans import spans_of
 from compiled_attn.ops import core
-from compiled_attn.ops.signature import unflatten, unflatten_backward
+from compiled_attn.ops.core.signature import unflatten, unflatten_backward
 from compiled_attn.problem.call import Call, tensors_in
 from compiled_attn.problem.pose import problem_of
 from compiled_attn.torch_internals import eager

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from compiled_attn.kernels import choice, dispatch, table_values
 from compiled_attn.kernels.steps import run
-from compiled_attn.ops import appending, core
-from compiled_attn.ops.arguments import autocast_dtype, draw_seed
-from compiled_attn.ops.request import Request, numbers_of
-from compiled_attn.ops.signature import flatten
+from compiled_attn.ops import core
+from compiled_attn.ops.core.signature import flatten
+from compiled_attn.ops.public import appending
+from compiled_attn.ops.public.arguments import autocast_dtype, draw_seed
+from compiled_attn.ops.public.request import Request, numbers_of
 from compiled_attn.ops.transforms import may_have_tangents
 from compiled_attn.problem.call import map_tensors, tensors_in
 from compiled_attn.problem.layout import RANK, Layout

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_attn.ops import core, signature
+from compiled_attn.ops import core
+from compiled_attn.ops.core import signature
 from compiled_attn.ops.registration import CompositeOp
 from compiled_attn.problem.call import Call
 

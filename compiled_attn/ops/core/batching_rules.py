@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from compiled_attn.ops.batching import batch_operands, first_dims, free_axis, one_by_one, samples_at
-from compiled_attn.ops.signature import SAVED, flatten, unflatten, unflatten_masks
+from compiled_attn.ops.core.signature import SAVED, flatten, unflatten, unflatten_masks
 from compiled_attn.problem.call import Call, slots_in
 from compiled_attn.problem.tile_map import tile_map_shape
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from compiled_attn.kernels.reference.ragged import signed_weights
-from compiled_attn.ops import core, ragged_composite
+from compiled_attn.ops import core
+from compiled_attn.ops.public import ragged_composite
 from compiled_attn.ops.registration import CompositeOp
 from compiled_attn.problem.call import map_tensors
 from compiled_attn.problem.pose import problem_of

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.ops import core, nested, sharded
-from compiled_attn.ops.arguments import Options, Terms, draw_seed
-from compiled_attn.ops.public import PublicOp
-from compiled_attn.ops.request import Request, call_for
+from compiled_attn.ops import core
+from compiled_attn.ops.public import nested, sharded
+from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
+from compiled_attn.ops.public.op import PublicOp
+from compiled_attn.ops.public.request import Request, call_for
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.layout import RANK
 from compiled_attn.torch_internals import eager

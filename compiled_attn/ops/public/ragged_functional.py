@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 
-from compiled_attn.ops import causal_bias, ragged_composite
+from compiled_attn.ops.public import causal_bias, ragged_composite
 from compiled_attn.problem.records import output_dtype
 
 

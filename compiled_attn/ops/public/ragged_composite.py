@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_attn.ops import appending, core, forward_only
-from compiled_attn.ops.arguments import Options, Terms, draw_seed
-from compiled_attn.ops.public import PublicOp
-from compiled_attn.ops.request import Request, call_for
-from compiled_attn.ops.signature import rotary_of
+from compiled_attn.ops import core
+from compiled_attn.ops.core import forward_only
+from compiled_attn.ops.core.signature import rotary_of
+from compiled_attn.ops.public import appending
+from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
+from compiled_attn.ops.public.op import PublicOp
+from compiled_attn.ops.public.request import Request, call_for
 from compiled_attn.ops.transforms import refuse_forward_mode
 from compiled_attn.problem.call import Append, Cache, Call, Descales, Packed, Sequences, map_tensors, tensors_in
 from compiled_attn.torch_internals import eager
@@ -75,8 +77,8 @@ def read_varlen(
     options = Options(dropout_p, is_causal, scale, softcap, window_left, window_right, chunk_size, align)
     queries, keys = Packed(cu_seqlens_q, seqused_q), Packed(cu_seqlens_k, seqused_k)
     query, key, value, qv = map(_with_batch, ("query", "key", "value", "qv"), (query, key, value, qv), [True] * 4)
-    hints, scheduling = (_hint(max_seqlen_q), _hint(max_seqlen_k)), (num_splits, sm_margin, deterministic)
-    sequences = Sequences(queries, keys, qv, descales, *hints, align == "bottom_right", *scheduling)
+    hints, aligns_ends = (_hint(max_seqlen_q), _hint(max_seqlen_k)), align == "bottom_right"
+    sequences = Sequences(queries, keys, qv, descales, *hints, aligns_ends, num_splits, sm_margin, deterministic)
     return Request(query, key, value, terms, options, sequences)
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from compiled_attn.kernels.reference import differentiable, ragged
 from compiled_attn.kernels.reference.summed import among, linearised
-from compiled_attn.ops import forward_only
-from compiled_attn.ops.signature import END_OF_SLOTS, FIRST_SLOT, SAVED, SEQUENCE_TENSORS, unflatten
+from compiled_attn.ops.core import forward_only
+from compiled_attn.ops.core.signature import END_OF_SLOTS, FIRST_SLOT, SAVED, SEQUENCE_TENSORS, unflatten
 from compiled_attn.ops.transforms import Derivatives
 from compiled_attn.problem.call import Saved
 from compiled_attn.problem.pose import problem_of

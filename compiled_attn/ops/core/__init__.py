@@ -9,9 +9,9 @@ from torch import Tensor
 
 from compiled_attn.kernels import choice, dispatch
 from compiled_attn.kernels.steps import run
-from compiled_attn.ops import core_batching, forward_only, gradients, signature
+from compiled_attn.ops.core import batching_rules, forward_only, gradients, signature
+from compiled_attn.ops.core.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
 from compiled_attn.ops.registration import KernelOp
-from compiled_attn.ops.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
 from compiled_attn.ops.transforms import is_differentiated
 from compiled_attn.problem.call import Call, Saved
 from compiled_attn.problem.layout import Layout
@@ -106,7 +106,7 @@ tile_map = KernelOp(
     f"({signature.MASKS}) -> Tensor",
     lambda *args: run.tile_map(unflatten_masks(args)),
     _fake_tile_map,
-    batch=core_batching.tile_map,
+    batch=batching_rules.tile_map,
 )
 attention_backward = KernelOp(
     "attention_backward",
@@ -114,7 +114,7 @@ attention_backward = KernelOp(
     _backward,
     _fake_backward,
     gradients.OF_BACKWARD,
-    core_batching.backward,
+    batching_rules.backward,
 )
 attention_forward = KernelOp(
     "attention_forward",
@@ -122,7 +122,7 @@ attention_forward = KernelOp(
     lambda *args: dispatch.forward(unflatten(args)),
     lambda *args: empty_results(unflatten(args)),
     gradients.of_forward(_differentiate),
-    core_batching.forward,
+    batching_rules.forward,
 )
 cache_append = KernelOp(
     "cache_append",

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.ops import ragged_composite
-from compiled_attn.ops.arguments import Options, Terms
+from compiled_attn.ops.public import ragged_composite
+from compiled_attn.ops.public.arguments import Options, Terms
 from compiled_attn.torch_internals import eager
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compiled_attn.ops import checks
+from compiled_attn.ops.public import checks
 from compiled_attn.problem.layout import RANK
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.options import Broadcast, Present, variant_for

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.ops.direct import DirectPath
+from compiled_attn.ops.public.direct import DirectPath
+from compiled_attn.ops.public.request import Request
 from compiled_attn.ops.registration import CompositeOp
-from compiled_attn.ops.request import Request
 from compiled_attn.torch_internals import eager
 
 # The Python types that the dispatcher would hand on as they are, for each type of a schema.

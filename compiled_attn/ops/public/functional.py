@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from compiled_attn.ops import causal_bias, composite  # noqa: F401  (the first amends torch's class)
+from compiled_attn.ops.public import composite
 
 
 def flash(

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.ops import checks
-from compiled_attn.ops.arguments import Numbers, Options, Terms, autocast, read_options
+from compiled_attn.ops.public import checks
+from compiled_attn.ops.public.arguments import Numbers, Options, Terms, autocast, read_options
 from compiled_attn.problem.call import Append, Call, Sequences
 from compiled_attn.problem.ragged_validation import check_append, check_ragged
 from compiled_attn.problem.validation import check_devices

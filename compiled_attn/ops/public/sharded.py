@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from compiled_attn.ops import core
-from compiled_attn.ops.arguments import with_key_heads_for
+from compiled_attn.ops.core.signature import DENSE_CALL, flatten, unflatten
+from compiled_attn.ops.public.arguments import with_key_heads_for
 from compiled_attn.ops.registration import CompositeOp
-from compiled_attn.ops.signature import DENSE_CALL, flatten, unflatten
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.layout import Layout, ceil_div
 from compiled_attn.torch_internals.distributed import collective_ops

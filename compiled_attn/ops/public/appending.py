@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compiled_attn.kernels import dispatch
 from compiled_attn.ops import core
-from compiled_attn.ops.signature import flatten_append
+from compiled_attn.ops.core.signature import flatten_append
 from compiled_attn.problem.call import Append, Call
 from compiled_attn.torch_internals import compiler, eager
 
