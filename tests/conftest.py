@@ -62,6 +62,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def without_earlier_forward_mode(monkeypatch):
+    """Its first use closes the direct path for good, which would leave that untested."""
+    monkeypatch.setattr("compiled_attn.ops.transforms._has_seen_forward_mode", False)
+
+
 @pytest.fixture
 def default_settings(monkeypatch):
     """But for `COMPILED_ATTN_FUSE`, without which programs of a test's size would not fuse."""

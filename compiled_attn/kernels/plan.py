@@ -42,8 +42,9 @@ def candidates(task: Task, forced: str | None = None) -> list[Backend]:
 
 
 def why_no_gpu_kernel(problem: Problem) -> str | None:
-    """The last of them takes whatever another does. It asks for no length or stride, and so adds no guard."""
-    return [backend for backend in BACKENDS.values() if isinstance(backend, GpuBackend)][-1].refusal(problem)
+    """The most general back end is asked first, since a particular one may look at strides, and so add a guard."""
+    backends = [backend for backend in reversed(BACKENDS.values()) if isinstance(backend, GpuBackend)]
+    return backends[0].refusal(problem) if all(backend.refusal(problem) for backend in backends) else None
 
 
 def why_eager_wins(problem: Problem) -> str | None:

@@ -73,7 +73,8 @@ class Layout(NamedTuple):
         return self._replace(shape=tuple(shape), strides=tuple(strides), is_view=True)
 
     def transpose(self, first: int, second: int) -> Layout:
-        order = [{first: second, second: first}.get(dim, dim) for dim in range(self.ndim)]
+        order = list(range(self.ndim))
+        order[first], order[second] = order[second], order[first]
         return self.viewed([self.shape[dim] for dim in order], [self.strides[dim] for dim in order])
 
     def unsqueeze(self, dim: int) -> Layout:
@@ -82,6 +83,7 @@ class Layout(NamedTuple):
 
     def squeeze(self, dim: int) -> Layout:
         """For a dimension that is known to have size 1."""
+        dim %= self.ndim
         return self.viewed(*((*numbers[:dim], *numbers[dim + 1 :]) for numbers in (self.shape, self.strides)))
 
     @property

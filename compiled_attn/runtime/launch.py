@@ -91,6 +91,9 @@ class HostCall:
 
 
 class Kernel(Protocol):
+    def cubin(self, args: tuple[Any, ...], device: Device) -> Cubin:
+        """What a package holds of it."""
+
     def bind(self, blocks: int, args: tuple[Any, ...], device: Device) -> HostCall:
         """What launches the kernel on the current stream. Raises `CompileError` if it does not compile."""
 

@@ -79,7 +79,7 @@ class Launchers:
 
     @classmethod
     def forget(cls) -> None:
-        """For whoever changes the tuning tables."""
+        """For whoever changes what planning gives, such as the tuning tables."""
         for each in cls._all:
             each._families.clear()
             each._recent = ()

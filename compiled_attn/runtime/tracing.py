@@ -108,7 +108,8 @@ class Traced:
         return self != 0
 
     def fixed(self) -> Any:
-        self.trace.guard(f"{self.variable} == {self.trace.spell(self.value)}")
+        is_nan = self.value != self.value
+        self.trace.guard(f"{self.variable} == {self.variable if is_nan else self.trace.spell(self.value)}", not is_nan)
         return self.value
 
     def __float__(self) -> float:

@@ -17,7 +17,7 @@ from compiled_attn.torch_internals.eager import tree_map_only
 from compiled_attn.transformers import dense
 from compiled_attn.transformers.documents import Packing
 from compiled_attn.transformers.sinks import are_per_query, with_sinks
-from compiled_attn.transformers.tracing import Operands, Traced
+from compiled_attn.transformers.tracing import MaskValue, Operands
 from compiled_attn.variant.expression import BATCH, KEY, QUERY, ZERO, Expr, load
 from compiled_attn.variant.primitives import Kind
 
@@ -54,7 +54,7 @@ def make_mask(**given: Any) -> Tensor | None:
 def _trace(given: dict[str, Any], operands: Operands) -> Expr:
     first_key, key_count = given["kv_offset"], given["kv_length"]
     indices = BATCH, ZERO, QUERY + operands.read(given["q_offset"]), KEY + operands.read(first_key)
-    visible = operands.read(given["mask_function"](*(Traced(x, operands) for x in indices)))
+    visible = operands.read(given["mask_function"](*(MaskValue(x, operands) for x in indices)))
     if (padding := prepare_padding_mask(given.get("attention_mask"), key_count, first_key)) is not None:
         padding = padding[:, first_key : first_key + key_count]
         # Where eager would have no mask at all, a model may count on that.
@@ -142,12 +142,12 @@ class LazyMask(Tensor):
             of_query, of_key = (load(slot, Kind.INT, [BATCH, axis]) for axis in (QUERY, KEY))
             tensors = *condition.tensors, self._documents[starts][0]
             condition = Condition(condition.visible & of_query.apply("eq", of_key), tensors, condition.ints)
-        args = query, key, value, terms, options, None, None, condition
+        request = Request(query, key, value, terms, options, condition=condition)
         # One query needs no tile map, so the layers have none to share.
         is_decoding = shape[2] == 1 and terms.sinks is sinks and not torch.is_grad_enabled()
-        if is_decoding and (out := _decode(args)) is not None:
+        if is_decoding and (out := _decode(request)) is not None:
             return out
-        call = call_for(Request(*args), eager.are_ordinary([*args[:3], *terms, *condition.tensors]))
+        call = call_for(request, eager.are_ordinary([query, key, value, *terms, *condition.tensors]))
         if starts not in self._tile_maps:
             self._tile_maps[starts] = core.with_tile_map(call).tile_map
         seed = draw_seed(query.device) if call.dropout_p else None
@@ -155,4 +155,8 @@ class LazyMask(Tensor):
         return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
 
 
-_decode = DirectPath(Request, lambda args: True, with_lse=False, has_tables=False)
+def _has_plain_options(request: Request) -> bool:
+    return not any(isinstance(option, Tensor) for option in request.options)
+
+
+_decode = DirectPath(Request, _has_plain_options, with_lse=False, has_tables=False)

@@ -28,7 +28,7 @@ class Operands:
 
     def read(self, value: Any) -> Expr:
         """A number is passed at run time, so that another length compiles nothing."""
-        if isinstance(value, Traced):
+        if isinstance(value, MaskValue):
             return value.expression
         if isinstance(value, Tensor):
             return self.load(value, [])
@@ -56,14 +56,14 @@ class Operands:
 
 
 def _binary(function: Callable[[Expr, Expr], Expr], is_reflected: bool = False) -> Any:
-    def method(self: Traced, other: Any) -> Traced:
+    def method(self: MaskValue, other: Any) -> MaskValue:
         pair = self.expression, self.operands.read(other)
-        return Traced(function(*reversed(pair)) if is_reflected else function(*pair), self.operands)
+        return MaskValue(function(*reversed(pair)) if is_reflected else function(*pair), self.operands)
 
     return method
 
 
-class Traced:
+class MaskValue:
     """Stands for a tensor of indices, or for what is computed from them. What it cannot follow raises."""
 
     def __init__(self, expression: Expr, operands: Operands) -> None:
@@ -78,32 +78,32 @@ class Traced:
     __lt__, __le__, __gt__, __ge__ = map(_binary, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _binary(lambda a, b: a.apply("eq", b)), _binary(lambda a, b: ~a.apply("eq", b))
 
-    def __abs__(self) -> Traced:
-        return Traced(self.expression.apply("abs"), self.operands)
+    def __abs__(self) -> MaskValue:
+        return MaskValue(self.expression.apply("abs"), self.operands)
 
-    def __invert__(self) -> Traced:
-        return Traced(~self.expression, self.operands)
+    def __invert__(self) -> MaskValue:
+        return MaskValue(~self.expression, self.operands)
 
     def __bool__(self) -> bool:
         return bool(self.expression)
 
-    def to(self, device: torch.device) -> Traced:
+    def to(self, device: torch.device) -> MaskValue:
         if device != self.device:
             raise TypeError(f"a mask cannot be moved to {device}")
         return self
 
-    def new_ones(self, shape: tuple[()], dtype: torch.dtype) -> Traced:
+    def new_ones(self, shape: tuple[()], dtype: torch.dtype) -> MaskValue:
         if shape != () or dtype != torch.bool:
             raise TypeError("only a single boolean can be made")
-        return Traced(TRUE, self.operands)
+        return MaskValue(TRUE, self.operands)
 
-    def new_zeros(self, shape: tuple[()], dtype: torch.dtype) -> Traced:
+    def new_zeros(self, shape: tuple[()], dtype: torch.dtype) -> MaskValue:
         return ~self.new_ones(shape, dtype)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Traced:
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> MaskValue:
         if function is not Tensor.__getitem__:
             raise TypeError(f"a mask cannot call {function}")
         indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-        operands = next(index.operands for index in indices if isinstance(index, Traced))
-        return Traced(operands.load(args[0], list(map(operands.read, indices))), operands)
+        operands = next(index.operands for index in indices if isinstance(index, MaskValue))
+        return MaskValue(operands.load(args[0], list(map(operands.read, indices))), operands)

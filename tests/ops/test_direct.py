@@ -80,6 +80,23 @@ def test_a_repeated_call_is_still_wary_of_other_kinds_of_tensor(backend):
         flash(query, key, value, "mask")
 
 
+def test_expanded_slopes_get_a_gradient_for_each_element(backend):
+    inputs, slopes = backend.qkv(20, lead=(2, 2)), backend.put(torch.tensor([0.1, 0.2]), True, torch.float32)
+    grads = [
+        torch.autograd.grad(flash(*inputs, alibi_slopes=given).square().sum(), given)[0]
+        for given in (slopes.expand(2, 2), slopes.repeat(2, 1))
+    ]
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("overlapped", ["query", "values"])
+def test_out_may_overlap_an_input(backend, overlapped):
+    rows, keys, values = (backend.randn(3, 2, length, 64, grad=False) for length in (1, 40, 40))
+    query, keys, out = rows[:2], keys[:2], rows[1:] if overlapped == "query" else values.view(-1, 2, 1, 64)[40:42]
+    expected = flash_kvcache(query, keys, values[:2], 40)
+    assert flash_kvcache(query, keys, values[:2], 40, out=out) is out and torch.equal(out, expected)
+
+
 def test_it_shows_once_in_a_profile(backend):
     query, key, value = backend.qkv(20, lead=(1, 2))
     assert [count_fused(lambda x=x: flash(x, key.detach(), value.detach())) for x in (query, query.detach())] == [1, 1]

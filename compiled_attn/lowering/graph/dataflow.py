@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import (
-    Call,
+    AtenCall,
     example_of,
     is_plain_tensor,
     name_of,
@@ -43,7 +43,7 @@ _MAX_UNREAD_VIEWS = 16
 class Value:
     """What a tensor holds just after the node at position `time`. A step inside a node has no `node` of its own."""
 
-    def __init__(self, flow: Dataflow, node: Node | None, time: int, call: Call | None = None) -> None:
+    def __init__(self, flow: Dataflow, node: Node | None, time: int, call: AtenCall | None = None) -> None:
         self.flow, self.node, self.time, self._given_call = flow, node, time, call
         self.example: torch.Tensor = call.result if call else example_of(flow.nodes[time])
         self.shape: Shape = as_shape(self.example.shape)
@@ -51,7 +51,7 @@ class Value:
         self.next_step: Value | None = None
 
     @functools.cached_property
-    def call(self) -> Call:
+    def call(self) -> AtenCall:
         return self._given_call or read_node(self.flow.nodes[self.time], self.flow.known_ops)
 
     @property
@@ -63,7 +63,7 @@ class Value:
         """The call's arguments, with a Value for each tensor whose elements it reads."""
 
         def resolve(arg: Any) -> Any:
-            if isinstance(arg, Call):
+            if isinstance(arg, AtenCall):
                 step = Value(self.flow, None, self.time, arg)
                 step.next_step = self
                 return step
@@ -86,7 +86,7 @@ class Value:
 
     def seal(self) -> None:
         """Makes this opaque, because what computed it is about to be erased."""
-        self.call, self.args = Call("", {}, self.example), {}
+        self.call, self.args = AtenCall("", {}, self.example), {}
 
 
 class Dataflow:
@@ -129,7 +129,7 @@ class Dataflow:
         if example_of(self.nodes[time]) is example:  # its maker, or an in-place op that returns it
             node = self.nodes[time]
         if (node, time) not in self._values:
-            unreadable = None if node is self.nodes[time] else Call("", {}, example)
+            unreadable = None if node is self.nodes[time] else AtenCall("", {}, example)
             self._values[node, time] = Value(self, node, time, unreadable)
         return self._values[node, time]
 

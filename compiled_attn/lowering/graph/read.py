@@ -29,9 +29,9 @@ PRODUCTS = {"matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class AtenCall:
     op: str  # without overload, dunder or in-place suffix; empty if the node cannot be read
-    args: dict[str, Any]  # by the schema's names; a tensor is the Node or the Call that gave it
+    args: dict[str, Any]  # by the schema's names; a tensor is the Node or the AtenCall that gave it
     result: torch.Tensor
     overload: Any = None
     helpers: tuple[Node, ...] = ()  # other nodes that exist only to make this call
@@ -67,17 +67,17 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").split(".")[0]
 
 
-def read_node(node: Node, known_ops: Container[str]) -> Call:
+def read_node(node: Node, known_ops: Container[str]) -> AtenCall:
     """The call that gives the node's result. A node that makes any call outside `known_ops` is not read."""
     result = example_of(node)
     if node.target is torch.tensor and node.args and isinstance(node.args[0], int | float):
-        return Call("full", {"fill_value": node.args[0]}, result)
+        return AtenCall("full", {"fill_value": node.args[0]}, result)
     if (maximum := _read_maximum(node)) is not None:
         return maximum
     if is_plain_tensor(result) and is_torch_call(node):
         with contextlib.suppress(Exception):  # whatever goes wrong, the node's result can still be used as it is
             return _Recorder(node, known_ops).replay()
-    return Call("", {}, result)
+    return AtenCall("", {}, result)
 
 
 def call_target(node: Node, args: Any, kwargs: Any) -> Any:
@@ -85,7 +85,7 @@ def call_target(node: Node, args: Any, kwargs: Any) -> Any:
     return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
 
 
-def _read_maximum(node: Node) -> Call | None:
+def _read_maximum(node: Node) -> AtenCall | None:
     """`x.max(dim).values`, which takes two nodes."""
     is_first_item = node.target in (operator.getitem, getattr) and node.args[1] in (0, "values")
     pair = node.args[0] if is_first_item else None
@@ -95,7 +95,7 @@ def _read_maximum(node: Node) -> Call | None:
     if not isinstance(given.get("dim"), int) or not is_plain_tensor(example_of(node)):
         return None
     args = {"self": given["input"], "dim": [given["dim"]], "keepdim": given.get("keepdim", False)}
-    return Call("amax", args, example_of(node), helpers=(pair, *(user for user in pair.users if not user.users)))
+    return AtenCall("amax", args, example_of(node), helpers=(pair, *(user for user in pair.users if not user.users)))
 
 
 def is_torch_call(node: Node) -> bool:
@@ -106,18 +106,18 @@ def is_torch_call(node: Node) -> bool:
     return node.target is getattr or module.split(".")[0] in ("torch", "_operator", "math")
 
 
-def _is_from_factory(origin: Node | Call) -> bool:
-    return isinstance(origin, Call) and "pin_memory" in origin.args and "non_blocking" not in origin.args
+def _is_from_factory(origin: Node | AtenCall) -> bool:
+    return isinstance(origin, AtenCall) and "pin_memory" in origin.args and "non_blocking" not in origin.args
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, node: Node, known_ops: Container[str]) -> None:
         super().__init__()
         self.node, self.known_ops, self.result = node, known_ops, example_of(node)
-        self.origins: dict[torch.Tensor, Node | Call] = {}
+        self.origins: dict[torch.Tensor, Node | AtenCall] = {}
         self.written: list[torch.Tensor] = []
 
-    def replay(self) -> Call:
+    def replay(self) -> AtenCall:
         fake_mode = stored(self.result).fake_mode
         # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
         with fake_mode, without_guards(fake_mode), torch.inference_mode(), eager.without_autocast():
@@ -129,7 +129,7 @@ class _Recorder(TorchDispatchMode):
         if result.ndim != self.result.ndim:
             raise Decline("its shape is changed in place")
         origin = self.origins[result]
-        call = origin if isinstance(origin, Call) else Call("alias", {"self": origin}, result)
+        call = origin if isinstance(origin, AtenCall) else AtenCall("alias", {"self": origin}, result)
         return dataclasses.replace(call, result=self.result)  # under autocast, only this has the right dtype
 
     def _stand_in(self, node: Node) -> Any:
@@ -161,7 +161,7 @@ class _Recorder(TorchDispatchMode):
             result = torch.empty(self.result.shape, dtype=self.result.dtype, device=self.result.device)
         else:
             result = func(*args, **kwargs)
-        self.origins[result] = Call(op, named, result, func)
+        self.origins[result] = AtenCall(op, named, result, func)
         return result
 
     def _describe(self, arg: Any) -> Any:

@@ -76,7 +76,7 @@ OF_BACKWARD = Derivatives(_plain_backward)
 
 def as_bits(needed: Sequence[bool]) -> int:
     """A backward's `grad_slots`."""
-    return sum(1 << slot for slot, is_needed in enumerate(needed) if is_needed) if any(needed) else 0
+    return sum(1 << slot for slot, is_needed in enumerate(needed) if is_needed)
 
 
 def sink_weights(sinks: Any, row_max: Tensor, log_sum: Tensor) -> Tensor:

@@ -51,14 +51,18 @@ class DirectPath:
         is_training = torch.is_grad_enabled() and eager.any_requires_grad(out, *args)
         if self._has_tables and (is_training or appending.are_gradients_awaited()):
             return None
+        if out is not None and _shares_memory(out, args):  # blocks would read what others have overwritten
+            out = None
         faults.raise_reported(device := query.device)
         is_checked, kernel = self._has_tables and table_values.are_checked(device), choice.forced_kernel()
         given = out, autocast_dtype(query), kernel, allows_tf32(query.dtype), is_checked, is_training, *args
         if (results := self._launchers.repeat(given)) is None:
             is_ordinary = self._admits(args) and eager.are_ordinary(tensors_in((out, args)))
             results = self._launchers(*given) if is_ordinary else _DECLINED
-        if results is _DECLINED or not is_training:
-            return None if results is _DECLINED else results
+        if results is _DECLINED:
+            return None
+        if not is_training:
+            return results
         out, row_max, log_sum = core.attention_forward.differentiable(*results)
         if kernel is not None:
             choice.remember_choice(log_sum, kernel)
@@ -76,10 +80,13 @@ class DirectPath:
     ) -> BoundProgram | tuple[()]:
         """In training it gives `KernelOp.differentiable`'s arguments."""
         request = self._read(*args)
-        needs_cast = cast_to is not None and any(layout.dtype != cast_to for layout in request[:3])
+        needs_cast = request.follows_autocast and any(cast_to not in (None, layout.dtype) for layout in request[:3])
         if needs_cast or request.query.ndim > RANK or not (numbers := numbers_of(request)):
             return _DECLINED
         call, append, chain = request.call(numbers), request.append, _Chain(request.query.device)
+        # A launcher makes a view with `as_strided`, whose gradient is not that of the view that was asked for.
+        if is_training and any(layout.is_view for layout in tensors_in(call)):
+            return _DECLINED
         if is_checked:
             chain.calls.append(HostCall(dispatch.check_values, (call, append)))
         if call.dropout_p:
@@ -111,12 +118,21 @@ class DirectPath:
         )
 
 
+def _shares_memory(out: Tensor, args: Sequence[Any]) -> bool:
+    """It is also true beside a subclass, which may keep its elements anywhere."""
+    tensors = [out, *(arg for arg in args if isinstance(arg, Tensor))]
+    if not eager.are_ordinary(tensors):
+        return True
+    spans = [(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in map(Tensor.untyped_storage, tensors)]
+    return any(start < spans[0][1] and spans[0][0] < end for start, end in spans[1:])
+
+
 def _up_to_last_tensor(args: Sequence[Any]) -> Sequence[Any]:
     return args[: 1 + max(place for place, arg in enumerate(args) if isinstance(arg, Layout))]
 
 
 class _Chain:
-    """Programs that run one after another."""
+    """Programs that run one after another. Their buffers must have different variables, but their copies need not."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -125,6 +141,7 @@ class _Chain:
 
     def add(self, program: BoundProgram) -> Sequence[Layout]:
         """Gives its results, which a later one may read."""
+        assert not {x.variable for x in self.buffers} & {x.variable for x in program.buffers}
         self.buffers += program.buffers
         self.calls += program.calls
         return map_tensors(lambda layout: layout._replace(device=self.device), program.results)

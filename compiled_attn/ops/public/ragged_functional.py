@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 
 from compiled_attn.ops.public import causal_bias, ragged_composite
+from compiled_attn.problem.call import Cache, Packed, Sequences
 from compiled_attn.problem.records import output_dtype
 
 
@@ -173,12 +174,11 @@ def flash_kvcache(
 def _for_every_sequence(
     length: int, query: Tensor, cache: Tensor, key: Tensor | None, pages: Tensor | None, starts: Tensor | None
 ) -> Tensor:
-    room = cache.shape[-2] * (1 if pages is None else pages.shape[-1])
-    most = room - (key.shape[2] if key is not None and key.ndim == 4 else 0)
+    sequences = Sequences(None if starts is None else Packed(starts), Cache(pages=pages))
+    most = sequences.capacity(cache) - (key.shape[2] if key is not None and key.ndim == 4 else 0)
     if not 0 <= length <= most:
         raise ValueError(f"cache_seqlens must be between 0 and {most}, which leaves room to append, got {length}")
-    batch = query.shape[0] if starts is None else starts.shape[0] - 1
-    return torch.full((batch,), length, dtype=torch.int32, device=query.device)
+    return torch.full((sequences.count(query),), length, dtype=torch.int32, device=query.device)
 
 
 def _check_out(out: Tensor, query: Tensor, value_cache: Tensor) -> None:

@@ -44,6 +44,11 @@ class Request(NamedTuple):
     def is_packed(self) -> bool:
         return self.sequences is not None and self.sequences.queries is not None
 
+    @property
+    def follows_autocast(self) -> bool:
+        """A cache is never cast."""
+        return self.sequences is None or self.sequences.packed_keys is not None
+
     def call(self, numbers: Numbers) -> Call[Any]:
         """Without its seed and its tile map."""
         tensors = self.terms.in_slots()
@@ -67,7 +72,7 @@ def _masked(variant: str, visible: Expr) -> str:
 def call_for(request: Request, is_ordinary: bool) -> Call[Tensor]:
     """After autocast and broadcasting. The checks of ordinary tensors are remembered."""
     read = _remembered_numbers if is_ordinary else numbers_of
-    if request.sequences is None or request.sequences.packed_keys:
+    if request.follows_autocast:
         request = Request._make([*autocast(*request[:3]), *request[3:]])
     if not (numbers := read(request)):
         request = Request._make([*broadcast(*request[:3]), *request[3:]])

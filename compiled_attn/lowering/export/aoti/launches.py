@@ -41,8 +41,7 @@ class LaunchPrinter:
         return lines
 
     def _launch(self, launch: Launch, program: Program) -> Lines:
-        kernel: Any = launch.kernel
-        cubin = kernel.cubin(launch.args, program.device)
+        cubin = launch.kernel.cubin(launch.args, program.device)
         variable = self._kernels.setdefault(cubin._replace(parameters=()), f"kernel{len(self._kernels)}")
         size, starts, fields = pack(cubin.parameters)
         setters = (_setter(offset, leaf) for offset, leaf in fields)
