@@ -74,11 +74,12 @@ def fault_word(device_type: str) -> Tensor:
 
 def raise_reported(device: torch.device) -> None:
     """Raises, once, what a kernel on such a device has found."""
-    if (views := _words.get(device.type)) and (found := views[1].value):
-        views[1].value = 0
-        sequence, fault = divmod(found % 2**32, 1 << FAULT_BITS)
-        kind = IndexError if fault == Fault.INDEX else ValueError
-        raise kind(f"{RULES[Fault(fault)]}. {AFTERMATH} {sequence}.")
+    for device_type, (_, word) in tuple(_words.items()):
+        if (found := word.value) and device_type == device.type:  # in this order, since a device's type is slow to get
+            word.value = 0
+            sequence, fault = divmod(found % 2**32, 1 << FAULT_BITS)
+            kind = IndexError if fault == Fault.INDEX else ValueError
+            raise kind(f"{RULES[Fault(fault)]}. {AFTERMATH} {sequence}.")
 
 
 def report(faults: Tensor) -> None:
