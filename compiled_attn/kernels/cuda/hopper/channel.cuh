@@ -4,9 +4,12 @@
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// A barrier alone does not order ordinary loads and stores in shared memory with those of TMA and wgmma.
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Lets TMA and wgmma see what this warp has stored in shared memory, once any of its threads signals.
 INLINE void share_with_async_units() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  fence_async_proxy();
   __syncwarp();
 }
 

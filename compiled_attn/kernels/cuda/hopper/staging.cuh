@@ -44,6 +44,7 @@ INLINE void stage_loads(const StagedMaps& maps, WorkChannel work_channel, Staged
   const auto send = [&]<bool MIXED>(const Work& work, int iteration) {
     const int streamed = work.first_row_of(iteration);
     StagedTiles& slot = channel.reserve();
+    fence_async_proxy();  // a consumer may release the slot while its last reads are still under way
     slot.load<MIXED>(maps, work.head, KV_STATIONARY ? streamed : work.first_row,
                      KV_STATIONARY ? work.first_row : streamed,
                      channel.publish().arrive_expecting(STAGED_BYTES<MIXED>));
