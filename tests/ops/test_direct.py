@@ -1,5 +1,7 @@
 """The direct path gives what the op would, and leaves to the op whatever it cannot do itself."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from compiled_attn import flash, flash_kvcache, flash_varlen, flash_with_lse
 from compiled_attn.ops import core
 from compiled_attn.ops.core.signature import flatten
+from compiled_attn.ops.public import composite, ragged_composite
 from compiled_attn.problem.call import Call
 from compiled_attn.variant.expression import SCORE
 from compiled_attn.variant.variant import Variant
@@ -65,6 +68,25 @@ def test_it_gives_what_the_op_does(backend, make, is_training):
             expected = results()
         assert len(watching.ours) == 1
         torch.testing.assert_close(results(), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "read", "module"),
+    [
+        (flash, composite.read, composite),
+        (flash_with_lse, composite.read, composite),
+        (flash_varlen, ragged_composite.read_varlen, ragged_composite),
+        (flash_kvcache, ragged_composite.read_kvcache, ragged_composite),
+    ],
+)
+def test_a_function_its_schema_and_its_reader_agree(monkeypatch, function, read, module):
+    """The direct path hands every argument on by its position."""
+    declared = getattr(torch.ops.compiled_attn, function.__name__).default._schema.arguments
+    defaults = [(x.name, x.default_value if x.has_default_value() else inspect.Parameter.empty) for x in declared]
+    assert [(x.name, x.default) for x in inspect.signature(read).parameters.values()] == defaults
+    given = {name: torch.empty(0) for name, _ in defaults}
+    monkeypatch.setattr(module, function.__name__, lambda *args: args)
+    assert list(map(id, function(**given))) == list(map(id, given.values()))
 
 
 def test_a_repeated_call_is_still_wary_of_other_kinds_of_tensor(backend):

@@ -143,7 +143,7 @@ def flash_kvcache(
         k_descale: Likewise, for an 8-bit cache.
         v_descale: Likewise.
         scheduler_metadata: From `flash_attn.get_scheduler_metadata`. It can save a launch, and changes only rounding.
-        num_splits: Into how many parts to split each sequence's keys. 0 chooses by their lengths.
+        num_splits: The number of splits of each sequence's keys. 0 chooses by their lengths.
         sm_margin: How many multiprocessors to leave to other kernels.
         out: Receives the result.
 
