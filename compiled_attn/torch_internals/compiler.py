@@ -42,8 +42,8 @@ def is_inductor_tracing() -> bool:
     return not isinstance(V.fake_mode, NullHandler)
 
 
-def is_dynamo_compiling() -> bool:
-    """It is true in a back end too."""
+def is_inside_torch_compile() -> bool:
+    """Unlike `torch.compiler.is_dynamo_compiling`, it is true in a back end too."""
     return torch._guards.CompileContext.try_get() is not None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 
@@ -19,6 +18,7 @@ from compiled_attn.problem.call import (
 from compiled_attn.problem.layout import Layout
 from compiled_attn.problem.records import Problem, statistic_dtype
 from compiled_attn.problem.tile_map import MIXED
+from compiled_attn.torch_internals import eager
 from compiled_attn.variant.derivative import gradient
 from compiled_attn.variant.expression import GRAD, SCORE, Expr
 from compiled_attn.variant.variant import TENSOR_SLOTS
@@ -91,11 +91,6 @@ def _exp_(scores: torch.Tensor) -> torch.Tensor:
     return scores.mul_(math.log2(math.e)).exp2_()
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
-
-
 def forward(problem: Problem, call: Call[Tensor]) -> tuple[Tensor, ...]:
     blocks, device = _Blocks(problem, call), call.query.device
     results = (
@@ -107,7 +102,7 @@ def forward(problem: Problem, call: Call[Tensor]) -> tuple[Tensor, ...]:
     if call.sinks is not None:
         row_max.copy_(call.sinks[:, None, None])
         row_sum.copy_(row_max != _NEG_INF)
-    with _without_autocast(device):
+    with eager.without_autocast():
         for block, edges in blocks:
             scores = blocks.scores(block, edges, blocks.raw_scores(block))
             sink = row_max[block.rows]
@@ -143,7 +138,7 @@ def backward(problem: Problem, call: Call[Tensor], saved: Saved[Tensor]) -> tupl
     operand_sums = {slot: x.new_zeros(x.shape, dtype=blocks.dtype) for slot, x in operands.items()}
     clear_gradient, mixed_gradient = gradient(variant.clear_score, SCORE), gradient(variant.mixed_score, SCORE)
 
-    with _without_autocast(device):
+    with eager.without_autocast():
         for block, edges in blocks:
             rows, key_rows = block.rows, blocks.key_rows(block)
             raw = blocks.raw_scores(block)

@@ -53,7 +53,7 @@ def gradient_sources(
 def _would_fix_offsets(*caches: Tensor) -> bool:
     """Back ends other than Inductor write to a view at the offset that it was traced with. They copy a cache anyway."""
     is_view = any(map(compiler.is_functional_view, caches))
-    return is_view and compiler.is_dynamo_compiling() and not compiler.is_inductor_tracing()
+    return is_view and compiler.is_inside_torch_compile() and not compiler.is_inductor_tracing()
 
 
 def _append_to_copies(key_cache: Any, value_cache: Any, *args: Any) -> Any:
