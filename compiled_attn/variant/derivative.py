@@ -2,18 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from compiled_attn.variant.expression import GRAD, Expr, constant, walk
 from compiled_attn.variant.primitives import PRIMITIVES, Kind
 
 
+class _Gradient(NamedTuple):
+    """It is 0 unless each condition has its outcome.
+
+    They are applied last, since a branch that is not taken may have an infinite slope, as softplus's `exp` does.
+    """
+
+    value: Expr
+    conditions: Sequence[tuple[Expr, bool]] = ()
+
+    def applied(self, first: int = 0) -> Expr:
+        value = self.value
+        for condition, outcome in reversed(self.conditions[first:]):
+            value = condition.where(value, 0.0) if outcome else condition.where(0.0, value)
+        return value
+
+    def plus(self, other: _Gradient) -> _Gradient:
+        pairs = list(zip(self.conditions, other.conditions, strict=False))
+        shared = next((place for place, (own, theirs) in enumerate(pairs) if own != theirs), len(pairs))
+        return _Gradient(self.applied(shared) + other.applied(shared), self.conditions[:shared])
+
+
 def gradient(root: Expr, source: Expr) -> Expr:
     """The gradient of `source`, a score or a load, in terms of `GRAD`, the gradient of `root`."""
-    grads = {root: GRAD}
+    grads = {root: _Gradient(GRAD)}
     for node in reversed(walk(root)):
-        derivative = PRIMITIVES[node.op].derivative if node.op in PRIMITIVES else None
-        if derivative is None or node not in grads or node.kind is not Kind.FLOAT:
-            continue
-        for arg, grad in zip(node.args, derivative(grads[node], node, *node.args), strict=True):
-            if grad is not None and source in arg.sources:
-                grads[arg] = grads[arg] + grad if arg in grads else grad
-    return grads.get(source, constant(0.0, Kind.FLOAT))
+        if node in grads and node.op in PRIMITIVES and node.kind is Kind.FLOAT:
+            for arg, grad in zip(node.args, _of_arguments(node, grads[node]), strict=False):
+                if grad is not None and source in arg.sources:
+                    grads[arg] = grads[arg].plus(grad) if arg in grads else grad
+    return grads[source].applied() if source in grads else constant(0.0, Kind.FLOAT)
+
+
+def _of_arguments(node: Expr, grad: _Gradient) -> list[_Gradient | None]:
+    if node.op == "where":
+        return [None, *(_Gradient(grad.value, (*grad.conditions, (node.args[0], taken))) for taken in (True, False))]
+    derivative = PRIMITIVES[node.op].derivative
+    return [_Gradient(value, grad.conditions) for value in derivative(grad.value, node, *node.args)] if derivative else []

@@ -18,7 +18,7 @@ _UNKNOWN = constant(float("nan"), Kind.FLOAT)  # fails every comparison, so it n
 FAR_FILL = -9e8
 # How far a product may move a score, so that a near fill stays 2,000 below a kept key.
 _SAFE_REACH = -FILL / 4 - 1000
-_BOUNDED = ("tanh", "sigmoid", "sin", "cos")
+_BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")
 
 
 class Masking(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Primitive:
     torch: Callable[..., torch.Tensor]
     triton: str
     cuda: str
-    # (gradient, result, *arguments) -> a gradient per argument, None for zero. Absent where all are zero.
+    # (gradient, result, *arguments) -> a gradient per argument. Absent where all are zero, and for `where`.
     derivative: Callable[..., tuple[Any, ...]] | None = None
     # The operation on Python numbers, where constants are worth folding.
     fold: Callable[..., Any] | None = None
@@ -83,6 +84,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "tanh": Primitive(_FLOAT, torch.tanh, "tanh({0})", "fast_tanh({0})", lambda g, y, a: (g * (1.0 - y * y),)),
     "sigmoid": Primitive(_FLOAT, torch.sigmoid, "tl.sigmoid({0})", "1.f / (1.f + expf(-{0}))",
                          lambda g, y, a: (g * y * (1.0 - y),)),
+    "erf": Primitive(_FLOAT, torch.erf, "tl.erf({0})", "erff({0})",
+                     lambda g, y, a: (g * (-a * a).apply("exp") * (2 / math.sqrt(math.pi)),)),
     "sin": Primitive(_FLOAT, torch.sin, "tl.sin({0})", "__sinf(within_a_turn({0}))",
                      lambda g, y, a: (g * a.apply("cos"),)),
     "cos": Primitive(_FLOAT, torch.cos, "tl.cos({0})", "__cosf(within_a_turn({0}))",
@@ -95,12 +98,14 @@ PRIMITIVES: dict[str, Primitive] = {
     "or": Primitive(_BOOLS, torch.logical_or, "{0} | {1}", "{0} | {1}", fold=operator.or_),
     "not": Primitive({(_B,): _B}, torch.logical_not, "{0} == 0", "!{0}", fold=operator.not_),
     "where": Primitive({(_B, kind, kind): kind for kind in Kind}, torch.where, "tl.where({0}, {1}, {2})",
-                       "{0} ? {1} : {2}", lambda g, y, c, a, b: (None, c.where(g, 0.0), c.where(0.0, g))),
+                       "{0} ? {1} : {2}"),
     # The torch spelling widens this to the float type in use.
     "to_float": Primitive({(_I,): _F}, torch.Tensor.clone, "{0}.to(tl.float32)", "float({0})", fold=float),
 
     # Identity. Marks an addend as a mask, mostly zeros and fills, so that it earns a tile map.
     "mask": Primitive(_FLOAT, lambda a: a, "{0}", "{0}", lambda g, y, a: (g,), lambda a: a),
+    # Identity. Around the raw score, it asks the forward for each row's true maximum, which costs Hopper's some speed.
+    "exact_max": Primitive(_FLOAT, lambda a: a, "{0}", "{0}", lambda g, y, a: (g,)),
     # Adds a float16 value. A fill swallows an ordinary score in float16, so there the sum is rounded as in float16.
     "add_half": Primitive(_FLOATS, _add_half,
                           f"tl.where(({{1}} <= {FILL}) & ({{0}} + {{1}} <= {_COARSE_HALVES}), "

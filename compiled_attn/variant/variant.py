@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from compiled_attn.variant.band import split_band, where_shown
 from compiled_attn.variant.bounds import MAX_SIZE
-from compiled_attn.variant.expression import Expr, is_direct, scalar, substitute, walk
+from compiled_attn.variant.expression import SCORE, Expr, scalar, substitute, walk
 from compiled_attn.variant.masking import FAR_FILL, Masking, split_masks
 from compiled_attn.variant.primitives import FILL, Kind
 from compiled_attn.variant.text import from_text, to_text
@@ -16,6 +16,7 @@ from compiled_attn.variant.text import from_text, to_text
 # The ops have this many optional tensor arguments for a variant to load from.
 TENSOR_SLOTS = 8
 _PIECE = MAX_SIZE // 2
+_WATCHED_SCORE = SCORE.apply("exact_max")
 
 
 def pieces(value: int) -> tuple[int, int, int]:
@@ -33,8 +34,9 @@ class Variant:
         self.text = to_text(score)
         self.loads = [node for node in walk(score) if node.op == "load"]
         self.scalars = [node for node in walk(score) if node.op == "scalar"]
+        self.needs_exact_max = _WATCHED_SCORE in walk(score)
         # Kernels apply the band themselves, `mixed_score` in tiles that a mask touches, and `clear_score` in the rest.
-        self.limits, self.mixed_score = split_band(score)
+        self.limits, self.mixed_score = split_band(substitute(score, {_WATCHED_SCORE: SCORE}))
         self.masking, self.clear_score = split_masks(self.mixed_score)
         # A score of -inf has no weight, and so no gradient. Derivatives need not look at the masks that cause one.
         self.shown_score = where_shown(self.mixed_score)
@@ -51,6 +53,9 @@ class Variant:
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> Variant:
         return Variant(from_text(text))
+
+    def with_exact_max(self) -> Variant:
+        return Variant.of(substitute(self.score, {SCORE: _WATCHED_SCORE}))
 
     @functools.cached_property
     def unmapped(self) -> Variant:
@@ -101,8 +106,8 @@ class Variant:
         return frozenset(node.value for node in self.mask_sources if node.op == "load")
 
     def differentiable_load(self, slot: int) -> Expr:
-        """The load through which the tensor in `slot` gets its gradient."""
+        """The load through which the tensor in `slot` gets its gradient, as it reads inside the band."""
         loads = [node for node in self.loads if node.value == slot]
-        if len(loads) != 1 or not is_direct(loads[0]):
-            raise NotImplementedError(f"the variant gathers from tensor{slot}, so that tensor can have no gradient")
-        return loads[0]
+        if len(loads) != 1:
+            raise NotImplementedError(f"the variant reads tensor{slot} twice, so that tensor can have no gradient")
+        return next((node for node in walk(self.mixed_score) if node.op == "load" and node.value == slot), loads[0])

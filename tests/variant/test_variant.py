@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from compiled_attn.ops import core
 from compiled_attn.ops.core import signature
@@ -16,13 +17,13 @@ BIAS, WIDTH = load(0, Kind.FLOAT, (QUERY, KEY)), scalar(0, Kind.INT)
 DISTANCE = QUERY - KEY
 
 
-def attend(score, query, key, value, *tensors, ints=(7,)):
+def attend(score, query, key, value, *tensors, ints=(7,), result=0):
     variant, shape = Variant.of(score), (*query.shape[:-1], key.shape[-2])
     tile_map = variant.masking and core.tile_map(
         *signature.in_slots([x.detach() for x in tensors]), ints, [], shape, query.device, variant.text
     )
     inputs = Call(query, key, value, None, None, tile_map, tensors, ints, [], 0.125, 0.0, False, variant.text)
-    return core.attention_forward(*signature.flatten(inputs))[0]
+    return core.attention_forward(*signature.flatten(inputs))[result]
 
 
 # A variant, and the same function of (scores, bias, head, i, j) written in PyTorch.
@@ -52,9 +53,13 @@ FORMULAS = {
         (((KEY < QUERY) & ~(KEY % 3).apply("eq", 1)) | (DISTANCE.apply("abs") <= HEAD)).where(SCORE + BIAS, HIDDEN),
         lambda s, b, h, i, j: torch.where(((j < i) & (j % 3 != 1)) | ((i - j).abs() <= h), s + b, NEG_INF),
     ),
-    "masks": (
-        SCORE.apply("add_half", BIAS.apply("mask")),
+    "identities": (
+        SCORE.apply("exact_max").apply("add_half", BIAS.apply("mask")),
         lambda s, b, h, i, j: s + b,
+    ),
+    "a branch that overflows where it is not taken": (
+        (BIAS > 0.0).where(SCORE.apply("erf"), ((SCORE + BIAS * 200.0).apply("exp") + 1.0).apply("log")),
+        lambda s, b, h, i, j: torch.where(b > 0, s.erf(), F.softplus(s + b * 200)),
     ),
 }
 
@@ -68,6 +73,37 @@ def test_a_mask_that_also_guards_a_division_still_guards_its_derivative(backend)
 
     mask = backend.put(torch.arange(40) < 20)
     assert_matches(lambda *args: attend(score, *args), eager, *backend.qkv(40), mask, backend.put(2.0 * mask))
+
+
+GATHERS = {
+    "distance": ((HEAD, DISTANCE + 90), lambda h, i, j: (h, i - j + 90)),
+    "groups of keys": ((HEAD // 2, KEY // WIDTH), lambda h, i, j: (h // 2, j // 7)),
+    "groups of queries": ((QUERY % 2, QUERY // WIDTH), lambda h, i, j: (i % 2, i // 7)),
+    "guarded by the band": (
+        (HEAD, (KEY <= QUERY).where(DISTANCE, 0)),
+        lambda h, i, j: (h, (i - j).clamp(min=0)),
+    ),
+}
+
+
+@pytest.mark.interpreted_once
+@pytest.mark.parametrize("name", GATHERS)
+def test_a_table_gets_its_gradient(backend, name):
+    indices, in_torch = GATHERS[name]
+    score = (KEY <= QUERY).where(SCORE * load(0, Kind.FLOAT, indices), HIDDEN)
+    h, i, j = torch.meshgrid(*(torch.arange(size, device=backend.device) for size in (2, 70, 90)), indexing="ij")
+
+    def oracle(query, key, value, table):
+        return (query @ key.mT / 8 * table[in_torch(h, i, j)]).masked_fill(j > i, NEG_INF).softmax(-1) @ value
+
+    assert_matches(lambda *args: attend(score, *args), oracle, *backend.qkv(70, 90, (3, 2)), backend.randn(2, 160))
+
+
+@pytest.mark.parametrize("queries", [3, 200])
+def test_the_exact_maximum(backend, queries):
+    query, key, value = (x.detach() for x in backend.qkv(queries, 700, (2,)))
+    maxima = attend(SCORE.apply("exact_max"), query, key, value, result=1)
+    torch.testing.assert_close(maxima, (query.double() @ key.double().mT / 8).amax(-1).float(), atol=1e-4, rtol=1e-4)
 
 
 def test_the_formulas_use_every_primitive():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels.dropout import keep_scale
-from compiled_attn.kernels.reference.blocks import Block, Evaluator, operand_view, padded, split_scores, trim_keys
+from compiled_attn.kernels.reference.blocks import Block, Evaluator, padded, split_scores, trim_keys
 from compiled_attn.kernels.reference.dropout import dropped
 from compiled_attn.problem.call import (
     Call,
@@ -154,8 +154,7 @@ def backward(problem: Problem, call: Call[Tensor], saved: Saved[Tensor]) -> tupl
             for slot, node in loads.items():
                 root = gradient(variant.mixed_score, node)
                 grad = blocks.apply(root, root, 0, block, edges, {SCORE: raw, GRAD: grad_scores.clone()})
-                target = operand_view(operand_sums[slot], node, block)
-                target += grad.sum_to_size(target.shape)
+                blocks.evaluate.add_to(operand_sums[slot], node, block, grad)
 
             grad_raw = blocks.apply(clear_gradient, mixed_gradient, 0, block, edges, {SCORE: raw, GRAD: grad_scores})
             grad_query[rows] = blocks.product(grad_raw, blocks.key[key_rows]).mul_(problem.call.scale)

@@ -111,6 +111,10 @@ def operand_view(tensor: torch.Tensor, node: Expr, block: Block) -> torch.Tensor
     return ordered[tuple(slice(None) if axis in axes else None for axis in AXES)]
 
 
+def _clamped(indices: Sequence[torch.Tensor], tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tuple(index.clamp(0, size - 1) for index, size in zip(indices, tensor.shape, strict=True))
+
+
 class Evaluator:
     """Evaluates a variant's expressions on blocks."""
 
@@ -127,10 +131,19 @@ class Evaluator:
             tensor = self.tensors[node.value]
             if is_direct(node):
                 return operand_view(tensor, node, block)
-            return tensor[tuple(index.clamp(0, size - 1) for index, size in zip(indices, tensor.shape, strict=True))]
+            return tensor[_clamped(indices, tensor)]
 
         positions = {axis: block.positions(axis, self.device) for axis in AXES if axis in root.sources}
         return evaluate(root, self.scalars | positions | inputs, read, self.dtype, self.device)
+
+    def add_to(self, sums: torch.Tensor, node: Expr, block: Block, grad: torch.Tensor) -> None:
+        """Adds each score's `grad` to the element that the load `node` reads for it."""
+        if is_direct(node):
+            target = operand_view(sums, node, block)
+            target += grad.sum_to_size(target.shape)
+        else:
+            indices = torch.broadcast_tensors(*(padded(self(index, block, {})) for index in node.args))
+            sums.index_put_(_clamped(indices, sums), grad.sum_to_size(indices[0].shape), accumulate=True)
 
     def outside_band(self, block: Block) -> torch.Tensor:
         low, high = self.scores.band

@@ -16,11 +16,12 @@ from compiled_attn.kernels.steps.pre_pass import Backward, BackwardInputs, load_
 from compiled_attn.kernels.steps.tile_lists import is_hidden
 from compiled_attn.kernels.triton_common import tuning
 from compiled_attn.kernels.triton_common.launch import launch_on_scores
-from compiled_attn.kernels.triton_common.scores import backward_tile
+from compiled_attn.kernels.triton_common.scores import backward_tile, evaluate
 from compiled_attn.kernels.triton_common.sequences import (
     local_sizes,
     sequence_at,
 )
+from compiled_attn.kernels.triton_common.spec import jit_expression
 from compiled_attn.kernels.triton_common.tiles import (
     Head,
     Position,
@@ -29,10 +30,13 @@ from compiled_attn.kernels.triton_common.tiles import (
     row_address,
 )
 from compiled_attn.problem.layout import Layout, ceil_div, padded_shape, round_up
-from compiled_attn.runtime.launch import Constant
-from compiled_attn.variant.expression import AXES, BATCH, KEY, QUERY
+from compiled_attn.runtime.launch import Constant, HostCall
+from compiled_attn.variant.expression import AXES, BATCH, KEY, QUERY, ZERO, Expr, is_direct, scalar
+from compiled_attn.variant.primitives import Kind
 
 _PROGRAMS_PER_MULTIPROCESSOR = 8
+# Atomic additions to one address take turns, so a small table's are spread over copies of it.
+_TABLE_COPIES, _LARGEST_COPIED_TABLE = 64, 2**16
 
 
 class Grid(NamedTuple):
@@ -44,15 +48,15 @@ class Grid(NamedTuple):
 
 
 def add_operand_sums(backward: Backward, slot: int) -> Layout:
-    """They have the scores' axes. Summed to the tensor's own shape, they are its gradient."""
+    """They have the scores' axes, or for a gather a row for each copy of the table. Added up, they are its gradient."""
     program, problem, scores = backward.program, backward.problem, backward.problem.scores
     tiles = tuning.config_for(problem).tensor_gradient
     node, layout = scores.variant.differentiable_load(slot), scores.tensors[slot]
     assert layout is not None
-    if QUERY in node.args and KEY in node.args:
-        kept, dtype = node.args, layout.dtype
+    if {QUERY, KEY} <= node.sources:
+        kept, dtype = node.sources, layout.dtype
     else:  # a tensor this small would give too few programs, and sums per head are small too
-        kept, dtype = (*AXES[:3], KEY if KEY in node.args else QUERY), torch.float32
+        kept, dtype = frozenset([*AXES[:3], KEY if KEY in node.sources else QUERY]), torch.float32
     *leading, queries, keys = padded_shape(scores.shape)
     # Tiles for the longest possible sequence would be mostly empty, so each program goes on as far as its own has any.
     follows_sequence = problem.is_ragged and not {QUERY, KEY} <= node.sources
@@ -68,7 +72,15 @@ def add_operand_sums(backward: Backward, slot: int) -> Layout:
         shares = min(wanted, summed.batch)
         grid, sizes = grid._replace(batch=shares), sizes._replace(batch=shares)
         dtype = dtype if shares == 1 else torch.float32
-    sums = program.allocate(f"sums{slot}", Layout.packed(dtype, sizes))
+    if is_direct(node):
+        sums, entry = program.allocate(f"sums{slot}", Layout.packed(dtype, sizes)), None
+    else:
+        entries = math.prod(layout.shape)
+        copies = _TABLE_COPIES if entries <= _LARGEST_COPIED_TABLE else 1
+        sums = program.allocate(f"sums{slot}", Layout.packed(torch.float32, (copies, entries)))
+        program.steps.append(HostCall(torch.Tensor.zero_, (sums,)))
+        entry = jit_expression(_entry(node, len(scores.ints)), scores.device.is_nvidia)
+        problem = problem._replace(scores=scores._replace(ints=(*scores.ints, *layout.shape)))
     trusts_map = scores.variant.masking is not None and scores.largest_product == math.inf
     states = matrix(problem.call.tile_map if trusts_map else None, aligned=False)
     launch_on_scores(
@@ -85,8 +97,19 @@ def add_operand_sums(backward: Backward, slot: int) -> Layout:
         has_sum_for_each_query=not follows_sequence or QUERY in node.args,
         varies_by_query=QUERY in kept,
         varies_by_key=KEY in kept,
+        entry=entry,
+        copies=sums.shape[0] if entry else 1,
     )
     return sums
+
+
+def _entry(gather: Expr, first_size: int) -> Expr:
+    """Its place in the flattened table, whose sizes are the ints from `first_size` on. It is clamped as the load is."""
+    place = ZERO
+    for dim, index in enumerate(gather.args):
+        size = scalar(first_size + dim, Kind.INT)
+        place = place * size + index.apply("maximum", 0).apply("minimum", size - 1)
+    return place
 
 
 @triton.jit
@@ -134,13 +157,28 @@ def triton_attention_tensor_gradient(
     head = Head(in_grid.outer, in_grid.batch, in_grid.head)
     i = in_grid.query_tile * spec.queries + tl.arange(0, spec.queries)[:, None]
     j = in_grid.key_tile * spec.keys + tl.arange(0, spec.keys)[None, :]
-    if not spec.varies_by_key:
+    if spec.entry is not None:
+        if start < end:
+            _add_to_table(sums, total, Position(head.outer, head.batch, head.head, i, j), scoring, spec)
+    elif not spec.varies_by_key:
         exists = i < sizes.queries if spec.has_sum_for_each_query else None
         tl.store(row_address(sums, head, i), tl.sum(total, 1, keep_dims=True), exists)
     elif not spec.varies_by_query:
         tl.store(row_address(sums, head, in_grid.query_tile) + j, tl.sum(total, 0, keep_dims=True), j < sizes.keys)
     else:
         tl.store(row_address(sums, head, i) + j, total, (i < sizes.queries) & (j < sizes.keys))
+
+
+@triton.jit
+def _add_to_table(sums: Matrix, total: tl.tensor, at: Position, scoring: Scoring, spec: tl.constexpr) -> None:
+    if not spec.varies_by_key:
+        total = tl.sum(total, 1, keep_dims=True)
+    elif not spec.varies_by_query:
+        total = tl.sum(total, 0, keep_dims=True)
+    zero = tl.zeros_like(at.head)
+    table = row_address(sums, Head(zero, zero, zero), tl.program_id(0) % spec.copies)
+    entries = tl.broadcast_to(evaluate(spec.entry, None, None, at, scoring, spec), total.shape)
+    tl.atomic_add(table + entries, total, total != 0, sem="relaxed")  # a hidden score's gradient is 0
 
 
 @triton.jit

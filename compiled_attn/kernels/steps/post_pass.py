@@ -12,7 +12,7 @@ from compiled_attn.kernels.steps.operand_gradient import add_operand_sums
 from compiled_attn.kernels.steps.pre_pass import Backward
 from compiled_attn.problem.layout import Layout
 from compiled_attn.runtime.launch import HostCall, Program
-from compiled_attn.variant.expression import AXES, ZERO, Expr
+from compiled_attn.variant.expression import AXES, ZERO, Expr, is_direct
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
 
@@ -31,7 +31,9 @@ def add_post_pass(backward: Backward, known_sums: Mapping[int, Layout] | None = 
 
 
 def _sum_to_operand(sums: torch.Tensor, node: Expr, tensor: torch.Tensor) -> torch.Tensor:
-    """Turns sums that have the scores' axes into the gradient of the tensor that `node` loads."""
+    """Turns those of `add_operand_sums` into the gradient of the tensor that `node` loads."""
+    if not is_direct(node):
+        return sums.sum(0).view(tensor.shape).to(tensor.dtype)
     sums = sums.sum_to_size([size if axis in node.args else 1 for axis, size in zip(AXES, sums.shape, strict=True)])
     order = [AXES.index(index) for index in node.args if index is not ZERO]
     return sums.movedim(order, list(range(len(order)))).reshape(tensor.shape).to(tensor.dtype).contiguous()

@@ -25,7 +25,7 @@ def launch_on_scores(
     args: tuple[Any, ...],
     differentiated: Expr | None = None,
     spare: int = 1,
-    **switches: bool,
+    **switches: Any,
 ) -> None:
     """Appends the last two arguments of every attention kernel: its `Scoring` and its `Spec`.
 

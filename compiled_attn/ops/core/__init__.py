@@ -24,8 +24,8 @@ from compiled_attn.torch_internals import eager
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
 # (out, row_max, log_sum). The log-sum-exp is the sum of the last two, kept apart because float32 would lose the second
-# beside a fill. `row_max` is only near the row's maximum. It counts as a constant, and `log_sum` carries the gradient.
-# Rows outside every sequence count as having no key and no sink.
+# beside a fill. `row_max` is only near the row's maximum, unless the variant asks for more. It counts as a constant,
+# and `log_sum` carries the gradient. Rows outside every sequence count as having no key and no sink.
 Results = tuple[Tensor, Tensor, Tensor]
 
 _LOG_SUM = Saved._fields.index("log_sum")

@@ -20,7 +20,7 @@ from compiled_attn.problem.records import BackwardProblem, Scores
 from compiled_attn.runtime.driver import Clear
 from compiled_attn.runtime.launch import Constant, Program
 from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import AXES, KEY, QUERY, SCORE, Expr
+from compiled_attn.variant.expression import AXES, KEY, QUERY, SCORE, Expr, is_direct
 
 _KEYS_PER_ROW = 16
 _TILE_QUERIES, _TILE_KEYS = 32, 64
@@ -36,7 +36,7 @@ def shared_bias(task: BackwardProblem, padded_queries: int, padded_keys: int) ->
     for node in map(variant.differentiable_load, task.saved.slots):
         is_added = gradient(variant.shown_score, node) is gradient(variant.shown_score, SCORE)
         is_shared = math.prod(_shape(scores, node)) * _FEWEST_SHARERS <= math.prod(scores.shape)
-        if is_added and is_shared and QUERY in node.args and KEY in node.args:
+        if is_added and is_shared and is_direct(node) and QUERY in node.args and KEY in node.args:
             return node
     return None
 

@@ -82,7 +82,7 @@ class Consumer {
     finish<0>(out_);
     channels_.values.release(leads_warpgroup());
     constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
-    if (!MIXED || softmax_.allows<SCALE_IS_PENDING>()) {
+    if (!NEEDS_EXACT_MAX && (!MIXED || softmax_.allows<SCALE_IS_PENDING>())) {
       const RowValues sums = weigh<MIXED>(corner);
       if (softmax_.allows<SCALE_IS_PENDING>(sums)) return softmax_.add(sums);
     }

@@ -194,6 +194,7 @@ def _attention_kernel(
         "STAGED_STAGES": staging.stages,
         "SHARED_BYTES": used,
         "FOLDS_SCALE": problem.folds_scale,
+        "NEEDS_EXACT_MAX": variant.needs_exact_max,
         "LARGEST_FOLDED_MAX": LARGEST_FOLDED_MAX,
         "ONLY_HIDES": variant.shown_score is SCORE,
         "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),
