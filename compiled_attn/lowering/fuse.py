@@ -10,44 +10,46 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
 from compiled_attn import settings
-from compiled_attn.kernels.plan import plan, why_eager_wins, why_sdpa_wins
+from compiled_attn.kernels.peers import Peer, why_peer_wins
+from compiled_attn.kernels.plan import plan
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.modules import OpenedModules, is_module
-from compiled_attn.lowering.graph.read import PRODUCTS, SDPA, example_of, name_of
-from compiled_attn.lowering.graph.sizes import Size, estimate
+from compiled_attn.lowering.graph.read import PRODUCTS, SDPA, name_of
+from compiled_attn.lowering.graph.sizes import Size
 from compiled_attn.lowering.graph.views import VIEWS
-from compiled_attn.lowering.lookups import LOOKUPS
-from compiled_attn.lowering.report import SiteReport, report_declined, report_fused
+from compiled_attn.lowering.report import SiteReport, report_declined, report_fused, report_packed
 from compiled_attn.lowering.rewrite import Rewriter
+from compiled_attn.lowering.rewrite.lookups import LOOKUPS
+from compiled_attn.lowering.sites.flex import match_flex
 from compiled_attn.lowering.sites.match import match
+from compiled_attn.lowering.sites.operands import Operand
 from compiled_attn.lowering.sites.pointwise import POINTWISE
 from compiled_attn.lowering.sites.sdpa import match_sdpa
 from compiled_attn.lowering.sites.site import Site
-from compiled_attn.lowering.sites.softmax import ANCHORS, NORMALISERS, SOFTMAX_OPS, find_softmax
+from compiled_attn.lowering.sites.softmax import NORMALISERS, SOFTMAX_OPS, find_softmax, may_be_softmax
+from compiled_attn.lowering.sites.varlen import VARLEN, match_varlen
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.layout import Layout
-from compiled_attn.problem.pose import allows_tf32, scores_shape
+from compiled_attn.problem.pose import allows_tf32, pose_problem, scores_shape
 from compiled_attn.problem.records import Problem, Scores
 from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals.attention import flex_attention
 from compiled_attn.variant.bounds import MAX_SIZE
 
 logger = logging.getLogger("compiled_attn")
 
 _KNOWN_OPS = {*SOFTMAX_OPS, *PRODUCTS, *POINTWISE, *VIEWS, *LOOKUPS, SDPA, "dropout"}
-# One graph serves every value of a symbolic length, and the long ones matter most.
+# One graph serves every value of a symbolic length. Beside stored scores or masks, the long ones matter most.
 _TYPICAL_LENGTH = 2048
 
 # Gives the reason to leave a site alone although it matched, if there is one.
-Objection = Callable[[Site, Problem], Decline | None]
+Objection = Callable[[Peer, Problem], Decline | None]
 
 
-def why_no_gain(site: Site, problem: Problem) -> Decline | None:
-    if settings.fuse_mode() == "always":
-        return None
-    is_sdpa = site.output.op == SDPA
-    reason = why_sdpa_wins(problem, site.output.args["attn_mask"] is not None) if is_sdpa else why_eager_wins(problem)
+def why_no_gain(peer: Peer, problem: Problem) -> Decline | None:
+    reason = None if settings.fuse_mode() == "always" else why_peer_wins(peer, problem)
     return Decline(reason, "COMPILED_ATTN_FUSE=always fuses it anyway") if reason else None
 
 
@@ -63,8 +65,7 @@ def fuse_attention(graph: Graph, objection: Objection = why_no_gain) -> list[Sit
     try:
         modules.open_all()
         rewriter = Rewriter(graph, Dataflow(graph, _KNOWN_OPS))
-        anchors = filter(_is_anchor, rewriter.flow.nodes)
-        reports = [report for node in anchors if (report := _prepare(node, rewriter, objection))]
+        reports = list(filter(None, map(_Pass(rewriter, objection).prepare, filter(_is_anchor, rewriter.flow.nodes))))
     except Exception as error:
         if rewriter is not None:
             rewriter.abandon()
@@ -73,7 +74,7 @@ def fuse_attention(graph: Graph, objection: Objection = why_no_gain) -> list[Sit
             raise
         warnings.warn(f"compiled_attn left a graph unfused because of an internal error: {error!r}", stacklevel=1)
         return []
-    if rewriter.prepared:
+    if rewriter.replacements:
         modules.commit()
         rewriter.commit()
     else:
@@ -84,54 +85,81 @@ def fuse_attention(graph: Graph, objection: Objection = why_no_gain) -> list[Sit
 
 
 def _is_anchor(node: Node) -> bool:
-    return node.op.startswith("call") and ((name := name_of(node).strip("_")) in ANCHORS or name == SDPA)
+    is_call = node.op == "call_function" and (node.target is flex_attention or name_of(node) in (SDPA, VARLEN))
+    return is_call or may_be_softmax(node)
 
 
-def _prepare(anchor: Node, rewriter: Rewriter, objection: Objection) -> SiteReport | None:
-    try:
-        if (site := _find_site(anchor, rewriter.flow)) is None:
+class _Pass:
+    """Takes the anchors of one graph in turn."""
+
+    def __init__(self, rewriter: Rewriter, objection: Objection) -> None:
+        self.rewriter, self.flow, self.objection = rewriter, rewriter.flow, objection
+        self._fused_with_another: dict[Node, SiteReport] = {}
+
+    def prepare(self, anchor: Node) -> SiteReport | None:
+        if anchor in self._fused_with_another or anchor in self.flow.unused:
+            return self._fused_with_another.get(anchor)
+        try:
+            return self._prepare_packed(anchor) if name_of(anchor) == VARLEN else self._prepare_dense(anchor)
+        except Decline as reason:
+            return report_declined(anchor, reason)
+
+    def _prepare_dense(self, anchor: Node) -> SiteReport | None:
+        if not (terms := _find_sites(anchor, self.flow)):
             return None
-        if eager.is_in_dual_level() or "_enter_dual_level" in rewriter.flow.names:
+        kernels = [self._weigh(site.peer, _typical_problem(site)) for site in terms]
+        copied = self.rewriter.prepare(terms)
+        for site, kernel in zip(terms, kernels, strict=True):
+            own = anchor if len(terms) == 1 else max(filter(may_be_softmax, (x.maker for x in site.replaced)))
+            self._fused_with_another[own] = report_fused(own, site, kernel, copied)
+        return self._fused_with_another.get(anchor)
+
+    def _prepare_packed(self, anchor: Node) -> SiteReport:
+        site = match_varlen(anchor, self.flow)
+        problem = pose_problem(site.call, describe_device(site.call.query.device))
+        kernel = self._weigh(Peer.VARLEN, problem)
+        self.rewriter.prepare_packed(site)
+        return report_packed(anchor, problem.scores.variant, site.call.ints, kernel)
+
+    def _weigh(self, peer: Peer, problem: Problem) -> str:
+        """The kernel that will run, unless there is an objection."""
+        if eager.is_in_dual_level() or "_enter_dual_level" in self.flow.names:
             raise Decline("forward-mode differentiation is in use")
-        _check_sizes(site)
-        problem = _typical_problem(site)
-        if decline := objection(site, problem):
+        if decline := self.objection(peer, problem):
             raise decline
-        rewriter.prepare(site)
-    except Decline as reason:
-        return report_declined(anchor, reason)
-    return report_fused(anchor, site, plan(problem).name)
+        return plan(problem).name
 
 
-def _find_site(anchor: Node, flow: Dataflow) -> Site | None:
+def _find_sites(anchor: Node, flow: Dataflow) -> list[Site]:
+    """Several if their outputs are added up."""
+    if anchor.target is flex_attention:
+        return [match_flex(anchor, flow)]
     if name_of(anchor) == SDPA:
-        return match_sdpa(flow.result(anchor))
+        return [match_sdpa(flow.result(anchor))]
     if name_of(anchor).strip("_") == "exp" and flow.names.isdisjoint(NORMALISERS):
-        return None
+        return []
     softmax = find_softmax(flow.result(anchor))
-    return softmax and match(softmax)
-
-
-def _check_sizes(site: Site) -> None:
-    """A symbolic size is judged by the value that it was traced with, since the pass adds no guard."""
-    inputs = [example_of(node) for node in site.output.flow.nodes if node.op == "placeholder"]
-    if any(abs(estimate(number, inputs)) >= MAX_SIZE for number in site.axes.values()):
-        raise Decline(f"a size of the scores is not below {MAX_SIZE:,}")
+    return match(softmax) if softmax else []
 
 
 def _typical_problem(site: Site) -> Problem:
-    factors = site.query, site.key, site.value
-    examples = [factor.value.example for factor in factors]
+    """A symbolic size is judged by the value that it was traced with, since the pass adds no guard."""
+    examples = [value.example for value in site.inputs]
+    typical = _TYPICAL_LENGTH if site.peer in (Peer.WRITTEN_OUT, Peer.MASKED_SDPA) else 0
 
-    def length(size: Size) -> int:
-        return max(estimate(size, examples), 0 if size.is_number else _TYPICAL_LENGTH)
+    def traced(size: Size) -> int:
+        return site.output.flow.estimate(size, *examples)
 
-    def layout(shape: tuple[Size, ...]) -> Layout:
-        sizes = [estimate(size, examples) for size in shape]
-        return Layout.packed(site.dtype, (*sizes[:-2], length(shape[-2]), sizes[-1]))
+    def layout(*factors: Operand) -> Layout:
+        shapes = [factor.arrangement.merged for factor in factors if factor.arrangement]
+        *leading, length, _ = shapes[0]
+        rows = max(traced(length), 0 if length.is_number else typical)
+        return Layout.packed(site.dtype, (*map(traced, leading), rows, sum(traced(shape[-1]) for shape in shapes)))
 
-    query, key, value = (layout(factor.arrangement.merged) for factor in factors if factor.arrangement)
-    ints = tuple(estimate(size, examples) for size in site.operands.ints)
-    device = describe_device(site.output.example.device)
-    call = Call(query, key, value, ints=ints, dropout_p=0.1 if site.dropout_p else 0.0, variant=site.variant.text)
+    if any(abs(traced(size)) >= MAX_SIZE for size in site.axes.values()):
+        raise Decline(f"a size of the scores is not below {MAX_SIZE:,}")
+    queries, keys, _ = zip(*site.summands, strict=True)
+    ints, device = tuple(map(traced, site.operands.ints)), describe_device(site.output.example.device)
+    inputs = layout(*queries), layout(*keys), layout(site.value)
+    call = Call(*inputs, ints=ints, dropout_p=0.1 if site.dropout_p else 0.0, variant=site.variant.text)
     return Problem(call, Scores(site.variant, scores_shape(call), (), ints, (), device), allows_tf32(site.dtype))

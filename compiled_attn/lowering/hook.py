@@ -13,8 +13,8 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from compiled_attn import settings
+from compiled_attn.kernels.peers import is_backend_chosen
 from compiled_attn.lowering.fuse import fuse_attention, graph_modules
-from compiled_attn.lowering.sites.sdpa import allows_every_backend
 from compiled_attn.ops.core import accounting
 from compiled_attn.torch_internals.compiler import CustomGraphPass, V, compile_with_inductor, inductor_config, scan_op
 from compiled_attn.torch_internals.eager import detect_fake_mode
@@ -142,7 +142,7 @@ class FusionPass(CustomGraphPass):
 
     @staticmethod
     def _identity() -> str:
-        return f"{_source_hash()} {is_on()} {V.aot_compilation is True} {settings.fuse_mode()} {allows_every_backend()}"
+        return f"{_source_hash()} {is_on()} {V.aot_compilation is True} {settings.fuse_mode()} {is_backend_chosen()}"
 
 
 def _unpickled(identity: str) -> FusionPass:

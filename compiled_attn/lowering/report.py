@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 from torch.fx import Node
 
+from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.read import name_of
 from compiled_attn.lowering.graph.sizes import Size
 from compiled_attn.lowering.graph.views import CASTS, is_selection, is_view
-from compiled_attn.lowering.sites.operands import Operand
+from compiled_attn.lowering.sites.operands import BlockLists, Operand
 from compiled_attn.lowering.sites.site import Site
 from compiled_attn.variant.expression import SCORE, Expr, substitute
 from compiled_attn.variant.masking import split_masks
 from compiled_attn.variant.readable import readable
+from compiled_attn.variant.variant import Variant
 
 _TORCH_FOLDER = Path(torch.__file__).parent
 
 
 @dataclasses.dataclass(frozen=True)
 class SiteReport:
-    """One softmax or SDPA call. A field that does not apply, or is not known, is None."""
+    """One softmax, or one call of a library's attention. A field that does not apply, or is not known, is None."""
 
     source: str | None  # file:line
     module: str | None
@@ -33,6 +37,9 @@ class SiteReport:
     mask: str | None = None  # what must hold for the key to be kept
     reason: str | None = None  # why it is not fused
     advice: str | None = None
+    obstacle: str | None = None  # the op that stood in the way, and its file:line
+    stored: tuple[str, ...] = ()  # the tensors with an element for each query and key that the kernel reads
+    copied: tuple[str, ...] = ()  # those that are cast, joined or copied for the kernel
 
     def __str__(self) -> str:
         source, module, outcome, details = self._cells()
@@ -41,8 +48,16 @@ class SiteReport:
     def _cells(self) -> tuple[str, str, str, str]:
         place = Path(self.source or "unknown").name, self.module or ""
         if self.fused:
-            return *place, f"fused, {self.kernel}", f"{self.score}{f' where {self.mask}' if self.mask else ''}"
-        return *place, "not fused", f"{self.reason}{f'; {self.advice}' if self.advice else ''}"
+            costs = {"stored": self.stored, "copied": self.copied}
+            notes = (f"; {cost}: {', '.join(names)}" for cost, names in costs.items() if names)
+            return *place, f"fused, {self.kernel}", f"{self.score}{_after(' where ', self.mask)}{''.join(notes)}"
+        op, _, source = (self.obstacle or "").partition(" at ")
+        culprit = self.obstacle and f"{op}{_after(' at ', Path(source).name)}"
+        return *place, "not fused", f"{self.reason}{_after(': ', culprit)}{_after('; ', self.advice)}"
+
+
+def _after(separator: str, text: str | None) -> str:
+    return f"{separator}{text}" if text else ""
 
 
 class Report(tuple[SiteReport, ...]):
@@ -55,24 +70,39 @@ class Report(tuple[SiteReport, ...]):
         return "\n".join([*lines, f"{sum(site.fused for site in self)} of {len(self)} fused"])
 
 
-def report_fused(anchor: Node, site: Site, kernel: str) -> SiteReport:
+def report_fused(anchor: Node, site: Site, kernel: str, copied: Iterable[Value]) -> SiteReport:
     masking, score = split_masks(site.variant.score)
     operands, product = site.operands, Expr("input", SCORE.kind, value="dot(q, k)")
     names = {f"tensor{slot}": _name(operand) for slot, operand in enumerate(operands.tensors)}
     for kind, numbers in (("int", operands.ints), ("float", operands.floats)):
         names |= {f"{kind}{slot}": f"({number})" if number.args else str(number) for slot, number in enumerate(numbers)}
     scaled = product * (site.scale if isinstance(site.scale, int | float) else Expr("input", SCORE.kind, value="scale"))
+    dense = (slot for slot in range(len(operands.tensors)) if operands.is_dense(slot, site.variant.loads))
     return SiteReport(
         *_place(anchor),
         fused=True,
         kernel=kernel,
         score=readable(substitute(score, {SCORE: scaled}), names) + (", with sinks" if site.sinks is not None else ""),
         mask=readable(masking.clear, names) if masking else None,
+        stored=tuple({names[f"tensor{slot}"]: None for slot in dense}),
+        copied=tuple({_name(Operand(value)): None for value in copied}),
     )
 
 
+def report_packed(anchor: Node, variant: Variant, ints: Sequence[int], kernel: str) -> SiteReport:
+    masking, names = split_masks(variant.score)[0], {f"int{slot}": str(value) for slot, value in enumerate(ints)}
+    mask = readable(masking.clear, names | {"int0": "keys - queries"}) if masking else None
+    return SiteReport(*_place(anchor), fused=True, kernel=kernel, score="dot(q, k) * scale, packed", mask=mask)
+
+
 def report_declined(anchor: Node, decline: Decline) -> SiteReport:
-    return SiteReport(*_place(anchor), fused=False, reason=decline.reason, advice=decline.advice)
+    node = decline.obstacle
+    obstacle = node and f"`{_op_name(node)}`{_after(' at ', _place(node)[0])}"
+    return SiteReport(*_place(anchor), fused=False, reason=decline.reason, advice=decline.advice, obstacle=obstacle)
+
+
+def _op_name(node: Node) -> str:
+    return {"output": "return", "placeholder": "an input"}.get(node.op) or name_of(node).strip("_")
 
 
 def _place(node: Node) -> tuple[str | None, str | None]:
@@ -87,11 +117,13 @@ def _place(node: Node) -> tuple[str | None, str | None]:
     return ":".join(own[-1]) if own else None, ".".join(parts) or None
 
 
-def _name(operand: Operand | Size) -> str:
+def _name(operand: Operand | BlockLists | Size) -> str:
+    if isinstance(operand, BlockLists):
+        return "block"
     if not isinstance(operand, Operand):
         return f"({operand})"
     value = operand.value
     while value.op in CASTS or (is_view(value) and not is_selection(value)):
         value = value.inputs[0]
     # Dynamo names an input after its path, as in "l_self_modules_attn_parameters_bias_".
-    return re.sub(r"^(.*_(parameters|buffers)|[lg](_kwargs)?)_|_$", "", value.flow.nodes[value.time].name.lower())
+    return re.sub(r"^(.*_(parameters|buffers)|[lg](_kwargs)?)_|_$", "", value.maker.name.lower())

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiled_attn.problem.layout import padded_shape
@@ -33,7 +33,8 @@ def index_check(scores: Scores) -> IndexCheck | None:
         for index, size in zip(node.args, layout.shape, strict=True)
         if index is not ZERO and index not in AXES
     ]
-    if not (open_cases := [(index, size) for index, size in gathers if not _is_inside(index, size, scores)]):
+    shape, ints = scores.shape, scores.ints
+    if not (open_cases := [(index, size) for index, size in gathers if not is_inside(index, size, shape, ints)]):
         return None
     sizes = (scalar(len(scores.ints) + slot, Kind.INT) for slot in range(len(open_cases)))
     conditions = ((index < 0) | (index >= size) for (index, _), size in zip(open_cases, sizes, strict=True))
@@ -44,15 +45,16 @@ def index_check(scores: Scores) -> IndexCheck | None:
     return IndexCheck(is_outside, scores._replace(shape=shape, ints=(*scores.ints, *(size for _, size in open_cases))))
 
 
-def _is_inside(index: Expr, size: int, scores: Scores) -> bool:
-    if not all(isinstance(x, numbers.Integral) for x in (size, *scores.shape, *scores.ints)):  # symbols have no value
+def is_inside(index: Expr, size: int, shape: Sequence[int], ints: Sequence[int]) -> bool:
+    """Whether intervals show that it is, for scores of this `shape`."""
+    if not all(isinstance(x, numbers.Integral) for x in (size, *shape, *ints)):  # symbols have no value
         return False
-    ranges = {axis: Bounds(0, length - 1) for axis, length in zip(AXES, padded_shape(scores.shape), strict=True)}
-    ranges |= {scalar(slot, Kind.INT): Bounds(value, value) for slot, value in enumerate(scores.ints)}
+    ranges = {axis: Bounds(0, length - 1) for axis, length in zip(AXES, padded_shape(shape), strict=True)}
+    ranges |= {scalar(slot, Kind.INT): Bounds(value, value) for slot, value in enumerate(ints)}
     for node in walk(index):
         if node not in ranges:
             ranges[node] = _range_of_selection(node, ranges) if node.op == "where" else _range_of(node, ranges)
-    return 0 in scores.shape or ranges[index].within(Bounds(0, size - 1))
+    return 0 in shape or ranges[index].within(Bounds(0, size - 1))
 
 
 def _range_of(node: Expr, ranges: Mapping[Expr, Bounds]) -> Bounds:

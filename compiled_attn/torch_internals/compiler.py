@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.backends import common as dynamo_backends  # noqa: F401
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -54,6 +55,21 @@ def tracing_fake_mode() -> Any:
 
 def is_functional_view(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) and get_base(tensor) is not None
+
+
+def item_of(example: Any) -> Any:
+    """The symbol for which a fake tensor of one element stands, as Dynamo's of a Python float does."""
+    return getattr(example, "item_memo", None)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """The same as a function of simpler ops."""
+    return op.decompose if op._can_decompose() else decomposition_table.get(op)
+
+
+def out_of_place(op: Any) -> Any:
+    """The overload that gives what the in-place `op` writes."""
+    return getattr(getattr(torch.ops.aten, op._opname.rstrip("_")), op._overloadname)
 
 
 def views_written_by(op: Any, named: dict[str, Any], bases: list[torch.Tensor]) -> dict[str, Any]:

@@ -45,4 +45,6 @@ def _of_arguments(node: Expr, grad: _Gradient) -> list[_Gradient | None]:
     if node.op == "where":
         return [None, *(_Gradient(grad.value, (*grad.conditions, (node.args[0], taken))) for taken in (True, False))]
     derivative = PRIMITIVES[node.op].derivative
-    return [_Gradient(value, grad.conditions) for value in derivative(grad.value, node, *node.args)] if derivative else []
+    return (
+        [_Gradient(value, grad.conditions) for value in derivative(grad.value, node, *node.args)] if derivative else []
+    )

@@ -17,13 +17,15 @@ from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import (
     AtenCall,
     example_of,
+    is_library_op,
     is_plain_tensor,
+    is_torch_call,
     name_of,
     read_node,
     storage_of,
     storages_of,
 )
-from compiled_attn.lowering.graph.sizes import Shape, as_shape, estimate
+from compiled_attn.lowering.graph.sizes import Shape, Size, as_shape, estimate
 from compiled_attn.lowering.graph.writes import observed_writes, shows_its_memory
 
 # Ops that take only the shape, dtype or device from one of their arguments.
@@ -52,7 +54,12 @@ class Value:
 
     @functools.cached_property
     def call(self) -> AtenCall:
-        return self._given_call or read_node(self.flow.nodes[self.time], self.flow.known_ops)
+        return self._given_call or read_node(self.maker, self.flow.known_ops)
+
+    @property
+    def maker(self) -> Node:
+        """The node that computes or writes it."""
+        return self.flow.nodes[self.time]
 
     @property
     def op(self) -> str:
@@ -149,6 +156,11 @@ class Dataflow:
         argument = self._aliases[storage_of(value.example)][0].meta.get("grapharg")
         return isinstance(given := getattr(argument, "example", None), torch.Tensor) and given.is_inference()
 
+    def estimate(self, size: Size, *examples: torch.Tensor) -> int:
+        """The value that `size` was traced with. Its symbols are the inputs', or those of the `examples`."""
+        inputs = self.nodes[0].graph.find_nodes(op="placeholder")
+        return estimate(size, [*examples, *map(example_of, inputs)])
+
     def grad_mode(self, time: int) -> tuple[bool, int]:
         return self._grad_modes[time]
 
@@ -172,13 +184,25 @@ class Dataflow:
         readers = [reader for reader in self.readers(value) if reader not in ignoring]
         return readers[0] if len(readers) == 1 else None
 
-    def escapes(self, values: Collection[Value], last: Value) -> bool:
-        """Whether anything but `last` and `values` themselves can see `values`."""
-        inside = {node for value in values for node in (self.nodes[value.time], *value.call.helpers)}
+    def onlooker(self, values: Collection[Value], results: Collection[Value]) -> Node | None:
+        """The first node that can see `values`, apart from themselves and the `results` that they lead to."""
+        inside = {value.maker for value in values} | {node for x in (*values, *results) for node in x.call.helpers}
         aliases = {alias for node in inside for storage in storages_of(node) for alias in self._aliases[storage]}
         readers = {reader for node in inside for reader in self._readers(node)}
-        outside = (aliases | readers) - inside - {self.nodes[last.time]}
-        return not all(map(self._is_unread_view, outside))
+        outside = (aliases | readers) - inside - {result.maker for result in results} - self.unused
+        seeing = (node for node in outside if not self._is_unread_view(node))
+        return min(seeing, key=self.positions.__getitem__, default=None)
+
+    @functools.cached_property
+    def unused(self) -> set[Node]:
+        """The calls that have no effect, and whose tensors nothing needs."""
+        unused: set[Node] = set()
+        for node in reversed(self.nodes):
+            is_torchs = is_torch_call(node) and not is_library_op(node)  # another library's op may log or count
+            is_unneeded = all(user in unused for user in node.users if user in self.positions)
+            if is_unneeded and is_torchs and storages_of(node) and not self.written_by(node):
+                unused.add(node)
+        return unused
 
     def _given_to(self, node: Node) -> set[StorageWeakRef]:
         return {storage for source in node.all_input_nodes for storage in self._held.get(source, ())}
@@ -197,7 +221,8 @@ class Dataflow:
         return [user for user in self._users_of_elements(node) if not self._is_unread_view(user)]
 
     def _users_of_elements(self, node: Node) -> list[Node]:
-        return [user for user in node.users if user in self.positions and not self._ignores_elements(user, node)]
+        users = (user for user in node.users if user in self.positions and user not in self.unused)
+        return [user for user in users if not self._ignores_elements(user, node)]
 
     def _is_unread_view(self, node: Node) -> bool:
         """As in `zeros_like(scores[..., :1])`."""

@@ -16,6 +16,7 @@ from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of, is_plain_tensor
 from compiled_attn.lowering.graph.sizes import SYMBOLIC, Number, Shape, as_number, as_shape
+from compiled_attn.torch_internals.compiler import item_of
 
 aten = torch.ops.aten
 
@@ -49,13 +50,23 @@ class Emitter:
         while len(self.added) > keep:
             self.graph.erase_node(self.added.pop())
 
+    def prune(self) -> None:
+        """Takes back the items of a call's results that have found no use."""
+        for node in (node for node in self.added if node.target is operator.getitem and not node.users):
+            self.graph.erase_node(node)
+
+    def is_before_position(self, node: Node) -> bool:
+        return node < self.flow.nodes[self.position]
+
     def number(self, number: Number) -> Any:
         number = as_number(number)
         if not isinstance(number, sympy.Expr):
             return number
         source, dim = self._sources.get(number, (None, None))
         if source is not None and self.flow.positions[source] < self.position:
-            return source if dim is None else self.call(aten.sym_size.int, source, dim)
+            if dim is not None:
+                return self.call(aten.sym_size.int, source, dim)
+            return self.call(aten.item.default, source) if is_plain_tensor(example_of(source)) else source
         if (function := _ARITHMETIC.get(type(number).__name__)) is None:
             raise Decline(f"the graph does not compute {number}")
         return functools.reduce(functools.partial(self.call, function), self.numbers(number.args))
@@ -83,7 +94,7 @@ class Emitter:
 
     @functools.cached_property
     def _sources(self) -> dict[sympy.Expr, tuple[Node, int | None]]:
-        """For each symbolic number, the first node that gives it, or that has it as a size."""
+        """For each symbolic number, the first node that gives it, holds it, or has it as a size."""
         sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
         for node in self.flow.nodes:
             if isinstance(example := example_of(node), SYMBOLIC):
@@ -92,4 +103,7 @@ class Emitter:
                 for dim, size in enumerate(as_shape(example.shape)):
                     if size.is_symbol:
                         sources.setdefault(size, (node, dim))
+        for node in self.graph.find_nodes(op="placeholder"):  # only FlexAttention's functions may have read it
+            if isinstance(item := item_of(example_of(node)), SYMBOLIC):
+                sources.setdefault(item.node.expr, (node, None))
         return sources

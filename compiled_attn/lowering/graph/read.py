@@ -68,7 +68,7 @@ def name_of(node: Node) -> str:
 
 
 def read_node(node: Node, known_ops: Container[str]) -> AtenCall:
-    """The call that gives the node's result. A node that makes any call outside `known_ops` is not read."""
+    """The call that gives the node's result. It is not read unless its calls are `known_ops` or decompose into them."""
     result = example_of(node)
     if node.target is torch.tensor and node.args and isinstance(node.args[0], int | float):
         return AtenCall("full", {"fill_value": node.args[0]}, result)
@@ -106,6 +106,12 @@ def is_torch_call(node: Node) -> bool:
     return node.target is getattr or module.split(".")[0] in ("torch", "_operator", "math")
 
 
+def is_library_op(node: Node) -> bool:
+    return isinstance(node.target, eager.OpOverload | eager.OpOverloadPacket) and not str(node.target).startswith(
+        "aten."
+    )
+
+
 def _is_from_factory(origin: Node | AtenCall) -> bool:
     return isinstance(origin, AtenCall) and "pin_memory" in origin.args and "non_blocking" not in origin.args
 
@@ -116,6 +122,7 @@ class _Recorder(TorchDispatchMode):
         self.node, self.known_ops, self.result = node, known_ops, example_of(node)
         self.origins: dict[torch.Tensor, Node | AtenCall] = {}
         self.written: list[torch.Tensor] = []
+        self.is_decomposing = False
 
     def replay(self) -> AtenCall:
         fake_mode = stored(self.result).fake_mode
@@ -151,18 +158,34 @@ class _Recorder(TorchDispatchMode):
             self.origins[result := func(*args)] = origin
             return result
         op = op[1:] if op in _IN_PLACE_OPERATORS else op
-        if func.namespace != "aten" or op not in self.known_ops or any(p.is_out for p in func._schema.arguments):
+        is_product = op in PRODUCTS or op == SDPA
+        if func.namespace != "aten" or any(p.is_out for p in func._schema.arguments):
             raise Decline(f"{op} is not known")
+        if is_product and self.is_decomposing:
+            raise Decline("a product is a step inside another op")
         self.written += args[: func._schema.is_mutable]
+        if op not in self.known_ops:
+            return self._decompose(func, args, kwargs)
         named = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
         named |= dict(zip(named, args, strict=False)) | kwargs
         named = {name: map_aggregate(arg, self._describe) for name, arg in named.items()}
-        if op in PRODUCTS or op == SDPA:  # if autocast reconciled their operands, running them again would fail
+        if is_product:  # if autocast reconciled their operands, running them again would fail
             result = torch.empty(self.result.shape, dtype=self.result.dtype, device=self.result.device)
         else:
             result = func(*args, **kwargs)
         self.origins[result] = AtenCall(op, named, result, func)
         return result
+
+    def _decompose(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_in_place = func._schema.is_mutable
+        if (steps := compiler.decomposition_of(compiler.out_of_place(func) if is_in_place else func)) is None:
+            raise Decline(f"{func} is not known")
+        self.is_decomposing = True
+        with self:
+            result = steps(*args, **kwargs)
+        if is_in_place:
+            self.origins[args[0]] = self.origins[result]
+        return args[0] if is_in_place else result
 
     def _describe(self, arg: Any) -> Any:
         if isinstance(arg, torch.SymBool | complex):

@@ -21,7 +21,7 @@ from compiled_attn.lowering.graph.read import (
     without_guards,
 )
 from compiled_attn.lowering.graph.sizes import SYMBOLIC
-from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals import attention, eager
 from compiled_attn.torch_internals.eager import TorchDispatchMode, tree_leaves, tree_map
 
 _WITHOUT_MEMORY = (int, float, str, *SYMBOLIC, torch.SymBool, torch.Size, torch.dtype, torch.device, type(None))
@@ -37,6 +37,8 @@ def shows_its_memory(node: Node) -> bool:
 
 def observed_writes(node: Node) -> set[StorageWeakRef] | None:
     """None if `node` cannot be watched, and so may write to all that it is given."""
+    if node.target is attention.flex_attention:  # it allows its functions no side effect
+        return set()
     if not (is_torch_call(node) and all(map(shows_its_memory, node.all_input_nodes))):
         return None
     tensors = _tensors_in([example_of(source) for source in node.all_input_nodes])

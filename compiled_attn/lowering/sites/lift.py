@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from compiled_attn.lowering.graph import views
-from compiled_attn.lowering.graph.coordinates import Coordinates, axes_of, broadcast, index_of, whole
+from compiled_attn.lowering.graph.coordinates import Coordinates, Dim, axes_of, broadcast, index_of, whole
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.sizes import ONE, as_number
+from compiled_attn.lowering.graph.read import PRODUCTS
+from compiled_attn.lowering.graph.sizes import ONE, Size, as_number
 from compiled_attn.lowering.sites.operands import Operands
 from compiled_attn.lowering.sites.pointwise import POINTWISE
 from compiled_attn.problem.validation import KINDS
@@ -38,6 +39,8 @@ class Lifter:
     operands: Operands
     output: Value  # of the attention; the fused op runs in its place
     depth_left: int
+    # If it is given, any further product of queries and keys gets an input of its own here, and is not loaded.
+    other_products: dict[Expr, tuple[Value, Coordinates]] | None = None
     product_coordinates: Coordinates | None = None
     followed: set[Value] = dataclasses.field(default_factory=set)
     _lifted: dict[tuple[Value, Coordinates], Expr] = dataclasses.field(default_factory=dict)
@@ -47,7 +50,11 @@ class Lifter:
         """The element of `value` at `coordinates`."""
         if (value, coordinates) not in self._lifted:
             step = self._follow if value in self.chain else self._follow_or_load
-            self._lifted[value, coordinates] = step(value, coordinates)
+            try:
+                self._lifted[value, coordinates] = step(value, coordinates)
+            except Decline as reason:
+                reason.obstacle = reason.obstacle or value.maker
+                raise
         return self._lifted[value, coordinates]
 
     def lift_exactly(self, value: Value, coordinates: Coordinates) -> Expr:
@@ -74,7 +81,7 @@ class Lifter:
             return self.mark_masks(addend.args[0]) + self.mark_masks(addend.args[1])
         operands = self.operands
         is_per_head = HEAD in addend.sources and BATCH in operands.axes
-        is_candidate = _reads_memory(addend) and KEY in addend.sources and not _is_mask(addend)
+        is_candidate = reads_memory(addend) and KEY in addend.sources and not _is_mask(addend)
         return addend.apply("mask") if is_candidate and not (is_per_head or operands.needs_gradient(addend)) else addend
 
     def _follow_or_load(self, value: Value, coordinates: Coordinates) -> Expr:
@@ -94,13 +101,19 @@ class Lifter:
     def _follow(self, value: Value, coordinates: Coordinates) -> Expr:
         if not self.can_compute_in(value.dtype):
             raise Decline(f"the scores pass through {value.dtype}")
-        if not value.flow.can_move(value, self.output.time):
+        if not self._can_move(value):
             raise Decline("gradients are switched on or off halfway")
         if views.is_view(value):
             return self.lift(value.inputs[0], views.pull(value, coordinates, self.operands.integer))
         arguments = _Arguments(self, value, coordinates, KINDS[value.dtype], value.args)
         if value is self.product:
             return self._score(arguments)
+        is_joined = self.other_products is not None and {QUERY, KEY} <= axes_of(coordinates)
+        if is_joined and value.op in PRODUCTS and value.op != "baddbmm":
+            assert self.other_products is not None
+            product = Expr("input", Kind.FLOAT, value=f"product{len(self.other_products)}")
+            self.other_products[product] = value, coordinates
+            return product
         if value.op == "index":
             return self._gather(value, coordinates)
         if value.op not in POINTWISE:
@@ -111,11 +124,17 @@ class Lifter:
             raise Decline(f"{value.op} has no equivalent for these types") from error
         if _tree_size(lifted) > _MAX_TREE_SIZE:
             raise Decline(TOO_MANY_STEPS)
-        if lifted.kind is Kind.INT and not lifted.bounds.within(_range_of(value.dtype)):
+        if lifted.kind is Kind.INT and self._may_overflow(lifted, value.dtype):
             raise Decline("an integer may overflow")
         if any(source.dtype.is_floating_point and not _fits(source.dtype, value.dtype) for source in value.inputs):
             self._rounded.update(node for node in _floats(lifted) if node.op == "load" or node.is_constant())
         return lifted
+
+    def _can_move(self, value: Value) -> bool:
+        return value.flow.can_move(value, self.output.time)
+
+    def _may_overflow(self, lifted: Expr, dtype: torch.dtype) -> bool:
+        return not lifted.bounds.within(_range_of(dtype))
 
     def _score(self, x: _Arguments) -> Expr:
         if self.product_coordinates not in (None, x.coordinates):
@@ -132,10 +151,13 @@ class Lifter:
         dims = []
         for index, size in zip(indices, table.shape, strict=True):
             position = self.lift(index, broadcast(coordinates, index.shape))
-            if _reads_memory(position):
+            if reads_memory(position):
                 raise Decline("an index is data")  # two dependent loads a score cost more than storing the result
-            dims.append(whole((position < 0).where(position + self.operands.integer(size), position), size))
+            dims.append(self._indexed_by(position, size))
         return self.lift(table, tuple(dims))
+
+    def _indexed_by(self, index: Expr, size: Size) -> Dim:
+        return whole((index < 0).where(index + self.operands.integer(size), index), size)
 
 
 @dataclasses.dataclass
@@ -147,6 +169,10 @@ class _Arguments:
     coordinates: Coordinates
     kind: Kind
     raw: dict[str, Any]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
 
     def __getitem__(self, name: str) -> Expr:
         return self._as(name, self.kind, exactly=self.kind is Kind.BOOL)
@@ -160,12 +186,12 @@ class _Arguments:
     def truth(self, name: str) -> Expr:
         return self._as(name, Kind.BOOL, exactly=True)
 
-    def compared(self) -> tuple[Expr, Expr]:
-        dtype = torch.result_type(*map(_like, (self.raw["self"], self.raw["other"])))
+    def compared(self, first: str = "self", second: str = "other") -> tuple[Expr, Expr]:
+        dtype = torch.result_type(*map(_like, (self.raw[first], self.raw[second])))
         is_converted = any(source.dtype != dtype for source in self.value.inputs)
         if self.kind is not Kind.BOOL or not self.lifter.can_compute_in(dtype):
             raise Decline(f"a comparison is made in {dtype}")
-        left, right = (self.lifter.narrow(self._as(name, KINDS[dtype], True), dtype) for name in ("self", "other"))
+        left, right = (self.lifter.narrow(self._as(name, KINDS[dtype], True), dtype) for name in (first, second))
         is_wrapped = any(
             x.is_constant() and x.kind is Kind.INT and not x.bounds.within(_range_of(dtype)) for x in (left, right)
         )
@@ -213,7 +239,7 @@ def _is_worth_computing(lifted: Expr, coordinates: Coordinates) -> bool:
     """A matrix is not stored. A vector is, unless index arithmetic gives it, which may reveal a band."""
     if {QUERY, KEY} <= axes_of(coordinates) or lifted.is_constant():
         return True
-    return lifted.kind is not Kind.FLOAT and not _reads_memory(lifted)
+    return lifted.kind is not Kind.FLOAT and not reads_memory(lifted)
 
 
 def _tree_size(root: Expr) -> int:
@@ -224,7 +250,7 @@ def _tree_size(root: Expr) -> int:
     return sizes[root]
 
 
-def _reads_memory(lifted: Expr) -> bool:
+def reads_memory(lifted: Expr) -> bool:
     return any(source.op == "load" for source in lifted.sources)
 
 

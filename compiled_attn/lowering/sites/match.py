@@ -2,176 +2,167 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
+from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
+from compiled_attn.kernels.peers import Peer
 from compiled_attn.lowering.graph import views
-from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, arrange, axes_of, whole
+from compiled_attn.lowering.graph.coordinates import FEATURE, axes_of, whole
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.read import PRODUCTS
-from compiled_attn.lowering.graph.sizes import Size
-from compiled_attn.lowering.sites.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter
-from compiled_attn.lowering.sites.operands import Operand, Operands
-from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.graph.sizes import Number
+from compiled_attn.lowering.sites.average import Average, averages_with, sinks_of
+from compiled_attn.lowering.sites.chain import chain_between, end_of_chain, products_behind
+from compiled_attn.lowering.sites.lift import MAX_DEPTH, Lifter
 from compiled_attn.lowering.sites.products import read_product
 from compiled_attn.lowering.sites.site import (
     Located,
     Site,
+    Statistic,
     arranged_factors,
-    axes_for,
     lift_variant,
     origin,
     views_after,
 )
 from compiled_attn.lowering.sites.softmax import Softmax, late_division
+from compiled_attn.lowering.sites.statistics import find_statistics
+from compiled_attn.lowering.sites.summands import as_one_product
+from compiled_attn.lowering.sites.weights import (
+    KEEP_WEIGHTS_INSIDE,
+    Change,
+    absorb_masks,
+    as_gate,
+    shown_by,
+    without_expansion,
+)
 from compiled_attn.problem.validation import FLOAT_DTYPES
-from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, Expr
+from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, Expr
 
-_KEEP_WEIGHTS_INSIDE = "do not return or keep them, as `output_attentions=True` does"
-
-
-class _Average(NamedTuple):
-    """The second half of an attention, from the softmax's input on."""
-
-    axes: dict[Expr, Size]
-    scores: Located
-    weights: list[Value]  # the softmax, with the views, casts and dropout after it
-    values: Located
-    output: Located  # their product
+_USED_ELSEWHERE = "the scores or the weights are also used elsewhere"
 
 
-def match(softmax: Softmax) -> Site:
-    average = _assign_axes(softmax, *_path_to_output(softmax))
-    first_reason = None
-    for product in _products_behind(softmax.logits):
+def match(softmax: Softmax) -> list[Site]:
+    """The sites whose outputs add up to the product that `softmax` leads to. Mostly it is one."""
+    return list(map(_match_average, averages_with(softmax)))
+
+
+def _match_average(average: Average) -> Site:
+    products, first_reason = list(products_behind(average.softmax.logits)), None
+    if len(products) > 1:
+        with contextlib.suppress(Decline):
+            return _Candidate(products[0], average, joins_products=True).site()
+    for product in products:
         try:
-            return _match_product(product, softmax, average)
+            return _Candidate(product, average, joins_products=False).site()
         except Decline as reason:
             first_reason = first_reason or reason
     raise first_reason or Decline(
         f"no chain of fewer than {MAX_DEPTH} pointwise ops leads from a matrix product to the softmax",
         "change the scores only with pointwise ops, such as `where`, and keep graph breaks out of the attention",
+        end_of_chain(average.softmax.logits).maker,
     )
 
 
-def _path_to_output(softmax: Softmax) -> tuple[list[Value], Value]:
-    weights = [softmax.weights]
-    while (reader := softmax.weights.flow.only_reader(weights[-1], ignoring=softmax.steps)) is not None:
-        if reader.op in PRODUCTS and reader.op != "baddbmm":
-            return weights, reader
-        if not (views.is_view(reader) or views.is_float_cast(reader) or reader.op == "dropout"):
-            advice = "apply a factor per query to the output instead, and one per key to the values"
-            raise Decline("the weights are changed before they meet the values", advice)
-        weights.append(reader)
-    if softmax.logits.node is not None and softmax.logits.node.op == "placeholder":
-        raise Decline("the scores come from outside the graph", "keep graph breaks out of the attention")
-    raise Decline("the weights are used for more than one product with the values", _KEEP_WEIGHTS_INSIDE)
+class _Candidate:
+    """A product that may be the one of the queries and the keys."""
 
+    def __init__(self, product: Value, average: Average, joins_products: bool) -> None:
+        self.product, self.average, self.joins_products = product, average, joins_products
+        self.flow, self.end = product.flow, average.output.value
+        self.followed: set[Value] = set()
+        self.chain = chain_between(product, average.scores.value)
+        self.result, division = late_division(average.softmax, average.output, average.scores.coordinates)
+        self.steps = {*average.softmax.steps, *average.weights, *division}
+        self.statistics, self.inside = self._enclose(self.chain | average.softmax.shifts | self.steps)
+        self.all_changes = [without_expansion(change, self.end, self.followed) for change in average.changes]
+        # Lifting finds these two.
+        self.changes: list[Change] = []  # those that the variant does not make by itself
+        self.products: list[tuple[Located, Number]] = []  # this one and any that are added to it, with their weights
 
-def _assign_axes(softmax: Softmax, weights: list[Value], output: Value) -> _Average:
-    shape, product = weights[0].shape, read_product(output)
-    own, other = (product.left, product.right) if product.left.value is weights[-1] else (product.right, product.left)
-    key_dim = softmax.dim
-    # Queries run along a dimension that the values do not vary along.
-    for query_dim in reversed([dim for dim in range(len(shape)) if dim != key_dim]):
-        order = [*(dim for dim in range(len(shape)) if dim not in (query_dim, key_dim)), query_dim, key_dim]
-        axis_of = dict(zip(order, AXES[-len(order) :], strict=True))
-        scores = coordinates = tuple(whole(axis_of[dim], size) for dim, size in enumerate(shape))
-        for step in weights[1:]:
-            coordinates = views.push(step, coordinates)
-        dims = dict(zip(own.labels, coordinates, strict=True))
-        if dims[product.summed] != whole(KEY, shape[key_dim]):
-            raise Decline("the softmax runs over another axis than the product with the values", "check its `dim`")
-        sizes = dict(zip(other.labels, other.value.shape, strict=True))
-        features = [label for label, size in sizes.items() if size != 1 and not dims.get(label)]
-        if len(features) != 1 or other.value is weights[-1]:
-            raise Decline("the values do not have one axis of features")
-        dims = dict.fromkeys(other.labels, ()) | dims | {features[0]: whole(FEATURE, sizes[features[0]])}
-        values = Located(other.value, other.coordinates(dims))
-        if QUERY not in axes_of(values.coordinates):
-            axes = axes_for(tuple(shape[dim] for dim in order))
-            result = Located(output, tuple(dims[label] for label in product.labels))
-            return _Average(axes, Located(softmax.logits, scores), weights, values, result)
-    raise Decline("each query has values of its own")
+    def site(self) -> Site:
+        if not all(self.flow.can_move(step, self.end.time) for step in self.steps):
+            raise Decline("gradients are switched on or off halfway")
+        if self.end.dtype not in FLOAT_DTYPES or {x.example.device for x in self.chain} != {self.end.example.device}:
+            raise Decline("the scores are not floats on the values' device")
+        dropouts = [step for step in self.average.weights if step.op == "dropout" and not views.is_view(step)]
+        if len(dropouts) > 1:
+            advice = "apply it once, with the combined probability"
+            raise Decline("dropout is applied twice", advice, dropouts[1].maker)
 
+        site = self._lift(late_masks=())
+        if late_masks := [change for change in self.changes if change.is_mask and change.is_matrix]:
+            if self.statistics:
+                raise Decline(_USED_ELSEWHERE, obstacle=self.statistics[0].value.maker)
+            site, unmasked = self._lift(late_masks), site
+            site.unmasked = unmasked
+        site.gates = [as_gate(change, site.axes) for change in self.changes if change not in late_masks]
+        site.statistics = self.statistics
+        if dropouts:
+            site.dropout_p, site.dropout = dropouts[0].args["p"], dropouts[0]
+        return site
 
-def _is_in_chain(value: Value) -> bool:
-    return value.dtype in (*FLOAT_DTYPES, torch.bool) and (value.op in POINTWISE or views.is_view(value))
+    def _enclose(self, inside: set[Value]) -> tuple[list[Statistic], set[Value]]:
+        """What is seen of the scores from outside, and all that is then inside."""
+        average, result = self.average, self.result.value
+        given = average.values, *(change.by for change in average.changes)
+        if any(isinstance(located, Located) and located.value in inside for located in given):
+            raise Decline(_USED_ELSEWHERE, KEEP_WEIGHTS_INSIDE)
+        if not self.flow.onlooker(inside - {result}, [result]):
+            return [], inside
+        statistics, steps = find_statistics(average.softmax, average.scores.coordinates, inside)
+        results = {result, *(statistic.value for statistic in statistics)}
+        if onlooker := self.flow.onlooker((inside | steps) - results, results):
+            raise Decline(_USED_ELSEWHERE, KEEP_WEIGHTS_INSIDE, onlooker)
+        return statistics, inside | steps
 
+    def _lift(self, late_masks: Sequence[Change]) -> Site:
+        """The site in which those masks come before the softmax."""
+        axes, end, followed = self.average.axes, self.end, self.followed
+        build = functools.partial(self._score, late_masks=late_masks)
+        head_dim = read_product(self.product).depth
+        lifter, variant, scale = lift_variant(build, self.product, self.chain, axes, head_dim, end)
+        followed |= lifter.followed
+        summands, dtypes = [], [end.dtype]
+        for product, weight in self.products:
+            queries, keys = (origin(factor, axes, end, followed) for factor in _factors(product))
+            summands.append((queries, keys, weight))
+            # Autocast narrows the factors to the product's dtype; a factor that was only widened is as good unwidened.
+            dtypes += [min(product.value.dtype, x.value.dtype, key=lambda t: t.itemsize) for x in (queries, keys)]
+        gates = (x.by for x in self.changes if isinstance(x.by, Located) and not x.is_matrix)
+        shares_values = not any({HEAD, KEY} <= axes_of(gate.coordinates) for gate in gates)
+        tail = views_after(self.result)
+        return Site(
+            Peer.WRITTEN_OUT,
+            *arranged_factors(summands, origin(self.average.values, axes, end, followed), axes, shares_values),
+            dtype=functools.reduce(torch.promote_types, dtypes),
+            variant=variant,
+            operands=lifter.operands,
+            scale=scale,
+            output=end,
+            result=tail[-1],
+            replaced={*self.inside, *(step.value for step in tail)},
+            followed=followed,
+            sinks=sinks_of(self.average, followed),
+        )
 
-def _products_behind(scores: Value) -> Iterator[Value]:
-    """Nearest first. A bias can come from a product too, so there may be several."""
-    seen, level = {scores}, [scores]
-    for _ in range(MAX_DEPTH):
-        yield from (value for value in level if value.op in PRODUCTS)
-        sources = [source for value in level if _is_in_chain(value) for source in value.inputs]
-        level = [source for source in dict.fromkeys(sources) if source not in seen]
-        seen.update(level)
-
-
-def _chain(product: Value, scores: Value) -> set[Value]:
-    """The values on the paths from `product` to `scores`."""
-    readers: dict[Value, list[Value]] = {scores: []}
-    pending = [scores]
-    while pending:
-        value = pending.pop()
-        if value is not product and value.time >= product.time and _is_in_chain(value):
-            for source in value.inputs:
-                if source not in readers:
-                    pending.append(source)
-                readers.setdefault(source, []).append(value)
-    chain, level = set(), {product}
-    for _ in range(MAX_DEPTH):  # lifting recurses along the longest path
-        chain |= level
-        level = {reader for value in level for reader in readers.get(value, ())}
-    if level:
-        raise Decline(TOO_MANY_STEPS)
-    return chain
-
-
-def _match_product(product: Value, softmax: Softmax, average: _Average) -> Site:
-    axes, scores, weights, values, output = average
-    flow, end = product.flow, output.value
-    chain = _chain(product, scores.value)
-    result, division = late_division(softmax, output, scores.coordinates)
-    steps = {*softmax.steps, *weights, *division}
-    inside = chain | softmax.shifts | steps
-    if flow.escapes(inside - {result.value}, result.value) or values.value in inside:
-        raise Decline("the scores or the weights are also used elsewhere", _KEEP_WEIGHTS_INSIDE)
-    if not all(flow.can_move(step, end.time) for step in steps):
-        raise Decline("gradients are switched on or off halfway")
-    if end.dtype not in FLOAT_DTYPES or {step.example.device for step in chain} != {end.example.device}:
-        raise Decline("the scores are not floats on the values' device")
-    dropouts = [step for step in weights if step.op == "dropout" and not views.is_view(step)]
-    if len(dropouts) > 1:
-        raise Decline("dropout is applied twice", "apply it once, with the combined probability")
-
-    head_dim = read_product(product).depth
-    lifter, variant, scale = lift_variant(lambda lifter: lifter.lift(*scores), product, chain, axes, head_dim, end)
-    assert lifter.product_coordinates is not None
-    queries, keys = _factors(Located(product, lifter.product_coordinates))
-    followed = lifter.followed
-    queries, keys, values = (origin(x, axes, end, followed) for x in (queries, keys, values))
-    # Autocast narrows the factors to the product's dtype; a factor that was only widened is as good unwidened.
-    dtypes = [min(product.dtype, x.value.dtype, key=lambda dtype: dtype.itemsize) for x in (queries, keys)]
-    tail = views_after(result)
-    return Site(
-        *arranged_factors(queries, keys, values, axes),
-        dtype=functools.reduce(torch.promote_types, dtypes, end.dtype),
-        variant=variant,
-        operands=lifter.operands,
-        scale=scale,
-        output=end,
-        result=tail[-1],
-        replaced={*inside, *(step.value for step in tail)},
-        followed=followed,
-        dropout_p=dropouts[0].args["p"] if dropouts else 0.0,
-        sinks=_sinks(softmax, average, followed),
-    )
+    def _score(self, lifter: Lifter, late_masks: Sequence[Change]) -> Expr:
+        others = lifter.other_products = {} if self.joins_products else None
+        score = lifter.lift(*self.average.scores)
+        assert lifter.product_coordinates is not None
+        self.products = [(Located(self.product, lifter.product_coordinates), 1)]
+        if others is not None:
+            score, weights = as_one_product(score, others, lifter.operands)
+            self.products += [(Located(*others[name]), weight) for name, weight in weights.items()]
+            if sum(self.flow.estimate(read_product(x.value).depth) for x, _ in self.products) > MAX_GPU_HEAD_DIM:
+                raise Decline("the products' heads are too wide to join")
+        score, self.changes = absorb_masks(score, self.all_changes, lifter, has_statistics=bool(self.statistics))
+        for mask in late_masks:
+            score = shown_by(mask, lifter).where(score, HIDDEN)
+        return score
 
 
 def _factors(scores: Located) -> tuple[Located, Located]:
@@ -181,25 +172,5 @@ def _factors(scores: Located) -> tuple[Located, Located]:
     left, right = (Located(factor.value, factor.coordinates(dims)) for factor in (product.left, product.right))
     queries, keys = (right, left) if KEY in axes_of(left.coordinates) else (left, right)
     if KEY in axes_of(queries.coordinates) or QUERY in axes_of(keys.coordinates):
-        raise Decline("the first product is not of queries and keys")
+        raise Decline("the first product is not of queries and keys", obstacle=scores.value.maker)
     return queries, keys
-
-
-def _sinks(softmax: Softmax, average: _Average, followed: set[Value]) -> Operand | float | None:
-    """A logit per head, or one number for all."""
-    if (sinks := softmax.sinks) is None:
-        return None
-    axes, end = average.axes, average.output.value
-    coordinates: Coordinates = tuple(() if KEY in axes_of((dim,)) else dim for dim in average.scores.coordinates)
-    lifter = Lifter(end, (), Operands(axes, end.example.device, set()), end, MAX_DEPTH)
-    if sinks.op in POINTWISE and (lifted := lifter.lift(sinks, coordinates)).is_constant():
-        followed |= lifter.followed
-        return float(lifted.value)
-    while axes_of(coordinates) - {HEAD} or sinks.node is None:
-        if not (views.is_view(sinks) or views.is_float_cast(sinks)) or not end.flow.can_move(sinks, end.time):
-            raise Decline(
-                "the extra logit does not depend on the head alone", "expand it from a tensor with one per head"
-            )
-        followed.add(sinks)
-        sinks, coordinates = sinks.inputs[0], views.pull(sinks, coordinates)
-    return Operand(sinks, arrange(coordinates, {HEAD: axes[HEAD]}))

@@ -12,15 +12,29 @@ import torch
 from compiled_attn.lowering.graph.coordinates import Arrangement, Coordinates, arrange, axes_of, index_of
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.read import example_of
-from compiled_attn.lowering.graph.sizes import ONE, Number, Size, as_number, estimate
+from compiled_attn.lowering.graph.sizes import ONE, Number, Shape, Size, as_number
 from compiled_attn.problem.validation import KINDS
-from compiled_attn.variant.expression import KEY, QUERY, ZERO, Expr, constant, load, scalar, transform, walk, with_args
+from compiled_attn.variant.expression import (
+    BATCH,
+    HEAD,
+    KEY,
+    QUERY,
+    ZERO,
+    Expr,
+    constant,
+    load,
+    scalar,
+    transform,
+    walk,
+    with_args,
+)
 from compiled_attn.variant.primitives import Kind
 
 _Item = TypeVar("_Item")
 # A table with fewer entries is small, however short the sequences are.
 _LARGE_TABLE = 2**20
+
+Window = tuple[tuple[int, Size], ...]  # a start and a length for each dimension
 
 
 class Operand(NamedTuple):
@@ -29,6 +43,21 @@ class Operand(NamedTuple):
     value: Value
     arrangement: Arrangement | None = None
     is_packed: bool = False  # copied, so that neighbouring keys are adjacent
+    window: Window | None = None  # which is taken before the arrangement
+    indices: tuple[Expr, ...] = ()  # of a table that needs a gradient, and so a slot for each way of reading it
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape if self.window is None else tuple(length for _, length in self.window)
+
+
+class BlockLists(NamedTuple):
+    """Those of a FlexAttention `BlockMask`. They stand for a tensor with a tile map's state for each block."""
+
+    lists: tuple[Value, ...]  # the counts and the indices of the partial blocks, and perhaps those of the full ones
+    block: tuple[Size, Size]
+    shape: Shape
+    has_mask: bool  # without a `mask_mod`, a partial block is as good as a full one
 
 
 class Operands:
@@ -36,7 +65,7 @@ class Operands:
 
     def __init__(self, axes: Mapping[Expr, Size], device: torch.device, fixed_symbols: set[sympy.Symbol]) -> None:
         self.axes, self.device, self.fixed_symbols = axes, device, fixed_symbols
-        self.tensors: list[Operand | sympy.Expr] = []  # an expression stands for a 0-d tensor that holds it
+        self.tensors: list[Operand | BlockLists | sympy.Expr] = []  # an expression stands for a 0-d tensor
         self.ints: list[sympy.Expr] = []
         self.floats: list[sympy.Expr] = []
 
@@ -53,9 +82,8 @@ class Operands:
             return scalar(_slot(self.floats, number), Kind.FLOAT).to(kind)
         return load(_slot(self.tensors, number), Kind.FLOAT, ()).to(kind)
 
-    def load(self, value: Value, coordinates: Coordinates) -> Expr:
-        if value.node is None or value.dtype not in KINDS or (value.example.device != self.device and value.shape):
-            raise Decline("an operand cannot be read by the kernel")
+    def load(self, value: Value, coordinates: Coordinates, window: Window | None = None) -> Expr:
+        self._check_readable(value)
         varying = axes_of(coordinates)
         axes = {axis: size if axis in varying else ONE for axis, size in self.axes.items()}
         try:
@@ -66,11 +94,22 @@ class Operands:
             arrangement = None
         # Filling a gap copies the tensor, which only a gradient is worth: it needs a dimension per axis.
         if arrangement and (value.example.requires_grad or arrangement.with_gaps == arrangement.filled):
-            operand = Operand(value, arrangement, self._is_worth_packing(value, coordinates))
+            operand = Operand(value, arrangement, self._is_worth_packing(value, coordinates), window)
             indices = [ZERO if size == 1 else axis for axis, size in axes.items()]
         else:
-            operand, indices = Operand(value), [index_of(dim, self.integer) for dim in coordinates]
+            operand, indices = Operand(value, window=window), [index_of(dim, self.integer) for dim in coordinates]
         return load(_slot(self.tensors, operand), KINDS[value.dtype], indices)
+
+    def gather(self, value: Value, indices: tuple[Expr, ...]) -> Expr:
+        """Its gradient is added up atomically."""
+        self._check_readable(value)
+        operand = Operand(value, indices=indices if value.example.requires_grad else ())
+        return load(_slot(self.tensors, operand), KINDS[value.dtype], indices)
+
+    def block_state(self, blocks: BlockLists) -> Expr:
+        batch, heads = (ZERO if size == 1 else axis for axis, size in zip((BATCH, HEAD), blocks.shape, strict=False))
+        rows, columns = (axis // self.integer(size) for axis, size in zip((QUERY, KEY), blocks.block, strict=True))
+        return load(_slot(self.tensors, blocks), Kind.INT, (batch, heads, rows, columns))
 
     def needs_gradient(self, expression: Expr) -> bool:
         loaded = (self.tensors[node.value] for node in expression.sources if node.op == "load")
@@ -78,13 +117,12 @@ class Operands:
 
     def is_dense(self, slot: int, loads: Iterable[Expr]) -> bool:
         """Whether a tensor stores an element for each pair of a query and a key, unlike padding or a table."""
-        operand = self.tensors[slot]
-        assert isinstance(operand, Operand)
-        value, arrangement, _ = operand
-        examples = [value.example, *map(example_of, value.flow.nodes[0].graph.find_nodes(op="placeholder"))]
+        if not isinstance(operand := self.tensors[slot], Operand):
+            return False
+        value, arrangement, *_ = operand
 
         def count(sizes: Iterable[Size]) -> int:
-            return estimate(math.prod(sizes, start=ONE), examples)
+            return value.flow.estimate(math.prod(sizes, start=ONE), value.example)
 
         pairs, strides = count([self.axes[QUERY], self.axes[KEY]]), map(as_number, value.example.stride())
         stored = count(size for size, stride in zip(value.shape, strides, strict=True) if stride != 0)
@@ -112,6 +150,10 @@ class Operands:
             return Expr(node.op, node.kind, tuple(args), slots[node]) if node in slots else with_args(node, args)
 
         return transform(root, renumber)
+
+    def _check_readable(self, value: Value) -> None:
+        if value.node is None or value.dtype not in KINDS or (value.example.device != self.device and value.shape):
+            raise Decline("an operand cannot be read by the kernel")
 
     def _is_worth_packing(self, value: Value, coordinates: Coordinates) -> bool:
         *_, query, key = self.axes

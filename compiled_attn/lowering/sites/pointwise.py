@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Protocol
+
+import torch
 
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.views import CASTS
@@ -19,6 +22,10 @@ class Arguments(Protocol):
     kind: Kind  # of the result
     raw: dict[str, Any]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the result."""
+
     def __getitem__(self, name: str) -> Expr:
         """Converted to the result's kind."""
 
@@ -29,8 +36,8 @@ class Arguments(Protocol):
 
     def truth(self, name: str) -> Expr: ...
 
-    def compared(self) -> tuple[Expr, Expr]:
-        """`self` and `other` in their common type, with exactly eager's values."""
+    def compared(self, first: str = "self", second: str = "other") -> tuple[Expr, Expr]:
+        """The two in their common type, with exactly eager's values."""
 
     def reciprocal(self, name: str) -> Expr | None:
         """Taken ahead of the kernel, if the argument is a number."""
@@ -41,6 +48,8 @@ class Arguments(Protocol):
 
 
 Rule = Callable[[Arguments], Expr]
+
+_LARGEST_WHOLE_POWER = 8
 
 
 def _add(x: Arguments) -> Expr:
@@ -63,12 +72,41 @@ def _divide(x: Arguments) -> Expr:
 
 
 def _power(x: Arguments) -> Expr:
-    base, exponent = x["self"], x.raw["exponent"]
-    if exponent == 0.5:
-        return base.apply("sqrt")
-    if exponent not in (1, 2, 3, 4):
-        raise Decline("a power is not small and whole")
-    return functools.reduce(operator.mul, [base] * int(exponent))
+    base, exponent = x["self"], x["exponent"]
+    if base.is_constant() and base.value > 0:
+        return (exponent * math.log(base.value)).apply("exp")
+    if not exponent.is_constant() or exponent.value == 0 or x.raw["exponent"] != exponent.value:
+        raise Decline("a power has neither a positive number as its base nor a number as its exponent")
+    if (size := abs(exponent.value)) == 0.5:
+        power = base.apply("sqrt")
+    elif size % 1:
+        power = base.apply("eq", 0).where(0, (base.apply("log") * size).apply("exp"))
+    elif size <= _LARGEST_WHOLE_POWER:
+        power = functools.reduce(operator.mul, [base] * int(size))
+    else:
+        raise Decline(f"an exponent is above {_LARGEST_WHOLE_POWER}")
+    return power if exponent.value > 0 else constant(1, x.kind) / power
+
+
+def _finite(x: Arguments) -> Expr:
+    value = result = x["self"]
+    if x.kind is Kind.FLOAT:
+        limits = torch.finfo(x.dtype)
+        for name, found, default in (
+            ("nan", ~_equal(value, value), 0.0),
+            ("posinf", value.apply("eq", math.inf), limits.max),
+            ("neginf", value.apply("eq", -math.inf), limits.min),
+        ):
+            result = found.where(default if x.raw[name] is None else x.stored(name), result)
+    return result
+
+
+def _sign(x: Arguments) -> Expr:
+    return (x["self"] > 0).to(x.kind) - (x["self"] < 0).to(x.kind)
+
+
+def _hyperbolic(sign: int) -> Rule:
+    return lambda x: (x["self"].apply("exp") + (-x["self"]).apply("exp") * sign) * 0.5
 
 
 def _clamp(x: Arguments) -> Expr:
@@ -124,12 +162,26 @@ _RULES: dict[str, Rule] = {
     "clamp clip clamp_min clamp_max": _clamp,
     "maximum max": _extreme("maximum"),
     "minimum min": _extreme("minimum"),
-    **{name: _unary(name) for name in ("neg", "abs", "exp", "log", "sqrt", "tanh", "sigmoid", "sin", "cos")},
+    **{name: _unary(name) for name in ("neg", "abs", "exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos")},
+    # torch decomposes other functions into these, and goes no further.
+    "exp2": lambda x: (x["self"] * math.log(2)).apply("exp"),
+    "expm1": lambda x: x["self"].apply("exp") - 1,
+    "log1p": lambda x: (x["self"] + 1).apply("log"),
+    "log2": lambda x: x["self"].apply("log") * (1 / math.log(2)),
+    "log10": lambda x: x["self"].apply("log") * (1 / math.log(10)),
+    "erfc": lambda x: 1 - x["self"].apply("erf"),
+    "sinh": _hyperbolic(-1),
+    "cosh": _hyperbolic(1),
+    "sign sgn": _sign,
+    "isnan": lambda x: ~_equal(*x.compared("self", "self")),
+    "nan_to_num": _finite,
     **{name: _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
     "eq": _comparison(_equal),
     "ne": _comparison(lambda a, b: ~_equal(a, b)),
     "and bitwise_and": lambda x: x["self"] & x["other"],
     "or bitwise_or": lambda x: x["self"] | x["other"],
+    "xor bitwise_xor": lambda x: (x["self"] | x["other"]) & ~(x["self"] & x["other"]),
+    "logical_xor": lambda x: (~_equal(x.truth("self"), x.truth("other"))).to(x.kind),
     "bitwise_not": lambda x: ~x["self"],
     "logical_and": lambda x: (x.truth("self") & x.truth("other")).to(x.kind),
     "logical_or": lambda x: (x.truth("self") | x.truth("other")).to(x.kind),

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import torch
+from torch.fx import Node
 
+from compiled_attn.kernels.peers import Peer
 from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, arrange, axes_of, digits_of
 from compiled_attn.lowering.graph.dataflow import Value
@@ -29,21 +32,76 @@ class Located(NamedTuple):
     coordinates: Coordinates
 
 
-@dataclasses.dataclass
-class Site:
+class Summand(NamedTuple):
+    """One of the products whose sum is the scores. They become one product, of heads that are joined."""
+
     query: Operand
     key: Operand
+    factor: Number = 1
+
+
+class Gate(NamedTuple):
+    """A change to the weights that is as good on the values, if it varies by key, or else on the output."""
+
+    op: Literal["mul", "div", "keep", "drop", "zero_nan"]
+    by: Operand | Number | None
+    is_per_key: bool = False
+
+
+class Statistic(NamedTuple):
+    """A further result: the scores' maximum or log-sum-exp over some dimensions, among them the keys'."""
+
+    value: Value
+    is_maximum: bool
+    rows: Coordinates  # of the scores, but with one key
+    other_dims: tuple[int, ...] = ()
+    factor: float = 1.0
+
+
+@dataclasses.dataclass
+class Site:
+    peer: Peer
+    summands: list[Summand]
     value: Operand
     dtype: torch.dtype
     variant: Variant
     operands: Operands
     scale: Number
-    output: Value  # the product with the values, in whose place the fused op runs
+    output: Value  # the product with the values
     result: Located  # the last view of the output, which the fused op's result replaces
     replaced: set[Value]  # seen by nothing outside the site
     followed: set[Value]  # no longer needed here, though perhaps elsewhere
     dropout_p: Number = 0.0
+    dropout: Value | None = None  # sites that share one drop the same weights
     sinks: Operand | float | None = None
+    gates: Sequence[Gate] = ()
+    statistics: Sequence[Statistic] = ()
+    # If a mask comes after the softmax, this site has it before, and takes its rows' sums from one that lacks it.
+    unmasked: Site | None = None
+    # If set, the variant's only masks are those of a `BlockMask`, and this load gives the state of a score's block.
+    block_state: Expr | None = None
+    anchor: Node | None = None  # a call that is no value, which goes when its results have
+
+    @functools.cached_property
+    def time(self) -> int:
+        """The fused op runs before the node at this position. It is the output's, unless a statistic is due earlier."""
+        flow, time = self.output.flow, self.output.time
+        inside = {value.maker for value in self.replaced} | flow.unused
+        users = (user for statistic in self.statistics for user in statistic.value.maker.users if user not in inside)
+        if (due := min((flow.positions.get(user, time) for user in users), default=time)) >= time:
+            return time
+        ready = max(value.time for value in self.inputs)
+        for earlier in range(due, ready, -1):
+            if flow.grad_mode(earlier) == flow.grad_mode(earlier - 1) == flow.grad_mode(time):
+                return earlier
+        reason = "a statistic of the scores is used before all of the attention's inputs are known"
+        raise Decline(reason, "use it after the product with the values", flow.nodes[due])
+
+    @property
+    def inputs(self) -> list[Value]:
+        factors = (factor for summand in self.summands for factor in summand)
+        given = *factors, self.value, self.sinks, *self.operands.tensors, *(gate.by for gate in self.gates)
+        return [operand.value for operand in given if isinstance(operand, Operand)]
 
     @property
     def axes(self) -> Mapping[Expr, Size]:
@@ -136,10 +194,12 @@ def _feature_size(factor: Located) -> Size:
 
 
 def arranged_factors(
-    queries: Located, keys: Located, values: Located, axes: dict[Expr, Size]
-) -> tuple[Operand, Operand, Operand]:
-    """As (..., H, L, D), (..., Hkv, S, D) and (..., Hkv, S, Dv)."""
-    steps = [digit.step for x in (keys, values) for digit in digits_of(x.coordinates) if digit.source is HEAD]
+    products: Sequence[tuple[Located, Located, Number]], values: Located, axes: dict[Expr, Size], may_group: bool = True
+) -> tuple[list[Summand], Operand]:
+    """Queries as (..., H, L, D), keys as (..., Hkv, S, D) and values as (..., Hkv, S, Dv)."""
+    shared = *(keys for _, keys, _ in products), values
+    steps = [digit.step for x in shared for digit in digits_of(x.coordinates) if digit.source is HEAD]
+    steps += [] if may_group else [ONE]
     group = next(
         (g for g in steps if all(quotient(step, g) is not None for step in steps)), ONE if steps else axes[HEAD]
     )
@@ -155,7 +215,8 @@ def arranged_factors(
         leading = {axis: heads if axis is HEAD else size for axis, size in axes.items() if axis not in (QUERY, KEY)}
         return Operand(factor.value, arrange(coordinates, leading | {rows: axes[rows], FEATURE: _feature_size(factor)}))
 
-    return arranged(queries, QUERY, ONE), arranged(keys, KEY, group), arranged(values, KEY, group)
+    summands = [Summand(arranged(q, QUERY, ONE), arranged(k, KEY, group), factor) for q, k, factor in products]
+    return summands, arranged(values, KEY, group)
 
 
 def views_after(output: Located) -> list[Located]:

@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import NamedTuple
 
+from torch.fx import Node
+
 from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.coordinates import Coordinates, broadcast, whole
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.read import name_of
 from compiled_attn.lowering.sites.site import Located, check_shape
 from compiled_attn.variant.expression import AXES
 
 _CALLS = {"softmax", "special_softmax", "safe_softmax"}
 _LOG_CALLS = {"log_softmax", "special_log_softmax"}
-_LOG_SUMS = {"logsumexp", "special_logsumexp"}
-_DIVISIONS = {"div", "divide", "true_divide"}
+LOG_SUMS = {"logsumexp", "special_logsumexp"}
+DIVISIONS = {"div", "divide", "true_divide"}
 _JOINS = {"cat", "concat", "concatenate"}
 # Every softmax has exactly one of these.
 ANCHORS = {*_CALLS, "exp"}
 # One that is written out also has one of these.
-NORMALISERS = {*_LOG_CALLS, *_LOG_SUMS, "sum"}
+NORMALISERS = {*_LOG_CALLS, *LOG_SUMS, "sum"}
 SOFTMAX_OPS = {*ANCHORS, *NORMALISERS, *_JOINS, "amax", "detach"}
 
 
@@ -41,6 +44,10 @@ class _Statistic(NamedTuple):
     dim: int
     reduction: Value
     steps: frozenset[Value]
+
+
+def may_be_softmax(node: Node) -> bool:
+    return node.op.startswith("call") and name_of(node).strip("_") in ANCHORS
 
 
 def find_softmax(anchor: Value) -> Softmax | None:
@@ -74,11 +81,11 @@ def late_division(softmax: Softmax, output: Located, scores: Coordinates) -> tup
 
 def _from_logarithms(exp: Value) -> Softmax | None:
     """`log_softmax(x).exp()` or `(x - x.logsumexp()).exp()`."""
-    logarithms, casts = _uncast(exp.inputs[0])
+    logarithms, casts = uncast(exp.inputs[0])
     if logarithms.op in _LOG_CALLS:
         check_shape(exp.shape)
         dim, steps = logarithms.args["dim"] % len(exp.shape), casts
-    elif total := _subtrahend(logarithms, _LOG_SUMS):
+    elif total := _subtrahend(logarithms, LOG_SUMS):
         dim, steps = total.dim, casts | total.steps
     else:
         return None
@@ -98,12 +105,12 @@ def _from_sum(exp: Value) -> Softmax | None:
         dividend = next((source for source in reader.inputs if source is exp or source in casts), exp)
         if (total := _divisor(reader, Located(dividend, coordinates), coordinates)) and total.reduction is sums[0]:
             return Softmax(exp.inputs[0], total.dim, reader, total.steps | casts | {exp, reader})
-    steps = _uncast(sums[0].inputs[0])[1] | {sums[0]}
+    steps = uncast(sums[0].inputs[0])[1] | {sums[0]}
     return Softmax(exp.inputs[0], sums[0].args["dim"][0] % len(exp.shape), exp, steps, pending_sum=sums[0])
 
 
 def _without_maximum(softmax: Softmax) -> Softmax:
-    difference, casts = _uncast(softmax.logits)
+    difference, casts = uncast(softmax.logits)
     maximum = _subtrahend(difference, {"amax"}, transparent={"detach"})
     if maximum is None or maximum.dim != softmax.dim:
         return softmax
@@ -112,7 +119,7 @@ def _without_maximum(softmax: Softmax) -> Softmax:
 
 
 def _without_sinks(softmax: Softmax) -> Softmax:
-    joined, casts = _uncast(softmax.logits)
+    joined, casts = uncast(softmax.logits)
     if joined.op not in _JOINS or len(joined.inputs) != 2 or softmax.pending_sum:
         return softmax
     kept = softmax.weights.flow.only_reader(softmax.weights)
@@ -138,7 +145,7 @@ def _subtrahend(value: Value, reductions: Container[str], transparent: Container
         return None
     coordinates = _own_coordinates(rows)
     found = _statistic(Located(other, broadcast(coordinates, other.shape)), coordinates, reductions, transparent)
-    return found if found and found.source is _uncast(rows)[0] else None
+    return found if found and found.source is uncast(rows)[0] else None
 
 
 def _divisor(value: Value, dividend: Located, rows: Coordinates) -> _Statistic | None:
@@ -153,7 +160,7 @@ def _divisor(value: Value, dividend: Located, rows: Coordinates) -> _Statistic |
         if divisor.op != "reciprocal":
             return None
         steps, divisor = steps | {divisor}, divisor.inputs[0]
-    elif value.op not in _DIVISIONS or value.args.get("rounding_mode") or divisor is not value.args["other"]:
+    elif value.op not in DIVISIONS or value.args.get("rounding_mode") or divisor is not value.args["other"]:
         return None
     found = _statistic(Located(divisor, broadcast(dividend.coordinates, divisor.shape)), rows, {"sum"})
     return found and found._replace(steps=found.steps | steps)
@@ -180,11 +187,11 @@ def _statistic(
     dim = dims[0] % len(rows)
     if (*coordinates[:dim], *coordinates[dim + value.args["keepdim"] :]) != (*rows[:dim], *rows[dim + 1 :]):
         return None
-    source, casts = _uncast(value.inputs[0], transparent)
+    source, casts = uncast(value.inputs[0], transparent)
     return _Statistic(source, dim, value, casts | steps | {value})
 
 
-def _uncast(value: Value, transparent: Container[str] = ()) -> tuple[Value, frozenset[Value]]:
+def uncast(value: Value, transparent: Container[str] = ()) -> tuple[Value, frozenset[Value]]:
     """What `value` was cast or copied from, and those steps."""
     casts = set()
     while views.is_identity(value) or value.op in transparent:

@@ -14,6 +14,7 @@ from torch.fx import map_arg
 
 from compiled_attn.kernels import table_values
 from compiled_attn.kernels.choice import forced_kernel, wants_gpu_kernels
+from compiled_attn.kernels.peers import Peer
 from compiled_attn.kernels.plan import why_no_gpu_kernel
 from compiled_attn.kernels.steps.run import helps_with_triton
 from compiled_attn.lowering import hook
@@ -21,7 +22,6 @@ from compiled_attn.lowering.export.exported import in_plain_ops, lower
 from compiled_attn.lowering.fuse import why_no_gain
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of, without_guards
-from compiled_attn.lowering.sites.site import Site
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.records import Problem
@@ -62,8 +62,8 @@ def _has_kernel(problem: Problem) -> bool:
     return device.is_nvidia and wants_gpu_kernels(device, forced_kernel()) and not why_no_gpu_kernel(problem)
 
 
-def _why_unfused(site: Site, problem: Problem) -> Decline | None:
-    return why_no_gain(site, problem) if _has_kernel(problem) else Decline("a package has kernels only for NVIDIA GPUs")
+def _why_unfused(peer: Peer, problem: Problem) -> Decline | None:
+    return why_no_gain(peer, problem) if _has_kernel(problem) else Decline("a package has kernels only for NVIDIA GPUs")
 
 
 def _lower_forward(problem: Problem, call: Call[torch.Tensor]) -> Any:

@@ -1,0 +1,130 @@
+"""Takes uncompiled calls of SDPA and `varlen_attn` over, wherever our kernels are expected to be faster.
+
+It registers a kernel for each of their ops. A function of ours in the place of torch's would miss earlier imports, and
+subclasses that compare functions would no longer know it. torch's registry of flash implementations does not serve
+either, as SDPA passes those by on Hopper and with any mask.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from compiled_attn import settings
+from compiled_attn.kernels import peers
+from compiled_attn.kernels.peers import Peer
+from compiled_attn.lowering import hook
+from compiled_attn.ops.public import composite, torch_varlen
+from compiled_attn.ops.public.arguments import has_heads_inner
+from compiled_attn.ops.public.request import Request, numbers_of
+from compiled_attn.ops.transforms import may_have_tangents
+from compiled_attn.problem.device import describe_device
+from compiled_attn.problem.pose import pose_problem
+from compiled_attn.runtime.launcher import Launchers
+from compiled_attn.torch_internals import attention, eager
+from compiled_attn.torch_internals.compiler import hidden_from_dynamo
+
+# Our call takes more of the host's time than torch's, above all in training. With this many operations in its forward,
+# the GPU's time hides that.
+_LEAST_OPERATIONS, _LEAST_OPERATIONS_IN_TRAINING = 30e9, 150e9
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    """The library holds the kernels."""
+    library, is_always = torch.library.Library("compiled_attn", "FRAGMENT"), settings.fuse_mode() == "always"
+    ops = {torch.ops.aten.scaled_dot_product_attention.default: _sdpa, attention.varlen_op: _varlen}
+    keys = [f"{layer}{device}" for device in ("CUDA", *["CPU"] * is_always) for layer in ("Autograd", "")]
+    kernels = {(op, key): _kernel(op, key, ours, 0 if is_always else _LEAST_OPERATIONS) for op, ours in ops.items() for key in keys}
+    for (op, key), kernel in kernels.items():
+        library.impl(op, kernel, key, with_keyset=True)
+    return library
+
+
+def _kernel(op: Any, key: str, ours: Callable[..., Any], least_operations: float) -> Callable[..., Any]:
+    """`ours` gives None for a call that it leaves to torch."""
+    theirs = torch.library.get_kernel(op, key).call_boxed
+    least_size, key_axis = least_operations / 4, -2 if ours is _sdpa else 0
+
+    @hidden_from_dynamo
+    def kernel(keys: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Every call pays for this line, and a short one for nothing else.
+        is_large = type(query) is Tensor and key.ndim > 2 and query.numel() * key.shape[key_axis] >= least_size
+        if is_large and _is_ours_to_take(query, key, *args) and (result := ours(query, key, *args, **kwargs)) is not None:
+            return result
+        return theirs(keys, query, key, *args, **kwargs)
+
+    return kernel
+
+
+def _is_ours_to_take(*args: Any) -> bool:
+    return eager.are_ordinary(args) and hook.is_on() and not (may_have_tangents() or peers.is_backend_chosen())
+
+
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    # `flash` takes more than SDPA does, and the rest must still raise.
+    if query.ndim != 4 or key.ndim != 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
+        return None
+    if attn_mask is not None and (is_causal or attn_mask.dtype not in (torch.bool, query.dtype) or attn_mask.ndim < 2):
+        return None
+    args = query, key, value, attn_mask, dropout_p, is_causal
+    # A checkpoint may run a call without gradients and again with them, and both must drop the same weights.
+    is_training = dropout_p > 0 or (torch.is_grad_enabled() and eager.any_requires_grad(*args))
+    if not _gains(Peer.SDPA if attn_mask is None else Peer.MASKED_SDPA, composite.read(*args, scale), is_training):
+        return None
+    if not _has_torchs_layout(query, attention.sdpa_backend(*args, scale=scale, enable_gqa=enable_gqa)):
+        return None
+    return composite.flash(*args, scale, enable_gqa, *[None] * 7, "top_left")
+
+
+def _has_torchs_layout(query: Tensor, backend: int) -> bool:
+    """Whether our output is laid out as that backend's, on which a later `view` may count."""
+    is_inner = has_heads_inner(query)
+    if query.shape[0] > 1 and query.stride(0) < max(query.stride()[1:]):
+        return False
+    return {SDPBackend.EFFICIENT_ATTENTION.value: True, SDPBackend.MATH.value: False}.get(backend, is_inner) == is_inner
+
+
+def _varlen(*args: Any) -> Any:
+    named = dict(zip(eager.argument_names(attention.varlen_op), args, strict=False))
+    if torch_varlen.why_not_ours(named):
+        return None
+    args = torch_varlen.arguments_in(named)
+    is_training = torch.is_grad_enabled() and eager.any_requires_grad(*args)
+    is_heads_inner = args[0].stride(0) >= args[0].stride(1)
+    if not (is_heads_inner and _gains(Peer.VARLEN, torch_varlen.request_of(*args), is_training)):
+        return None
+    return torch_varlen.torch_varlen.function(*args)
+
+
+def _gains(peer: Peer, request: Request, is_training: bool) -> bool:
+    least = _LEAST_OPERATIONS_IN_TRAINING if is_training else _LEAST_OPERATIONS
+    try:
+        return _is_faster(peer, request, None if settings.fuse_mode() == "always" else least)
+    except (TypeError, ValueError):  # torch says what is wrong in its own words
+        return False
+
+
+@Launchers
+def _is_faster(peer: Peer, request: Request, least_operations: float | None) -> bool:
+    if not (numbers := numbers_of(request)):
+        return False
+    problem = pose_problem(request.call(numbers), describe_device(request.query.device))
+    if least_operations is None:
+        return True
+    return not peers.why_peer_wins(peer, problem) and bool(peers.operations(problem) >= least_operations)

@@ -1,0 +1,116 @@
+"""Replaces matched sites with calls of our ops."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from compiled_attn.lowering.graph.dataflow import Dataflow, Value
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.emit import Emitter
+from compiled_attn.lowering.rewrite import results
+from compiled_attn.lowering.rewrite.arguments import Arguments
+from compiled_attn.lowering.rewrite.lookups import crowded_lookups, spread
+from compiled_attn.lowering.rewrite.placements import check_placements
+from compiled_attn.lowering.sites.site import Site
+from compiled_attn.lowering.sites.varlen import PackedSite
+from compiled_attn.ops import core
+from compiled_attn.ops.core.signature import flatten
+from compiled_attn.ops.public import sharded
+from compiled_attn.ops.public.torch_varlen import torch_varlen
+
+aten = torch.ops.aten
+
+
+class Rewriter:
+    """`prepare` only adds nodes that nothing uses yet, so until `commit` the graph can be put back as it was."""
+
+    def __init__(self, graph: Graph, flow: Dataflow) -> None:
+        self.graph, self.flow, self.emit = graph, flow, Emitter(graph, flow)
+        self.replacements: dict[Node, Node] = {}
+        self._arguments = Arguments(self.emit)
+        self._obsolete: set[Node] = set()  # unless something else uses them
+        self._dropouts: list[Node] = []
+        self._lookups: dict[Node, Node] = {}  # and what replaces each
+
+    def prepare(self, terms: Sequence[Site]) -> list[Value]:
+        """For sites whose outputs add up to one result. It gives the values that it had to copy."""
+        node_count, shared, site = len(self.emit.added), dict(self._arguments.shared), terms[0]
+        self._arguments.copied = []
+        try:
+            replacements = self._attention(terms)
+            if sharded.is_sharded(site.output.example):
+                if len(replacements) > 1:
+                    raise Decline("a statistic of sharded scores is used")
+                check_placements(replacements[site.result.value], site.result.value.example, self.emit.added)
+        except Decline:
+            self.emit.undo(node_count)
+            self._arguments.shared = shared
+            raise
+        self._retire(terms)
+        for value, replacement in replacements.items():
+            self.replacements[value.maker] = replacement
+            value.seal()
+        for lookup in (lookup for term in terms for lookup in crowded_lookups(term)):
+            if lookup.result.maker not in self._lookups:
+                self._lookups[lookup.result.maker] = spread(lookup, self.emit)
+        return self._arguments.copied
+
+    def prepare_packed(self, site: PackedSite) -> None:
+        self.emit.position = self.flow.positions[site.anchor]
+        self.replacements[site.anchor] = self.emit.call(torch_varlen.op, *site.args)
+
+    def abandon(self) -> None:
+        self.emit.undo()
+
+    def commit(self) -> None:
+        for node, replacement in (self._lookups | self.replacements).items():
+            # A statistic may be a step of the softmax too, whose next step comes before the op.
+            node.replace_all_uses_with(replacement, functools.partial(operator.lt, replacement))
+            replacement.meta = dict(node.meta)
+        # A query of its size can keep a node in the graph for now. Dropout would then stay for good.
+        for dropout in self._dropouts:
+            dropout.replace_all_uses_with(dropout.all_input_nodes[0])
+        obsolete = {*self._obsolete, *self._lookups, *self.replacements}
+        for node in self.flow.nodes:
+            if node in self.flow.unused and not obsolete.isdisjoint(node.all_input_nodes):
+                obsolete.add(node)
+        for node in reversed(self.flow.nodes):
+            if node in obsolete and not node.users:
+                self.graph.erase_node(node)
+        self.emit.prune()
+
+    def _retire(self, terms: Sequence[Site]) -> None:
+        for site in terms:
+            replaced = [value for value in (*site.replaced, *(x.value for x in site.statistics)) if value.node]
+            self._obsolete |= {node for value in replaced for node in (value.maker, *value.call.helpers)}
+            self._obsolete |= {x.node for x in site.followed if x.node and not self.flow.written_by(x.node)}
+            self._obsolete |= {site.anchor, *site.anchor.users} if site.anchor else set()
+            self._dropouts += (value.maker for value in replaced if value.op == "dropout")
+
+    def _attention(self, terms: Sequence[Site]) -> dict[Value, Node]:
+        emit, outs, replacements = self.emit, [], {}
+        for site in terms:
+            emit.position = site.time
+            found = self._forward(site)
+            replacements |= {x.value: results.statistic(emit, found, x, site) for x in site.statistics}
+            whole_rows = found if site.unmasked is None else self._forward(site.unmasked)
+            out = found.out if site.unmasked is None else results.renormalised(emit, found, whole_rows)
+            for gate in (gate for gate in site.gates if not gate.is_per_key):
+                by = results.nan_rows(emit, whole_rows) if gate.op == "zero_nan" else self._arguments.gate(gate, site)
+                out = results.apply_gate(emit, gate, out, by)
+            outs.append(out)
+        emit.position, site = max(site.time for site in terms), terms[0]
+        out = functools.reduce(functools.partial(emit.call, aten.add.Tensor), outs)
+        if out.target is not operator.getitem or site.dtype != site.result.value.dtype:
+            out = emit.call(aten.to.dtype, out, site.result.value.dtype)
+        return {site.result.value: results.output(emit, out, site), **replacements}
+
+    def _forward(self, site: Site) -> results.Results:
+        op = sharded.sharded_forward if sharded.is_sharded(site.output.example) else core.attention_forward.op
+        forward = self.emit.call(op, *flatten(self._arguments.call(site)))
+        return results.Results._make(self.emit.call(operator.getitem, forward, index) for index in range(3))

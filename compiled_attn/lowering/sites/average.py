@@ -1,0 +1,102 @@
+"""The second half of a written-out attention: the softmax, and the average of the values that its weights give."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+from compiled_attn.lowering.graph import views
+from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, arrange, axes_of, whole
+from compiled_attn.lowering.graph.dataflow import Value
+from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.sizes import Size
+from compiled_attn.lowering.sites.lift import MAX_DEPTH, Lifter
+from compiled_attn.lowering.sites.operands import Operand, Operands
+from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.sites.products import read_product
+from compiled_attn.lowering.sites.site import Located, axes_for
+from compiled_attn.lowering.sites.softmax import Softmax, find_softmax, may_be_softmax
+from compiled_attn.lowering.sites.weights import SUMS, Change, Path, check_order, path_to_values
+from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, Expr
+
+
+class Average(NamedTuple):
+    softmax: Softmax
+    axes: dict[Expr, Size]
+    scores: Located
+    weights: list[Value]  # the softmax, with the views, casts, changes and dropout after it
+    changes: list[Change]
+    values: Located
+    output: Located  # their product
+
+
+def averages_with(softmax: Softmax) -> list[Average]:
+    """Its own, and those of other softmaxes whose weights are added to its own, as in differential attention."""
+    path = path_to_values(softmax)
+    terms = _terms_summed_in(path) if any(step.op in SUMS for step in path.steps) else [(softmax, path)]
+    averages = [_assign_axes(*term) for term in terms]
+    if len({(average.output.coordinates, *average.axes.items()) for average in averages}) > 1:
+        raise Decline("softmaxes with different axes are added")
+    return averages
+
+
+def sinks_of(average: Average, followed: set[Value]) -> Operand | float | None:
+    """A logit per head, or one number for all."""
+    if (sinks := average.softmax.sinks) is None:
+        return None
+    axes, end = average.axes, average.output.value
+    coordinates: Coordinates = tuple(() if KEY in axes_of((dim,)) else dim for dim in average.scores.coordinates)
+    lifter = Lifter(end, (), Operands(axes, end.example.device, set()), end, MAX_DEPTH)
+    if sinks.op in POINTWISE and (lifted := lifter.lift(sinks, coordinates)).is_constant():
+        followed |= lifter.followed
+        return float(lifted.value)
+    while axes_of(coordinates) - {HEAD} or sinks.node is None:
+        if not (views.is_view(sinks) or views.is_float_cast(sinks)) or not end.flow.can_move(sinks, end.time):
+            reason = "the extra logit does not depend on the head alone"
+            raise Decline(reason, "expand it from a tensor with one per head", sinks.maker)
+        followed.add(sinks)
+        sinks, coordinates = sinks.inputs[0], views.pull(sinks, coordinates)
+    return Operand(sinks, arrange(coordinates, {HEAD: axes[HEAD]}))
+
+
+def _terms_summed_in(path: Path) -> list[tuple[Softmax, Path]]:
+    flow, terms = path.output.flow, []
+    for node in filter(may_be_softmax, flow.nodes[: path.output.time]):
+        with contextlib.suppress(Decline):
+            softmax = find_softmax(flow.result(node))
+            if softmax and (other := path_to_values(softmax)).output is path.output:
+                terms.append((softmax, other))
+    steps = {step for _, other in terms for step in other.steps}
+    for step in (step for _, other in terms for step in other.steps[1:] if step.op in SUMS):
+        if not steps.issuperset(step.inputs):
+            advice = "multiply that by the values apart, and add the two outputs"
+            raise Decline("something other than a softmax is added to the weights", advice, step.maker)
+    return terms
+
+
+def _assign_axes(softmax: Softmax, path: Path) -> Average:
+    weights, output = path
+    shape, product = weights[0].shape, read_product(output)
+    own, other = (product.left, product.right) if product.left.value is weights[-1] else (product.right, product.left)
+    key_dim = softmax.dim
+    # Queries run along a dimension that the values do not vary along.
+    for query_dim in reversed([dim for dim in range(len(shape)) if dim != key_dim]):
+        order = [*(dim for dim in range(len(shape)) if dim not in (query_dim, key_dim)), query_dim, key_dim]
+        axis_of = dict(zip(order, AXES[-len(order) :], strict=True))
+        scores = tuple(whole(axis_of[dim], size) for dim, size in enumerate(shape))
+        coordinates, changes = path.at(scores)
+        check_order(changes)
+        dims = dict(zip(own.labels, coordinates, strict=True))
+        if dims[product.summed] != whole(KEY, shape[key_dim]):
+            raise Decline("the softmax runs over another axis than the product with the values", "check its `dim`")
+        sizes = dict(zip(other.labels, other.value.shape, strict=True))
+        features = [label for label, size in sizes.items() if size != 1 and not dims.get(label)]
+        if len(features) != 1 or other.value is weights[-1]:
+            raise Decline("the values do not have one axis of features", obstacle=output.maker)
+        dims = dict.fromkeys(other.labels, ()) | dims | {features[0]: whole(FEATURE, sizes[features[0]])}
+        values = Located(other.value, other.coordinates(dims))
+        if QUERY not in axes_of(values.coordinates):
+            axes = axes_for(tuple(shape[dim] for dim in order))
+            result = Located(output, tuple(dims[label] for label in product.labels))
+            return Average(softmax, axes, Located(softmax.logits, scores), weights, changes, values, result)
+    raise Decline("each query has values of its own", obstacle=output.maker)

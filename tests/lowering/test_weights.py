@@ -1,0 +1,198 @@
+"""What happens between the softmax and the values, sums of products, and further results."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.lowering.graphs import Fused, H, S, assert_as_eager, assert_fuses, inputs
+from tests.support import NEG_INF
+
+LOWEST = torch.finfo().min
+
+
+def weights(q, k):
+    return (q @ k.mT / 3).softmax(-1)
+
+
+def with_empty_rows(keep):
+    return keep & keep.mT
+
+
+def masked_twice(fill):
+    def attention(q, k, v, bias, keep):
+        hidden = ~with_empty_rows(keep)
+        return (q @ k.mT).masked_fill(hidden, fill).softmax(-1).masked_fill(hidden, 0) @ v
+
+    return attention
+
+
+def gated_in_place(q, k, v, bias, keep):
+    p = weights(q, k).clone()
+    p *= bias[:, :1]
+    return p @ v
+
+
+def grouped(q, k, v, bias, keep):
+    k, v = (x[:, :2].repeat_interleave(2, 1) for x in (k, v))
+    return (weights(q, k) * bias[:, :1]) @ v
+
+
+def flattened(q, k, v, bias, keep):
+    p = weights(q, k).flatten(0, 1) * v.flatten(0, 1)[:, :, :1]
+    return torch.bmm(p, v.flatten(0, 1))
+
+
+def unused_weights(q, k, v, bias, keep):
+    p = weights(q, k)
+    _ = p.mean(1)[:, None].expand(-1, 4, -1, -1)
+    return p @ v
+
+
+# And how many forwards each takes.
+CHANGES = {
+    "the same mask": (masked_twice(LOWEST), 1),
+    "the same mask, with a mild fill": (masked_twice(-5.0), 2),
+    "another mask": (lambda q, k, v, bias, keep: torch.where(with_empty_rows(keep), weights(q, k), 0) @ v, 2),
+    "a mask as a factor": (lambda q, k, v, bias, keep: (keep * weights(q, k)) @ v, 2),
+    "an expanded key mask": (
+        lambda q, k, v, bias, keep: weights(q, k).masked_fill(keep[:, :, :1].expand(-1, H, q.shape[2], -1), 0) @ v,
+        1,
+    ),
+    "a query mask": (lambda q, k, v, bias, keep: weights(q, k).masked_fill(keep[..., 1:2], 0) @ v, 1),
+    "gates for keys, queries and heads": (
+        lambda q, k, v, bias, keep: (weights(q, k) * bias[0, 0] / bias[..., :1].exp() * bias[:, :1, :1] * 2) @ v,
+        1,
+    ),
+    "in place": (gated_in_place, 1),
+    "a gate for each of the heads that share values": (grouped, 1),
+    "after a reshape": (flattened, 1),
+    "differential": (lambda q, k, v, bias, keep: (weights(q, k) - bias[:, :1, :1] * weights(k, v)) @ v, 2),
+    "three softmaxes": (
+        lambda q, k, v, bias, keep: (-weights(q, k) + torch.sub(weights(v, k), weights(k, q), alpha=0.5)) / 3 @ v,
+        3,
+    ),
+    "unused weights": (unused_weights, 1),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_changed_weights(name, dynamic):
+    attention, forwards = CHANGES[name]
+    fused = assert_fuses(attention, dynamic)
+    assert len(fused.calls("attention_forward")) == forwards
+    assert all(report.fused for report in fused.reports)
+
+
+def cleared_of_nan(q, k, v, bias, keep):
+    bias = bias.where(with_empty_rows(keep), NEG_INF).masked_fill(bias > 3, math.inf)
+    return (q @ k.mT + bias).softmax(-1).nan_to_num() @ v
+
+
+@pytest.mark.parametrize("attention", [masked_twice(NEG_INF), cleared_of_nan])
+def test_rows_that_eager_clears_of_nan(attention):
+    """Eager's gradients stay NaN there."""
+    fused = Fused(attention)
+    assert_as_eager(fused, attention, lambda: [x.detach() for x in inputs()])
+    assert fused.is_fused
+
+
+def test_softmaxes_that_are_added_before_dropout_drop_the_same_weights():
+    fused = Fused(lambda q, k, v, *_: F.dropout(weights(q, k) + weights(k, q), 0.25) @ torch.eye(S))
+    assert (fused(*inputs()) == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert fused.is_fused
+
+
+SUMS = {
+    "equal weights": lambda q, k, v, bias: (q @ k.mT + v[..., :4] @ k[:, :1, :, 4:].mT) / 3,
+    "other weights": lambda q, k, v, bias: q @ k.mT / 3 + bias - (v / 2) @ q.mT * 0.25,
+    "three": lambda q, k, v, bias: (q @ k.mT + k @ v.mT + torch.einsum("hid,hjd->hij", v[0], q[0])).tanh(),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_sum_of_products_is_one_product(name, dynamic):
+    fused = assert_fuses(lambda q, k, v, bias, keep: SUMS[name](q, k, v, bias).softmax(-1) @ v, dynamic)
+    assert not fused.calls("matmul") and not fused.calls("einsum")
+
+
+def test_a_product_that_is_no_summand_is_stored():
+    fused = assert_fuses(lambda q, k, v, *_: (q @ k.mT + (k @ v.mT).tanh()).softmax(-1) @ v)
+    assert len(fused.calls("matmul")) == 1 and fused.reports[0].stored
+
+
+def reference_implementation(scores, v):
+    lse = scores.logsumexp(-1, keepdim=True)
+    return (scores - lse).exp() @ v, lse.squeeze(-1)
+
+
+def logged_early(scores, v):
+    with torch.no_grad():
+        largest = scores.max().float() + 1
+    return scores.softmax(-1) @ v, largest
+
+
+def subtracted_and_returned(scores, v):
+    largest = scores.detach().max(-1, keepdim=True).values
+    return (scores - largest).softmax(-1) @ v, largest
+
+
+STATISTICS = {
+    "log-sum-exp": lambda scores, v: (scores.softmax(-1) @ v, scores.logsumexp(-1)),
+    "z-loss": lambda scores, v: (scores.softmax(-1) @ v, scores.logsumexp((-1, 0), keepdim=True).square()),
+    "a step of the softmax": reference_implementation,
+    "for each head": lambda scores, v: (scores.softmax(-1) @ v, scores.detach().amax((0, 2, 3))),
+    "used before the output": logged_early,
+    "subtracted and returned": subtracted_and_returned,
+}
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_statistic_of_the_scores(name, dynamic):
+    def attention(q, k, v, bias, keep):
+        return STATISTICS[name]((q @ k.mT + bias).masked_fill(~keep, NEG_INF), v)
+
+    fused = Fused(attention, dynamic)
+    assert_as_eager(fused, attention)
+    assert fused.calls("attention_forward") and not fused.calls("matmul"), fused.reports
+
+
+@pytest.mark.parametrize(
+    ("second_half", "obstacle"),
+    [
+        (lambda s, v, bias: (s.softmax(-1) @ v, s.amax(-1)), "amax"),  # it needs a gradient
+        (lambda s, v, bias: (s.softmax(-1) @ v, s.logsumexp(-2)), "logsumexp"),
+        (lambda s, v, bias: (s.softmax(-1) @ (v * s.detach().amax()),), "mul"),
+        (lambda s, v, bias: ((s.softmax(-1) + bias) @ v,), "add"),
+        (lambda s, v, bias: ((s.softmax(-1) * bias) @ v,), "mul"),
+        (lambda s, v, bias: (s.softmax(-1).masked_fill(bias > 0, 0.5) @ v,), "masked_fill"),
+        (lambda s, v, bias: ((bias[0, 0] / s.softmax(-1).clamp(min=0.1)) @ v,), "clamp"),
+        (lambda s, v, bias: (s.cumsum(-1).softmax(-1) @ v,), "cumsum"),
+        (lambda s, v, bias: ((p := s.softmax(-1)) @ v, p), "return"),
+    ],
+)
+def test_what_is_left_alone_names_its_obstacle(second_half, obstacle):
+    def attention(q, k, v, bias, keep):
+        return second_half(q @ k.mT, v, bias)
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention)
+    (report,) = fused.reports
+    assert not report.fused and report.advice and report.obstacle.startswith(f"`{obstacle}`")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s: F.leaky_relu(F.softplus(s * 40) / 40 - 1, 0.2, inplace=True),
+        lambda s: F.gelu(s) + F.gelu(s, approximate="tanh") - F.silu(s),
+        lambda s: F.logsigmoid(s) + F.elu(s) * F.hardswish(s) / 4,
+        lambda s: torch.lerp(s, 2**s / 9, 0.1) + (s * s + 1) ** -1.5 + (s / 4).cosh().log2() * s.sign(),
+    ],
+)
+def test_functions_that_torch_decomposes(function):
+    assert_fuses(lambda q, k, v, *_: function(q @ k.mT / 3).softmax(-1) @ v)
