@@ -5,7 +5,6 @@ Tensors are `(batch, length, heads, dim)`, or packed as `(tokens, heads, dim)`. 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compiled_attn import flash, flash_kvcache, flash_varlen, merge
-from compiled_attn.flash_attn.conventions import as_in_flash_attn
+from compiled_attn.flash_attn.conventions import Window, as_in_flash_attn, length_hint, scoring_options, window_limit
 from compiled_attn.kernels.arguments import SCHEDULE_BITS
 from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
 from compiled_attn.ops.public.probabilities import varlen_with_probabilities
@@ -29,8 +28,6 @@ __all__ = [
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
 ]
-
-Window = Sequence[int] | Tensor
 
 
 @as_in_flash_attn
@@ -55,6 +52,7 @@ def flash_attn_func(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """The output, or with `return_attn_probs` `(out, lse, probabilities)`. Without dropout, the last is empty."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
@@ -62,7 +60,7 @@ def flash_attn_func(
             raise ValueError(f"{name} must have shape (q's batch, length, heads, dim), got {tuple(tensor.shape)}")
     is_ordinary = qv is None and k.itemsize > 1 and v.shape[-1] <= MAX_GPU_HEAD_DIM
     if is_ordinary and not (deterministic or return_attn_probs or num_splits > 1 or sm_margin):
-        scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk)
+        scoring = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk, s_aux)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return flash(q, k, v, dropout_p=dropout_p, align="bottom_right", **scoring).transpose(1, 2).contiguous()
 
@@ -72,7 +70,7 @@ def flash_attn_func(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts * queries, starts * keys, queries, keys,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
         qv=None if qv is None else qv.flatten(0, 1), q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        attention_chunk=attention_chunk, num_splits=num_splits, sm_margin=sm_margin,
+        attention_chunk=attention_chunk, num_splits=num_splits, sm_margin=sm_margin, s_aux=s_aux,
     )  # fmt: skip
     if not return_attn_probs:
         return results.unflatten(0, (batch, queries))
@@ -113,11 +111,12 @@ def flash_attn_varlen_func(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """Likewise, packed. With `block_table`, `k` and `v` are a paged cache, and there is no backward."""
-    options = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk)
+    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk, s_aux)
     options |= _descales(q, k, q_descale, k_descale, v_descale)
-    options |= {"qv": qv, "max_seqlen_q": _bound(max_seqlen_q), "sm_margin": sm_margin}
+    options |= {"qv": qv, "max_seqlen_q": length_hint(max_seqlen_q), "sm_margin": sm_margin}
     options["num_splits"] = 0 if num_splits == 1 else num_splits  # their default, which nobody means
     if block_table is not None:
         if dropout_p or seqused_q is not None:
@@ -127,7 +126,7 @@ def flash_attn_varlen_func(
         options |= {"page_table": block_table, "cu_seqlens_q": cu_seqlens_q}
         results = flash_kvcache(q, *caches, lengths, return_lse=return_attn_probs, **options)
     else:
-        options |= {"seqused_q": seqused_q, "seqused_k": seqused_k, "max_seqlen_k": _bound(max_seqlen_k)}
+        options |= {"seqused_q": seqused_q, "seqused_k": seqused_k, "max_seqlen_k": length_hint(max_seqlen_k)}
         options |= {"dropout_p": dropout_p, "align": "bottom_right", "deterministic": deterministic}
         if return_attn_probs and dropout_p:
             return tuple(
@@ -260,6 +259,7 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     out: Tensor | None = None,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """The output, or with `return_softmax_lse` `(out, lse)`. Unmasked, all queries take the first one's angles."""
     if block_table is not None and page_table is not None:
@@ -268,14 +268,14 @@ def flash_attn_with_kvcache(
         cu_seqlens_k_new = None
     if rotary_cos is None:
         rotary_seqlens = None
-    scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk)
+    scoring = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk, s_aux)
     is_local = any(scoring[name] is not None for name in ("window_left", "window_right", "chunk_size"))
     results = flash_kvcache(
         _heads_first(q), _heads_first(k_cache), _heads_first(v_cache), cache_seqlens,
         key=_heads_first(k), value=_heads_first(v), qv=_heads_first(qv), out=_heads_first(out),
         page_table=page_table if block_table is None else block_table,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=_bound(max_seqlen_q),
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=length_hint(max_seqlen_q),
         rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens,
         rotary_interleaved=rotary_interleaved, rotary_per_query=causal or is_local,
         scheduler_metadata=scheduler_metadata, num_splits=num_splits, sm_margin=sm_margin,
@@ -313,7 +313,7 @@ def get_scheduler_metadata(
         raise ValueError(f"cache_seqlens must have shape ({batch_size},), got {tuple(cache_seqlens.shape)}")
     keys = cache_seqlens + (max_seqlen_k_new if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
     keys = keys if cache_leftpad is None else keys - cache_leftpad
-    for reach in (_limit(window_size[0]), attention_chunk or None):
+    for reach in (window_limit(window_size[0]), attention_chunk or None):
         keys = keys if reach is None else keys.clamp(max=reach + max_seqlen_q)
     total = (keys := keys.long().clamp(min=0)).sum() + 1
     claims = (keys + total * -5 // (4 * batch_size)).clamp(min=0)  # as `Parts` defines them
@@ -328,36 +328,10 @@ def flash_attn_combine(
     return merged.contiguous() if out is None else out.copy_(merged), lse
 
 
-def _scoring(
-    scale: float | None, causal: bool, window: Window, softcap: float, alibi_slopes: Tensor | None, chunk: int
-) -> dict[str, Any]:
-    return {
-        "scale": scale,
-        "is_causal": causal,
-        "window_left": _limit(window[0]),
-        "window_right": _limit(window[1]),
-        "softcap": softcap if softcap > 0 else None,
-        "alibi_slopes": alibi_slopes,
-        "chunk_size": chunk or None,
-    }
-
-
 def _descales(q: Tensor, k: Tensor, *descales: Tensor | None) -> dict[str, Any]:
     """FlashAttention-3 ignores them beside 16 bits."""
     named = zip(("q_descale", "k_descale", "v_descale"), (q, k, k), descales, strict=True)
     return {name: descale for name, tensor, descale in named if tensor.itemsize == 1}
-
-
-def _limit(size: int | Tensor) -> int | None:
-    size = int(size) if isinstance(size, Tensor) else size
-    return None if size < 0 else size
-
-
-def _bound(length: int | Tensor | None) -> int | None:
-    """Reading one from a GPU would stall the host, and it is only a hint."""
-    if isinstance(length, Tensor):
-        return int(length) if length.is_cpu and not torch.compiler.is_compiling() else None
-    return length
 
 
 def _heads_first(tensor: Any) -> Any:

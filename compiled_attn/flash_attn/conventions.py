@@ -1,16 +1,18 @@
-"""What all of flash-attn 2's functions have in common: the order of their arguments, and the dtype of their results."""
+"""What all of flash-attn 2's functions have in common: the order and meaning of arguments, and the results' dtype."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 Parameters = ParamSpec("Parameters")
+Window = Sequence[int] | Tensor
 
 
 def _is_array(value: Any) -> bool:
@@ -71,3 +73,54 @@ def _check_order(function: str, by_position: Mapping[str, Any], further_keywords
             f"{function} takes its arguments in flash-attn 2's order, but the one in the place of {misplaced[0]} "
             "suggests FlashAttention-3's. Pass the optional arguments by keyword"
         )
+
+
+def scoring_options(
+    scale: float | None,
+    causal: bool,
+    window: Window,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    chunk: int = 0,
+    sinks: Tensor | None = None,
+) -> dict[str, Any]:
+    """As `flash` names them."""
+    return {
+        "scale": scale,
+        "is_causal": causal,
+        "window_left": window_limit(window[0]),
+        "window_right": window_limit(window[1]),
+        "softcap": softcap if softcap > 0 else None,
+        "alibi_slopes": alibi_slopes,
+        "chunk_size": chunk or None,
+        "sinks": sinks,
+    }
+
+
+def window_limit(size: int | Tensor) -> int | None:
+    size = int(size) if isinstance(size, Tensor) else size
+    return None if size < 0 else size
+
+
+def length_hint(length: int | Tensor | None) -> int | None:
+    """Reading one from a GPU would stall the host, and it is only a hint."""
+    if isinstance(length, Tensor):
+        return int(length) if length.is_cpu and not torch.compiler.is_compiling() else None
+    if length is None or not torch.compiler.is_compiling():
+        return length
+    return length if guard_or_false(length >= 0) or guard_or_false(length < 0) else None  # neither, after `item()`
+
+
+def places_in_qkv(qkv: Tensor, query_heads: int | None) -> list[tuple[Any, ...]]:
+    """The indices of the queries, the keys and the values."""
+    batch_and_length = slice(None), slice(None)
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        return [(*batch_and_length, place) for place in range(3)]
+    if qkv.ndim != 4 or query_heads is None or qkv.shape[2] <= query_heads or (qkv.shape[2] - query_heads) % 2:
+        raise ValueError(
+            "qkv must have shape (batch, length, 3, heads, dim) or (batch, length, num_heads_q + 2 * key heads, dim), "
+            f"got {tuple(qkv.shape)} and num_heads_q={query_heads}"
+        )
+    first_value = (qkv.shape[2] + query_heads) // 2
+    spans = slice(query_heads), slice(query_heads, first_value), slice(first_value, None)
+    return [(*batch_and_length, span) for span in spans]
