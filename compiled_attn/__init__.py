@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. So are the submodules `distribu
 `transformers`; all others are private.
 """
 
+from compiled_attn.adoption import install
 from compiled_attn.kernels.choice import use_kernel
 from compiled_attn.lowering import aliasing as _aliasing
 from compiled_attn.lowering import hook as _hook
@@ -25,6 +26,7 @@ __all__ = [
     "flash_kvcache",
     "flash_varlen",
     "flash_with_lse",
+    "install",
     "merge",
     "use_kernel",
 ]

@@ -1,4 +1,4 @@
-"""`python -m compiled_attn`: versions, the device, the kernels that will run and a self-test, for a bug report."""
+"""`python -m compiled_attn` alone: versions, the device, the kernels that will run and a self-test."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import importlib.metadata
 import os
 import platform
-import sys
 import traceback
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 import compiled_attn
+from compiled_attn.adoption.distributions import FLASH_ATTN_2, FLASH_ATTN_3, StandIn
 from compiled_attn.kernels.plan import BACKENDS, plan
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
@@ -27,11 +27,15 @@ _PACKAGES = ("compiled-attn", "torch", "triton", "cuda-bindings", "transformers"
 _SHAPE = (2, 2, 200, 64)
 
 
-def main() -> int:
+def report() -> int:
+    """Gives the exit status."""
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     _show("Python", f"{platform.python_version()} on {platform.platform()}")
     for package in _PACKAGES:
         _show(package, _version(package))
+    for stand_in in (FLASH_ATTN_2, FLASH_ATTN_3):
+        ours = f"after install(), compiled_attn's own kernels stand in for it, as version {stand_in.version}"
+        _show(stand_in.name, f"{_version(stand_in.name)}; {ours}")
     _show("device", _describe(device))
     _show("cache", cache_directory())
     for name in sorted(name for name in os.environ if name.startswith("COMPILED_ATTN_")):
@@ -59,10 +63,8 @@ def _show(name: str, value: object) -> None:
 
 
 def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+    found = importlib.metadata.distributions(name=package)
+    return next((each.version for each in found if not isinstance(each, StandIn)), "not installed")
 
 
 def _describe(device: torch.device) -> str:
@@ -114,7 +116,3 @@ def _recognise(dtype: torch.dtype, device: torch.device) -> str:
     if not site.fused:
         raise AssertionError(site.reason)
     return f"{site.score} where {site.mask}"
-
-
-if __name__ == "__main__":
-    sys.exit(main())

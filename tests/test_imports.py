@@ -10,7 +10,7 @@ import pytest
 from tests.support import ROOT
 
 # Each may import itself and those before it.
-PARTS = ["settings", "torch_internals", "variant", "problem", "runtime", "kernels", "ops", "lowering"]
+PARTS = ["settings", "torch_internals", "variant", "problem", "runtime", "kernels", "ops", "lowering", "adoption"]
 PUBLIC = ["distributed", "flash_attn", "tensorrt", "transformers"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -34,7 +34,7 @@ def part_of(module):
 
 
 def test_every_module_belongs_to_a_part():
-    assert set(map(part_of, MODULES)) == {*PARTS, *PUBLIC, "__main__", None}
+    assert set(map(part_of, MODULES)) == {*PARTS, *PUBLIC, "__main__", "bug_report", None}
 
 
 @pytest.mark.parametrize("part", [*PARTS, *PUBLIC])
@@ -81,8 +81,8 @@ def test_no_modules_import_each_other():
 def test_the_public_names():
     """Programs rely on these. A name may be added, and never removed."""
     names = {
-        "": "aoti_compile_and_package disable enable explain flash flash_kvcache flash_varlen flash_with_lse merge "
-        "use_kernel",
+        "": "aoti_compile_and_package disable enable explain flash flash_kvcache flash_varlen flash_with_lse install "
+        "merge use_kernel",
         ".distributed": "all_to_all_attention gather_sequence ring_attention shard_sequence",
         ".flash_attn": "flash_attn_combine flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func "
         "flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func "

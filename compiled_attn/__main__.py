@@ -1,0 +1,12 @@
+"""`python -m compiled_attn` runs a program after `install()`, and without one prints a report."""
+
+import sys
+
+from compiled_attn.adoption.runner import run
+from compiled_attn.bug_report import report
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        run(sys.argv[1:])
+    else:
+        sys.exit(report())
