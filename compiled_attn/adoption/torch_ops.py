@@ -29,35 +29,35 @@ from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.torch_internals import attention, eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 # Our call takes more of the host's time than torch's, above all in training. With this many operations in its forward,
 # the GPU's time hides that.
 _LEAST_OPERATIONS, _LEAST_OPERATIONS_IN_TRAINING = 30e9, 150e9
 
 
 @functools.cache
-def install() -> torch.library.Library:
-    """The library holds the kernels."""
-    library, is_always = torch.library.Library("compiled_attn", "FRAGMENT"), settings.fuse_mode() == "always"
-    ops = {torch.ops.aten.scaled_dot_product_attention.default: _sdpa, attention.varlen_op: _varlen}
-    keys = [f"{layer}{device}" for device in ("CUDA", *["CPU"] * is_always) for layer in ("Autograd", "")]
-    kernels = {(op, key): _kernel(op, key, ours, 0 if is_always else _LEAST_OPERATIONS) for op, ours in ops.items() for key in keys}
-    for (op, key), kernel in kernels.items():
-        library.impl(op, kernel, key, with_keyset=True)
-    return library
+def install() -> list[torch.library.Library]:
+    """The libraries hold the kernels. A CPU has a gain to offer only to tests, which fuse always."""
+    is_always = settings.fuse_mode() == "always"
+    keys = ["AutogradCUDA", "CUDA", *(["AutogradCPU", "CPU"] if is_always else [])]  # inference mode skips autograd's
+    libraries = []
+    for op, ours, keys_axis in ((_SDPA, _sdpa, -2), (attention.varlen_op, _varlen, 0)):
+        libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
+        for key, theirs in [(key, torch.library.get_kernel(op, key)) for key in keys]:
+            kernel = _kernel(ours, theirs.call_boxed, keys_axis, 0 if is_always else _LEAST_OPERATIONS / 4)
+            library.impl(op, kernel, key, with_keyset=True)
+    return libraries
 
 
-def _kernel(op: Any, key: str, ours: Callable[..., Any], least_operations: float) -> Callable[..., Any]:
+def _kernel(ours: Callable[..., Any], theirs: Callable[..., Any], keys_axis: int, least_size: float) -> Any:
     """`ours` gives None for a call that it leaves to torch."""
-    theirs = torch.library.get_kernel(op, key).call_boxed
-    least_size, key_axis = least_operations / 4, -2 if ours is _sdpa else 0
 
     @hidden_from_dynamo
-    def kernel(keys: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Every call pays for this line, and a short one for nothing else.
-        is_large = type(query) is Tensor and key.ndim > 2 and query.numel() * key.shape[key_axis] >= least_size
-        if is_large and _is_ours_to_take(query, key, *args) and (result := ours(query, key, *args, **kwargs)) is not None:
-            return result
-        return theirs(keys, query, key, *args, **kwargs)
+    def kernel(dispatch_keys: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # A short call pays for this line and nothing else.
+        is_large = type(query) is Tensor and key.ndim > 2 and query.numel() * key.shape[keys_axis] >= least_size
+        result = ours(query, key, *args, **kwargs) if is_large and _is_ours_to_take(query, key, *args) else None
+        return theirs(dispatch_keys, query, key, *args, **kwargs) if result is None else result
 
     return kernel
 
@@ -80,7 +80,7 @@ def _sdpa(
     # `flash` takes more than SDPA does, and the rest must still raise.
     if query.ndim != 4 or key.ndim != 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
         return None
-    if attn_mask is not None and (is_causal or attn_mask.dtype not in (torch.bool, query.dtype) or attn_mask.ndim < 2):
+    if attn_mask is not None and (is_causal or not _means_the_same(attn_mask, query.dtype)):
         return None
     args = query, key, value, attn_mask, dropout_p, is_causal
     # A checkpoint may run a call without gradients and again with them, and both must drop the same weights.
@@ -90,6 +90,12 @@ def _sdpa(
     if not _has_torchs_layout(query, attention.sdpa_backend(*args, scale=scale, enable_gqa=enable_gqa)):
         return None
     return composite.flash(*args, scale, enable_gqa, *[None] * 7, "top_left")
+
+
+def _means_the_same(mask: Tensor, dtype: torch.dtype) -> bool:
+    """`flash` lets a float16 fill swallow the score, and saves the mask itself where SDPA saves a copy."""
+    is_unsavable = mask.is_inference() and torch.is_grad_enabled()
+    return mask.dtype in (torch.bool, dtype) and mask.dtype != torch.float16 and mask.ndim >= 2 and not is_unsavable
 
 
 def _has_torchs_layout(query: Tensor, backend: int) -> bool:
@@ -105,7 +111,7 @@ def _varlen(*args: Any) -> Any:
     if torch_varlen.why_not_ours(named):
         return None
     args = torch_varlen.arguments_in(named)
-    is_training = torch.is_grad_enabled() and eager.any_requires_grad(*args)
+    is_training = eager.any_requires_grad(*args)  # also inside torch's own forward, which has gradients off
     is_heads_inner = args[0].stride(0) >= args[0].stride(1)
     if not (is_heads_inner and _gains(Peer.VARLEN, torch_varlen.request_of(*args), is_training)):
         return None

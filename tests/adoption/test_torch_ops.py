@@ -1,0 +1,46 @@
+"""Uncompiled SDPA and `varlen_attn` after `install()`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from compiled_attn.adoption import torch_ops
+from compiled_attn.problem.device import Device
+from compiled_attn.runtime.launcher import Launchers
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_calls_keep_their_results(device):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.adoption.torch_calls", device], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    monkeypatch.delenv("COMPILED_ATTN_FUSE")
+    monkeypatch.setattr(torch_ops, "describe_device", lambda _: Device("cuda", 0, "sm90"))
+    monkeypatch.setattr(torch_ops.composite, "flash", lambda *_: "ours")
+    Launchers.forget()
+    yield
+    Launchers.forget()
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options", "is_taken"),
+    [
+        (4096, 4096, {}, True),
+        (1024, 1024, {}, False),
+        (64, 2**18, {}, False),
+        (4096, 4096, {"dropout_p": 0.1}, False),  # which counts as training
+        (16384, 16384, {"dropout_p": 0.1}, True),
+    ],
+)
+def test_only_large_calls_are_taken(on_hopper, queries, keys, options, is_taken):
+    query, key = (torch.empty(1, 8, length, 64, dtype=torch.bfloat16) for length in (queries, keys))
+    with torch.no_grad():
+        assert (torch_ops._sdpa(query, key, key, **options) == "ours") == is_taken
