@@ -43,6 +43,22 @@ def sdpa(backend: SDPBackend, **options: Any) -> Attend:
     return attend
 
 
+def compiled(attend: Attend, is_fused: bool) -> Attend:
+    """A peer must be compiled with the pass off, or it would run our kernels."""
+
+    def call(*inputs: Tensor) -> Tensor:
+        return attend(*inputs)
+
+    call.__code__ = call.__code__.replace()  # Dynamo keeps compiled graphs by their code
+    function = torch.compile(call, dynamic=False, fullgraph=True)
+
+    def switched(*inputs: Tensor) -> Tensor:
+        with compiled_attn.enable() if is_fused else compiled_attn.disable():
+            return function(*inputs)
+
+    return switched
+
+
 def flash_attention_3(is_causal: bool, **options: Any) -> dict[str, Attend]:
     """Its forward, if `pip install fa3-fwd` has been run."""
     if importlib.util.find_spec("fa3_fwd_interface") is None:

@@ -36,7 +36,7 @@ def sdpa(**options: Any) -> dict[str, Attend]:
 
 
 def flex(**options: Any) -> dict[str, Attend]:
-    return {"Flex": functools.partial(torch.compile(flex_attention, dynamic=False), **options)}
+    return {"Flex": contest.compiled(functools.partial(flex_attention, **options), is_fused=False)}
 
 
 def masked() -> Iterator[Workload]:
@@ -82,6 +82,5 @@ def measure(workload: Workload) -> dict[str, Any]:
 
 if __name__ == "__main__":
     options = report.parser_for("variants", __doc__).parse_args()
-    torch._dynamo.config.recompile_limit = 64
     torch._functorch.config.donated_buffer = False  # each backward runs many times
     report.write([measure(workload) for group in (masked, short) for workload in group()], options.out)

@@ -97,7 +97,7 @@ def report_packed(anchor: Node, variant: Variant, ints: Sequence[int], kernel: s
 
 def report_declined(anchor: Node, decline: Decline) -> SiteReport:
     node = decline.obstacle
-    obstacle = node and f"`{_op_name(node)}`{_after(' at ', _place(node)[0])}"
+    obstacle = None if node is None else f"`{_op_name(node)}`{_after(' at ', _place(node)[0])}"
     return SiteReport(*_place(anchor), fused=False, reason=decline.reason, advice=decline.advice, obstacle=obstacle)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from compiled_attn.variant.bounds import INT32
+from compiled_attn.variant.bounds import INT32, MAX_SIZE
 from compiled_attn.variant.expression import AXES, KEY, QUERY, ZERO, Expr, walk
 from compiled_attn.variant.primitives import PRIMITIVES, Kind
 
@@ -61,13 +61,13 @@ class Printer(abc.ABC):
             else:
                 if any(map(is_wide, (node, *node.args))):
                     args = [self.widen(names[arg]) if arg.kind is Kind.INT else names[arg] for arg in node.args]
-                value = self.template(node.op).format(*args)
+                value = self.primitive(node, args)
             names[node] = f"v{len(names)}"
             lines.append(self.assign(names[node], value, node))
         return [*lines, self.give(names[root])]
 
     @abc.abstractmethod
-    def template(self, op: str) -> str: ...
+    def primitive(self, node: Expr, args: list[str]) -> str: ...
 
     @abc.abstractmethod
     def constant(self, value: float, node: Expr) -> str: ...
@@ -99,8 +99,8 @@ def is_wide(node: Expr) -> bool:
 
 
 class TritonPrinter(Printer):
-    def template(self, op: str) -> str:
-        return PRIMITIVES[op].triton
+    def primitive(self, node: Expr, args: list[str]) -> str:
+        return PRIMITIVES[node.op].triton.format(*args)
 
     def constant(self, value: float, node: Expr) -> str:
         return f"tl.full([], {value if math.isfinite(value) else f'float({str(value)!r})'}, {self._type(node)})"
@@ -134,8 +134,13 @@ class CudaPrinter(Printer):
     def __init__(self, staged: Mapping[Expr, str], overhanging: Collection[Expr]) -> None:
         self._staged, self._overhanging = staged, overhanging
 
-    def template(self, op: str) -> str:
-        return PRIMITIVES[op].cuda
+    def primitive(self, node: Expr, args: list[str]) -> str:
+        """Neighbouring scores share a block's number, and so the load that it indexes; see `PositionInTile`."""
+        axis, size = node.args[0], node.args[-1]
+        is_block = node.op == "floordiv" and axis in (QUERY, KEY) and size.is_constant() and 0 < size.value < MAX_SIZE
+        if is_block and size.value % 16 == 0:
+            return f"at.{axis.value}_over_16() / {size.value // 16}"
+        return PRIMITIVES[node.op].cuda.format(*args)
 
     def constant(self, value: float, node: Expr) -> str:
         if node.kind is not Kind.FLOAT:

@@ -25,9 +25,13 @@ from compiled_attn.problem.device import Device
 from compiled_attn.problem.layout import FP8, Layout
 from compiled_attn.problem.pose import pose_problem
 from compiled_attn.problem.records import BackwardProblem
+from compiled_attn.problem.tile_map import CLEAR, MIXED
 from compiled_attn.runtime.launch import Launch
 from compiled_attn.runtime.packing import format_of
+from compiled_attn.variant.expression import BATCH, HEAD, HIDDEN, KEY, QUERY, load
 from compiled_attn.variant.options import Broadcast, Present, variant_for
+from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.variant import Variant
 
 # What one block may use.
 SHARED_MEMORY = {
@@ -49,6 +53,7 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
     switches = [name in features for name in ("softcap", "causal", "window", "window", "chunks")]
     device = Device("cuda", 0, arch, 132, SHARED_MEMORY[arch], 50 << 20)
     variant = variant_for(Present(*described, *switches))
+    variant, tensors = as_the_pass_makes_it(variant, tensors, features, length)
     # Without `flash`'s ints and floats, it is as the pass makes them.
     numbers = ((), ()) if "bare" in features else ((0, 512, 512, 1024), (30.0, 1 / 30))
     key, value = (Layout.packed(dtype, (2, 8, length, int(width))) for width in (dims[0], dims[-1]))
@@ -60,6 +65,22 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
     problem = pose_problem(call, device)
     states = problem.scores.variant.masking and problem.scores.tile_map
     return problem._replace(call=call._replace(tile_map=states))
+
+
+def as_the_pass_makes_it(variant, tensors, features, length):
+    """With what no option of `flash` gives: a causal `BlockMask`, a learned table, a fill for keys, or exact maxima."""
+    score, tensors = variant.score, list(tensors)
+    if "table" in features:
+        tensors[2] = Layout.packed(torch.float32, (8, 2 * length))
+        score += load(2, Kind.FLOAT, (HEAD, QUERY - KEY + length))
+    if "padding" in features:
+        tensors[0] = Layout.packed(torch.float32, (2, length))
+        score += load(0, Kind.FLOAT, (BATCH, KEY)).apply("mask")
+    if "blocks" in features:
+        tensors[0] = Layout.packed(torch.uint8, [length // 128] * 2)
+        state = load(0, Kind.INT, (QUERY // 128, KEY // 128))
+        score = (state.apply("eq", CLEAR) | (state.apply("eq", MIXED) & (KEY <= QUERY))).where(score, HIDDEN)
+    return Variant.of(score).with_exact_max() if "maxima" in features else Variant.of(score), tuple(tensors)
 
 
 def as_ragged(call, features):

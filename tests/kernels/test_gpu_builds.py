@@ -33,6 +33,7 @@ def build(*args):
         (128, "causal+softcap", 0, 16),
         (64, "bias", 0, 0),
         (128, "mask", 0, 32),
+        (64, "bare+blocks+maxima", 0, 32),
     ],
 )
 def test_hopper_spills_little_and_never_serialises(dim, case, forward_spill, backward_spill):
@@ -77,6 +78,7 @@ def test_triton_spills_only_in_the_key_gradient():
         ("sm90", "float32", 256, "paged+draft"),
         ("sm80", "bfloat16", 64, "packed+causal"),
         ("sm86", "bfloat16", 128, "bare+mask+bias"),
+        ("sm86", "bfloat16", 64, "bare+table+bias+padding"),
         ("sm86", "float32", 256, "causal"),
         ("sm89", "bfloat16", "64/512", "paged+decode+fp8"),
         ("sm89", "float16", 64, "window"),

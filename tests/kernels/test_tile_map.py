@@ -57,6 +57,13 @@ def test_a_scattered_fill_beside_a_bias_hides_nothing(backend):
     assert picture(backend, SCORE + BIAS + MASK.apply("mask"), mask, torch.randn(40, 40)) == "oxx oxx oxx"
 
 
+@pytest.mark.parametrize(("padding", "want"), [([5, 39], "xox xox xox"), (range(20, 40), "ox. ox. ox.")])
+def test_a_fill_for_keys_beside_a_bias(backend, padding, want):
+    mask, by_key = torch.zeros(40), load(0, Kind.FLOAT, (KEY,))
+    mask[list(padding)] = -1e9
+    assert picture(backend, SCORE + BIAS + by_key.apply("mask"), mask, torch.randn(40, 40)) == want
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(70, 1072), (64, 64)])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_boolean_mask_read_in_words(backend, queries, keys, is_causal):

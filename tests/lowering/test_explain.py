@@ -43,8 +43,8 @@ def test_the_table(caplog):
         re.sub(r"(?<=py:)\d+", "NN", str(report)),
         """\
 Source              Module    Outcome           Details
-test_explain.py:NN  layers.0  fused, reference  tanh(dot(q, k) * 0.25) * 3 + bias[head, i, j] where j <= i and keep[batch, i, j]
-test_explain.py:NN  layers.1  not fused         the weights are changed before they meet the values; apply a factor per query to the output instead, and one per key to the values
+test_explain.py:NN  layers.0  fused, reference  tanh(dot(q, k) * 0.25) * 3 + bias[head, i, j] where j <= i and keep[batch, i, j]; stored: keep, bias
+test_explain.py:NN  layers.1  not fused         the weights are changed before they meet the values: `mul` at test_explain.py:NN; multiply them only by masks, and by factors that are the same for all queries or for all keys
 1 of 2 fused""",
     )
     assert report[0].source == f"{__file__}:{Capped.forward.__code__.co_firstlineno + 3}"

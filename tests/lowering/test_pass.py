@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from compiled_attn.lowering import fuse
-from compiled_attn.lowering.rewrite import Rewriter
+from compiled_attn.lowering.rewrite import results
 from compiled_attn.problem.device import Device
 from tests.lowering.graphs import B, D, Fused, H, assert_as_eager, assert_fuses, inputs
 from tests.support import NEG_INF
@@ -345,11 +345,9 @@ def test_an_internal_error_leaves_the_graph_as_it_was(monkeypatch):
     def two_layers(q, k, v, bias, keep):
         return FUSED["softcap"](FUSED["softcap"](q, k, v, bias, keep), k, v, bias, keep)
 
-    as_eager, results = Rewriter._as_eager, []
+    outcomes = iter([results.output, lambda *_: 1 / 0])
     # The first site is prepared in full, and the second fails halfway.
-    monkeypatch.setattr(
-        Rewriter, "_as_eager", lambda *args: results.append(0) or (as_eager(*args) if len(results) < 2 else 1 / 0)
-    )
+    monkeypatch.setattr(results, "output", lambda *args: next(outcomes)(*args))
     monkeypatch.delenv("COMPILED_ATTN_CHECK")
     fused = Fused(two_layers)
     with pytest.warns(UserWarning, match="left a graph unfused .*ZeroDivisionError"):

@@ -96,17 +96,39 @@ def test_a_chosen_backend_is_respected():
     assert "sdpa_kernel" in fused.reports[0].reason
 
 
+def test_a_list_of_backends_is_only_a_preference():
+    preferred = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+    def attention(q, k, v, *_):
+        with sdpa_kernel(preferred, set_priority=True):
+            return sdpa(q, k, v)
+
+    assert_fuses(attention)
+    with sdpa_kernel(preferred):
+        assert_fuses(CALLS["plain"])
+
+
 @pytest.mark.parametrize(
-    ("arch", "has_mask", "is_fused"),
-    [("sm90", True, True), ("sm90", False, False), ("sm80", True, False), ("", True, False)],
+    ("arch", "shape", "keys", "has_mask", "reason"),
+    [
+        ("sm90", (12, 12, 1024), 1024, False, None),
+        ("sm90", (1, 12, 1024), 1024, True, None),
+        ("sm90", (1, 12, 1024), 1024, False, "below 8 GFLOP"),
+        ("sm90", (16, 16, 4096), 77, False, "fewer than 192"),
+        ("sm90", (8192, 4, 49), 49, True, "fewer than 128"),
+        ("sm80", (12, 12, 1024), 1024, True, "only on the hopper kernel"),
+        ("", (12, 12, 1024), 1024, True, "only on the hopper kernel"),
+    ],
 )
-def test_by_default_only_masks_on_hopper_are_taken(monkeypatch, arch, has_mask, is_fused):
+def test_by_default_it_is_taken_where_a_gain_is_expected(monkeypatch, arch, shape, keys, has_mask, reason):
     monkeypatch.delenv("COMPILED_ATTN_FUSE")
     monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda" if arch else "cpu", 0, arch))
-    x, mask = torch.ones(1, 2, 32, 64, dtype=torch.bfloat16), torch.ones(32, 32, dtype=torch.bool)
-    fused = Fused(lambda: sdpa(x, x, x, mask if has_mask else None), backend="eager")
+    query, key = (torch.empty(*shape[:2], length, 64, dtype=torch.bfloat16) for length in (shape[2], keys))
+    mask = torch.ones(shape[2], keys, dtype=torch.bool) if has_mask else None
+    fused = Fused(lambda: sdpa(query, key, key, mask))
+    fused.backend = lambda module, _: lambda *args: [None]
     fused()
-    assert fused.is_fused == is_fused
+    assert fused.is_fused if reason is None else reason in fused.reports[0].reason
 
 
 def through_module(returns_weights=False, **options):

@@ -1,4 +1,4 @@
-"""`torch.nn.attention.varlen.varlen_attn`. torch has no kernel for it on a CPU, so the oracle is each sequence alone."""
+"""`varlen_attn`. torch has no kernel for it on a CPU, so the oracle is each sequence alone."""
 
 import itertools
 

@@ -45,6 +45,10 @@ FORMULAS = {
         + BIAS * ((DISTANCE // WIDTH) % -3 + (-DISTANCE).apply("maximum", HEAD).apply("minimum", 2)).to(Kind.FLOAT),
         lambda s, b, h, i, j: s + b * ((i - j) // 7 % -3 + torch.maximum(j - i, h).clamp(max=2)),
     ),
+    "blocks": (
+        SCORE + BIAS * (QUERY // 16 - KEY // 32).to(Kind.FLOAT),
+        lambda s, b, h, i, j: s + b * (i // 16 - j // 32),
+    ),
     "wide integers": (
         SCORE + BIAS * ((QUERY * 2**31 + KEY * (2**33 + 1)) % 5).to(Kind.FLOAT) * 0.25,
         lambda s, b, h, i, j: s + b * ((i * 2**31 + j * (2**33 + 1)) % 5) * 0.25,

@@ -62,7 +62,7 @@ def variant_function(
         for root, overhanging in ((mixed, (QUERY, KEY)), (clear, (QUERY,)))
     )
     return (
-        "template <bool MIXED, typename Staged>\n"
-        f"INLINE float {signature}, Position at, const Operands& operands, const Staged& staged) {{\n"
+        "template <bool MIXED, typename At, typename Staged>\n"
+        f"INLINE float {signature}, At at, const Operands& operands, const Staged& staged) {{\n"
         f"  if constexpr (MIXED) {{\n{when_mixed}  }} else {{\n{when_clear}  }}\n}}"
     )

@@ -16,12 +16,13 @@ from compiled_attn.kernels.triton_common.kernel import TritonKernel
 from compiled_attn.kernels.triton_common.scores import evaluate
 from compiled_attn.kernels.triton_common.sequences import local_sizes, sequence_at
 from compiled_attn.kernels.triton_common.spec import Spec, jit_expression
-from compiled_attn.kernels.triton_common.tiles import Position, head_at, is_inside, row_address
+from compiled_attn.kernels.triton_common.tiles import Head, Position, head_at, is_inside, row_address
 from compiled_attn.problem import tile_map as map_format
 from compiled_attn.problem.layout import Layout, ceil_div
 from compiled_attn.problem.records import Scores
 from compiled_attn.runtime.launch import NULL, Constant, Program
 from compiled_attn.variant.bounds import MAX_SIZE
+from compiled_attn.variant.expression import QUERY
 
 BLOCK, MIN_BLOCKS = tl.constexpr(map_format.BLOCK), tl.constexpr(map_format.MIN_BLOCKS)
 HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, map_format.MIXED))
@@ -40,11 +41,14 @@ def describe_tile_map(scores: Scores) -> Program:
         return program
     roots = scores.variant.masking._asdict()
     beyond_masks = scores.variant.mask_sources - scores.variant.masking.clear.sources
+    reads_biases = any(node.op == "load" for node in beyond_masks)
+    masks_only_keys = QUERY not in scores.variant.masking.clear.sources and not scores.variant.limits
     spec = Spec(
         keys=256,
         has_band=bool(scores.variant.limits),
         aligns_ends=scores.sequences is not None and scores.sequences.aligns_ends,
-        reads_biases=any(node.op == "load" for node in beyond_masks),
+        reads_biases=reads_biases,
+        tries_keys_first=reads_biases and masks_only_keys and scores.sequences is None,
         **{name: None if x is None else jit_expression(x, scores.device.is_nvidia) for name, x in roots.items()},
     )
     call = call._replace(operands=arguments.operands(scores))
@@ -81,6 +85,10 @@ def triton_tile_map(states: Matrix, call: Scoring, spec: tl.constexpr) -> None:
     head = head_at(tl.program_id(0) // row_blocks, call.sizes.batch, call.sizes.heads)
     sizes, row = local_sizes(call, sequence_at(call, head.batch)), tl.program_id(0) % row_blocks
     scoring = Scoring(sizes, call.scale, call.dropout, call.addressing, call.operands)
+    if spec.tries_keys_first:  # a bias gives each head a map, and mostly has no say in it
+        if _classify_by_keys(states, head, row, scoring, spec):
+            return
+        tl.debug_barrier()  # other threads store the same states again
     i = row * BLOCK + tl.arange(0, BLOCK)[:, None]
 
     keeps_a_key, searched = i >= sizes.queries, tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
@@ -104,6 +112,22 @@ def triton_tile_map(states: Matrix, call: Scoring, spec: tl.constexpr) -> None:
         state = tl.where((row * BLOCK < sizes.queries) & (column * BLOCK < sizes.keys), state, HIDDEN)
         exists = (column * BLOCK < call.sizes.keys) | (column < MIN_BLOCKS)
         tl.store(row_address(states, head, row) + column, state, exists)
+
+
+@triton.jit
+def _classify_by_keys(states: Matrix, head: Head, row: tl.tensor, scoring: Scoring, spec: tl.constexpr) -> tl.tensor:
+    """For masks that all queries share. Its states stand if each block has a key that they leave alone."""
+    sizes, blocks = scoring.sizes, tl.arange(0, spec.keys // BLOCK)
+    may_hide = blocks < 0
+    for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
+        column = chunk * (spec.keys // BLOCK) + blocks
+        at = Position(head.outer, head.batch, head.head, row, column[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :])
+        untouched = (at.j < sizes.keys) & evaluate(spec.clear, None, None, at, scoring, spec)
+        state = union(tl.where(untouched, CLEAR, tl.where(at.j < sizes.keys, HIDDEN, 0)), 1)
+        may_hide |= state == HIDDEN
+        state = tl.where((row * BLOCK < sizes.queries) & (state != 0), state, HIDDEN)
+        tl.store(row_address(states, head, row) + column, state, (column * BLOCK < sizes.keys) | (column < MIN_BLOCKS))
+    return tl.max(may_hide.to(tl.int32)) == 0
 
 
 @triton.jit

@@ -93,7 +93,8 @@ class Rewriter:
             self._dropouts += (value.maker for value in replaced if value.op == "dropout")
 
     def _attention(self, terms: Sequence[Site]) -> dict[Value, Node]:
-        emit, outs, replacements = self.emit, [], {}
+        emit, outs = self.emit, []
+        replacements: dict[Value, Node] = {}
         for site in terms:
             emit.position = site.time
             found = self._forward(site)

@@ -35,7 +35,7 @@ def match_flex(call: Node, flow: Dataflow) -> Site:
     inputs = [flow.contents(node, flow.positions[call]) for node in tensors]
     if any(user.target is not operator.getitem for user in call.users):
         raise Decline("the call's results cannot be read")
-    results = {user.args[1]: flow.result(user) for user in call.users}
+    results: dict[Any, Value] = {user.args[1]: flow.result(user) for user in call.users}
     if options.get("BACKEND", "AUTO") != "AUTO":
         raise Decline("a backend was chosen in `kernel_options`", "leave `BACKEND` out")
     if _OUTPUT not in results or len(results) != len(call.users):

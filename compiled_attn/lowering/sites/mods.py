@@ -58,7 +58,7 @@ def _with_true_types(graph: Graph, dtypes: Sequence[torch.dtype], captured: Sequ
         inputs = iter([*(torch.empty((), dtype=dtype, device=like.device) for dtype in dtypes), *captured])
         for node in graph.nodes:
             if node.target is operator.getitem and isinstance(example_of(node), torch.Tensor):
-                copies[node] = _look_up(copy, *map_arg(node.args, copies.__getitem__), origin=node)
+                copies[node] = _look_up(copy, node, *map_arg(node.args, copies.__getitem__))
                 continue
             copies[node] = new = copy.node_copy(node, copies.__getitem__)
             if node.op == "placeholder":
@@ -68,7 +68,7 @@ def _with_true_types(graph: Graph, dtypes: Sequence[torch.dtype], captured: Sequ
     return copy
 
 
-def _look_up(graph: Graph, table: Node, index: Any, origin: Node) -> Node:
+def _look_up(graph: Graph, origin: Node, table: Any, index: Any) -> Node:
     """Python's indexing would read a tensor of one element as a number, so those go to ATen's `index`."""
 
     def add(target: Any, *args: Any) -> Node:

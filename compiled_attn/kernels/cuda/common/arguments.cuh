@@ -14,6 +14,9 @@ struct Head {
 
 struct Position {
   int outer, batch, head, i, j;
+
+  INLINE u32 i_over_16() const { return u32(i) / 16; }
+  INLINE u32 j_over_16() const { return u32(j) / 16; }
 };
 
 template <typename T>

@@ -19,6 +19,14 @@ INLINE void subtract_large_maxima(Scores& products, float scale, RowMax row_max)
   }
 }
 
+// A tile knows its scores' quotients by 16 better than the compiler, which can then share what depends on those alone.
+struct PositionInTile : Position {
+  u32 quotients[2];
+
+  INLINE u32 i_over_16() const { return quotients[0]; }
+  INLINE u32 j_over_16() const { return quotients[1]; }
+};
+
 // `Loads` are the back end's: `loads.at(r, c)` gives the variant whatever was fetched ahead for a score.
 template <bool IS_MIXED, typename Loads>
 class ScoreTileWith {
@@ -34,7 +42,10 @@ class ScoreTileWith {
   // `first_row` is the warpgroup's, in the stationary tile.
   template <typename Source>
   INLINE ScoreTileWith(const Scoring& scoring, const Work& work, int first_row, int first_streamed, Source& source)
-      : scoring(scoring), corner(corner_of(work, first_row, first_streamed)), loads(source, first_row) {}
+      : scoring(scoring),
+        corner(corner_of(work, first_row, first_streamed)),
+        loads(source, first_row),
+        first_streamed_(first_streamed) {}
 
   INLINE float score(float product, int r, int c) const {
     const float scaled = SCALE_IS_PENDING ? product : product * scoring.scale;
@@ -62,6 +73,9 @@ class ScoreTileWith {
   }
 
  private:
+  static_assert(STREAMED_ROWS % 16 == 0);  // so a tile starts at a multiple of 16, as each warp's rows do
+  u32 first_streamed_;
+
   struct Columns {
     int first, last;  // counted from the corner's
 
@@ -99,8 +113,10 @@ class ScoreTileWith {
             KV_STATIONARY ? row : column};
   }
 
-  INLINE Position position(int r, int c) const {
-    Position at = corner;
+  INLINE PositionInTile position(int r, int c) const {
+    PositionInTile at = {corner};
+    at.quotients[KV_STATIONARY] = KV_STATIONARY ? corner.j_over_16() : corner.i_over_16();
+    at.quotients[!KV_STATIONARY] = first_streamed_ / 16 + Scores::column_offset(c) / 16;
     (KV_STATIONARY ? at.j : at.i) += Scores::row_offset(r);
     (KV_STATIONARY ? at.i : at.j) += Scores::column_offset(c);
     return at;
