@@ -29,7 +29,7 @@ TORCH_TRT_DECOMPOSITIONS.update(exported.decompositions(additive.lower_forward))
 
 
 def compile(exported_program: torch.export.ExportedProgram, *args: Any, **options: Any) -> torch.fx.GraphModule:
-    """As `torch_tensorrt.dynamo.compile`, with eager attention and SDPA fused. `exported_program` is left as it is."""
+    """As `torch_tensorrt.dynamo.compile`, with its attention fused. `exported_program` is left as it is."""
     program = exported.lower(exported_program, lambda peer, problem: None, additive.lower_forward)
     return torch_tensorrt.dynamo.compile(program, *args, **options)
 

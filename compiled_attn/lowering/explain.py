@@ -16,7 +16,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Says for each attention in `model(*args, **kwargs)` whether `torch.compile` fuses it, and if not, why.
 
     The result is a tuple with an entry per site, and prints as a table. An entry has the fields `source`, `module`,
-    `fused`, `kernel`, `score`, `mask`, `reason` and `advice`.
+    `fused`, `kernel`, `score`, `mask`, `stored`, `copied`, `reason`, `obstacle` and `advice`.
 
     This calls the model once. Like `torch._dynamo.explain`, it calls `torch.compiler.reset()`, so that anything
     compiled before compiles again at its next call.

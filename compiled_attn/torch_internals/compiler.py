@@ -57,11 +57,6 @@ def is_functional_view(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) and get_base(tensor) is not None
 
 
-def item_of(example: Any) -> Any:
-    """The symbol for which a fake tensor of one element stands, as Dynamo's of a Python float does."""
-    return getattr(example, "item_memo", None)
-
-
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     """The same as a function of simpler ops."""
     return op.decompose if op._can_decompose() else decomposition_table.get(op)

@@ -125,27 +125,21 @@ def test_the_log_sum_exp_and_the_largest_scores():
     assert_fused_as(attention, oracle, *inputs())
 
 
-@pytest.mark.parametrize("is_training", [False, True])
-def test_dynamic_shapes_and_captured_numbers(is_training):
-    """In training, torch itself cannot trace a captured float that varies."""
-    table = torch.randn(4, 400, requires_grad=is_training)
+def test_dynamic_shapes():
+    table = torch.randn(4, 400, requires_grad=True)
 
-    def mod(length, weight):
-        return lambda s, b, h, i, j: s * (0.5 if is_training else weight) + table[h, i - j + length]
+    def mod(length):
+        return lambda s, b, h, i, j: s + table[h, i - j + length]
 
-    def attention(q, k, v, _, blocks, weight):
-        return flex_attention(q, k, v, mod(q.shape[2], weight), blocks)
+    def oracle(q, k, v, _, blocks):
+        return in_plain_torch(q, k, v, mod(q.shape[2]), causal)[0]
 
-    def oracle(q, k, v, _, blocks, weight):
-        return in_plain_torch(q, k, v, mod(q.shape[2], weight), causal)[0]
-
-    fused = Fused(attention, dynamic=True)
-    for length, weight in ((144, 0.5), (100, 0.7)):
-        args = *(x.requires_grad_(is_training) for x in inputs(length=length)), table
-        options = {"blocks": blocks_of(causal, length=length), "weight": weight}
+    fused = Fused(lambda q, k, v, _, blocks: flex_attention(q, k, v, mod(q.shape[2]), blocks), dynamic=True)
+    for length in (144, 100):
+        args, options = (*inputs(length=length), table), {"blocks": blocks_of(causal, length=length)}
         got, want = (outputs_and_gradients(function, args, options) for function in (fused, oracle))
         torch.testing.assert_close(got, want, atol=5e-5, rtol=5e-5)
-    assert fused.reports and all(report.fused for report in fused.reports), fused.reports
+    assert [report.fused for report in fused.reports] == [True]
 
 
 def test_ways_to_index():

@@ -16,7 +16,6 @@ from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of, is_plain_tensor
 from compiled_attn.lowering.graph.sizes import SYMBOLIC, Number, Shape, as_number, as_shape
-from compiled_attn.torch_internals.compiler import item_of
 
 aten = torch.ops.aten
 
@@ -64,9 +63,7 @@ class Emitter:
             return number
         source, dim = self._sources.get(number, (None, None))
         if source is not None and self.flow.positions[source] < self.position:
-            if dim is not None:
-                return self.call(aten.sym_size.int, source, dim)
-            return self.call(aten.item.default, source) if is_plain_tensor(example_of(source)) else source
+            return source if dim is None else self.call(aten.sym_size.int, source, dim)
         if (function := _ARITHMETIC.get(type(number).__name__)) is None:
             raise Decline(f"the graph does not compute {number}")
         return functools.reduce(functools.partial(self.call, function), self.numbers(number.args))
@@ -94,7 +91,7 @@ class Emitter:
 
     @functools.cached_property
     def _sources(self) -> dict[sympy.Expr, tuple[Node, int | None]]:
-        """For each symbolic number, the first node that gives it, holds it, or has it as a size."""
+        """For each symbolic number, the first node that gives it, or that has it as a size."""
         sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
         for node in self.flow.nodes:
             if isinstance(example := example_of(node), SYMBOLIC):
@@ -103,7 +100,4 @@ class Emitter:
                 for dim, size in enumerate(as_shape(example.shape)):
                     if size.is_symbol:
                         sources.setdefault(size, (node, dim))
-        for node in self.graph.find_nodes(op="placeholder"):  # only FlexAttention's functions may have read it
-            if isinstance(item := item_of(example_of(node)), SYMBOLIC):
-                sources.setdefault(item.node.expr, (node, None))
         return sources

@@ -10,7 +10,7 @@ from torch.fx import Node, map_arg
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of
-from compiled_attn.lowering.graph.sizes import SYMBOLIC, as_shape
+from compiled_attn.lowering.graph.sizes import SYMBOLIC
 from compiled_attn.lowering.sites.sdpa import obey_chosen_backend
 from compiled_attn.ops.public import torch_varlen
 from compiled_attn.ops.public.request import numbers_of
@@ -39,14 +39,14 @@ def match_varlen(anchor: Node, flow: Dataflow) -> PackedSite:
 
     def traced(node: Node) -> Any:
         example = example_of(node)
-        if isinstance(example, SYMBOLIC):
-            return flow.estimate(*as_shape([example])) if isinstance(example, torch.SymInt) else 1.0
+        if not isinstance(example, torch.Tensor):
+            return example.node.hint if isinstance(example, (*SYMBOLIC, torch.SymBool)) else example
         value = flow.contents(node, flow.positions[anchor])
         shape = tuple(flow.estimate(size, example) for size in value.shape)
         return Layout.packed(value.dtype, shape)._replace(device=example.device)
 
-    request = torch_varlen.request_of(*map_arg(args, traced))
     try:
+        request = torch_varlen.request_of(*map_arg(args, traced))
         numbers = numbers_of(request)
     except (TypeError, ValueError) as error:
         raise Decline(str(error)) from error
