@@ -32,6 +32,13 @@ _TILING = (
 )
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
 def checked(result: tuple[Any, ...]) -> Any:
     """The last value of a cuda.bindings call, whose first is a status."""
     if result[0]:
@@ -54,13 +61,15 @@ def bind(cubin: Cubin, blocks: int, ordinal: int) -> HostCall:
     pack_into, threads, shared_memory = struct.Struct(formats).pack_into, cubin.threads, cubin.shared_memory
 
     def launch(blocks: int, *values: Any) -> None:
-        stream = _current_stream(ordinal)
+        """It calls no Python function if all goes well, since each costs a busy host up to a microsecond."""
+        stream = eager.current_stream(ordinal) if _thread.has_context else _current_stream(ordinal)
         with lock:  # the driver copies the parameters without holding the interpreter's
             pack_into(parameters, 0, *values)
             result = driver.cuLaunchKernel(
                 function, blocks, 1, 1, threads, 1, 1, shared_memory, stream, ctypes.addressof(addresses), 0
             )
-        checked(result)
+        if result[0]:
+            checked(result)
 
     return HostCall(launch, (blocks, *values))
 
@@ -146,6 +155,7 @@ def _current_stream(ordinal: int) -> int:
 
 def _ensure_context(ordinal: int) -> None:
     """A thread has no context until it makes a CUDA call, and an allocation served from torch's cache makes none."""
-    if not int(checked(driver.cuCtxGetCurrent())):
+    if not (_thread.has_context or int(checked(driver.cuCtxGetCurrent()))):
         context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(ordinal))))
         checked(driver.cuCtxSetCurrent(context))
+    _thread.has_context = True
