@@ -21,7 +21,9 @@ from compiled_attn.kernels.peers import Peer
 from compiled_attn.lowering import hook
 from compiled_attn.ops.public import composite, torch_varlen
 from compiled_attn.ops.public.arguments import has_heads_inner
+from compiled_attn.ops.public.functional import flash
 from compiled_attn.ops.public.request import Request, numbers_of
+from compiled_attn.ops.snapshot import snapshot
 from compiled_attn.ops.transforms import may_have_tangents
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.pose import pose_problem
@@ -44,13 +46,14 @@ def install() -> list[torch.library.Library]:
     for op, ours, keys_axis in ((_SDPA, _sdpa, -2), (attention.varlen_op, _varlen, 0)):
         libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
         for key, theirs in [(key, torch.library.get_kernel(op, key)) for key in keys]:
-            kernel = _kernel(ours, theirs.call_boxed, keys_axis, 0 if is_always else _LEAST_OPERATIONS / 4)
+            kernel = _kernel(ours, theirs.call_boxed, keys_axis, 0 if is_always else _LEAST_OPERATIONS)
             library.impl(op, kernel, key, with_keyset=True)
     return libraries
 
 
-def _kernel(ours: Callable[..., Any], theirs: Callable[..., Any], keys_axis: int, least_size: float) -> Any:
+def _kernel(ours: Callable[..., Any], theirs: Callable[..., Any], keys_axis: int, least_operations: float) -> Any:
     """`ours` gives None for a call that it leaves to torch."""
+    least_size = least_operations / 4  # each of two products multiplies and adds
 
     @hidden_from_dynamo
     def kernel(dispatch_keys: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -89,19 +92,20 @@ def _sdpa(
         return None
     if not _has_torchs_layout(query, attention.sdpa_backend(*args, scale=scale, enable_gqa=enable_gqa)):
         return None
-    return composite.flash(*args, scale, enable_gqa, *[None] * 7, "top_left")
+    if attn_mask is not None and attn_mask.dtype == torch.bool and is_training:
+        attn_mask = snapshot(attn_mask)  # SDPA keeps a copy, so the program may refill its own
+    return flash(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
 
 
 def _means_the_same(mask: Tensor, dtype: torch.dtype) -> bool:
-    """`flash` lets a float16 fill swallow the score, and saves the mask itself where SDPA saves a copy."""
-    is_unsavable = mask.is_inference() and torch.is_grad_enabled()
-    return mask.dtype in (torch.bool, dtype) and mask.dtype != torch.float16 and mask.ndim >= 2 and not is_unsavable
+    """`flash` lets a float16 fill swallow the score."""
+    return mask.dtype in (torch.bool, dtype) and mask.dtype != torch.float16 and mask.ndim >= 2
 
 
 def _has_torchs_layout(query: Tensor, backend: int) -> bool:
     """Whether our output is laid out as that backend's, on which a later `view` may count."""
     is_inner = has_heads_inner(query)
-    if query.shape[0] > 1 and query.stride(0) < max(query.stride()[1:]):
+    if 0 in query.stride() or (query.shape[0] > 1 and query.stride(0) < max(query.stride()[1:])):
         return False
     return {SDPBackend.EFFICIENT_ATTENTION.value: True, SDPBackend.MATH.value: False}.get(backend, is_inner) == is_inner
 

@@ -80,6 +80,8 @@ PRIMITIVES: dict[str, Primitive] = {
 
     "exp": Primitive(_FLOAT, torch.exp, "tl.exp({0})", "expf({0})", lambda g, y, a: (g * y,)),
     "log": Primitive(_FLOAT, torch.log, "tl.log({0})", "logf({0})", lambda g, y, a: (g / a,)),
+    "expm1": Primitive(_FLOAT, torch.expm1, "expm1({0})", "expm1f({0})", lambda g, y, a: (g * (y + 1.0),)),
+    "log1p": Primitive(_FLOAT, torch.log1p, "log1p({0})", "log1pf({0})", lambda g, y, a: (g / (a + 1.0),)),
     "sqrt": Primitive(_FLOAT, torch.sqrt, "tl.sqrt({0})", "sqrtf({0})", lambda g, y, a: (g * 0.5 / y,)),
     "tanh": Primitive(_FLOAT, torch.tanh, "tanh({0})", "fast_tanh({0})", lambda g, y, a: (g * (1.0 - y * y),)),
     "sigmoid": Primitive(_FLOAT, torch.sigmoid, "tl.sigmoid({0})", "1.f / (1.f + expf(-{0}))",

@@ -24,7 +24,7 @@ def test_calls_keep_their_results(device):
 def on_hopper(monkeypatch):
     monkeypatch.delenv("COMPILED_ATTN_FUSE")
     monkeypatch.setattr(torch_ops, "describe_device", lambda _: Device("cuda", 0, "sm90"))
-    monkeypatch.setattr(torch_ops.composite, "flash", lambda *_: "ours")
+    monkeypatch.setattr(torch_ops, "flash", lambda *_, scale: "ours")
     Launchers.forget()
     yield
     Launchers.forget()

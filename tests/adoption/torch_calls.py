@@ -37,6 +37,12 @@ def inside(context, function=sdpa):
     return call
 
 
+def with_a_refilled_mask(*args):
+    out = sdpa(*args, mask := keep.clone())
+    mask.fill_(True)
+    return out
+
+
 def jagged(*args):
     offsets = torch.tensor([0, 50, LENGTH], device=DEVICE)
     nested = (torch.nested.nested_tensor_from_jagged(x[0].transpose(0, 1).contiguous(), offsets) for x in args)
@@ -53,6 +59,8 @@ CALLS = {
     "plain": (sdpa, True),
     "causal": (lambda q, k, v: sdpa(q[:, :, 50:], k, v, is_causal=True, scale=0.1), True),
     "masked": (lambda q, k, v: sdpa(q, k, v, keep), True),
+    "a refilled mask": (with_a_refilled_mask, True),
+    "expanded queries": (lambda q, k, v: sdpa(q[:, :1].expand(-1, 4, -1, -1), k, v), False),
     "biased": (lambda q, k, v: sdpa(q, k, v, bias[None]), True),
     "grouped": (lambda q, k, v: sdpa(q, k[:, :2], v[:, :2], enable_gqa=True), True),
     "inference mode": (inside(torch.inference_mode), True),

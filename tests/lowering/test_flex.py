@@ -142,6 +142,20 @@ def test_dynamic_shapes():
     assert [report.fused for report in fused.reports] == [True]
 
 
+def test_int32_wraps():
+    ids = torch.randint(1 << 30, (SIZES.length,), dtype=torch.int32)
+
+    def mask_mod(b, h, i, j):
+        return (ids[i] * 31 + (ids[j] >> 2)) % 7 < 4
+
+    blocks = blocks_of(mask_mod)
+    assert_fused_as(
+        lambda *args: flex_attention(*args, block_mask=blocks),
+        lambda *args: in_plain_torch(*args, None, mask_mod)[0],
+        *inputs(),
+    )
+
+
 def test_ways_to_index():
     table, order = torch.randn(2, 4, 3, SIZES.length), torch.randperm(SIZES.length)
 
@@ -180,6 +194,7 @@ SHORT = torch.randn(9)
     [
         ({"score_mod": lambda s, b, h, i, j: s.floor()}, "not pointwise", "`floor` at "),
         ({"score_mod": lambda s, b, h, i, j: s + SHORT[(i - j) % 12]}, "outside its table", None),
+        ({"score_mod": lambda s, b, h, i, j: s + (j / 41 >= i // 41)}, "how floats are rounded", "`truediv` at "),
         ({"kernel_options": {"BACKEND": "TRITON"}}, "a backend was chosen", None),
     ],
 )

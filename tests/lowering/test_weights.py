@@ -44,6 +44,17 @@ def flattened(q, k, v, bias, keep):
     return torch.bmm(p, v.flatten(0, 1))
 
 
+def padded_on_the_left(q, k, v, bias, keep):
+    i = torch.arange(q.shape[2])
+    future = i > i[:, None]
+    return (q @ k.mT).masked_fill(i < 5, -1e9).masked_fill(future, -1e9).softmax(-1).masked_fill(future, 0) @ v
+
+
+def pairs_of_heads(q, k, v, bias, keep):
+    p = (torch.nan_to_num(q @ k.mT) + bias).softmax(-1).unflatten(1, (-1, 2))
+    return ((p[:, :, 0] - bias[0, 0, 0] * p[:, :, 1]) @ v[:, :2]).transpose(1, 2).flatten(2)
+
+
 def unused_weights(q, k, v, bias, keep):
     p = weights(q, k)
     _ = p.mean(1)[:, None].expand(-1, 4, -1, -1)
@@ -54,6 +65,9 @@ def unused_weights(q, k, v, bias, keep):
 CHANGES = {
     "the same mask": (masked_twice(LOWEST), 1),
     "the same mask, with a mild fill": (masked_twice(-5.0), 2),
+    "the same mask, beside another fill": (padded_on_the_left, 2),
+    "a mask of floats": (lambda q, k, v, bias, keep: (weights(q, k) * keep.float()) @ v, 2),
+    "differential, from one softmax": (pairs_of_heads, 1),
     "another mask": (lambda q, k, v, bias, keep: torch.where(with_empty_rows(keep), weights(q, k), 0) @ v, 2),
     "a mask as a factor": (lambda q, k, v, bias, keep: (keep * weights(q, k)) @ v, 2),
     "an expanded key mask": (
@@ -97,6 +111,18 @@ def test_rows_that_eager_clears_of_nan(attention):
     fused = Fused(attention)
     assert_as_eager(fused, attention, lambda: [x.detach() for x in inputs()])
     assert fused.is_fused
+
+
+def test_a_gated_value_does_not_overflow_float16():
+    q, k, v = torch.randn(3, 2, S, 8, dtype=torch.float16)
+    gate = torch.full((S,), 3000.0, dtype=torch.float16)
+
+    def attention():
+        return (weights(q / 8, k) * gate) @ (v * 16)
+
+    fused = Fused(attention)
+    torch.testing.assert_close(fused() / 3000, attention() / 3000, atol=0.05, rtol=0.01)
+    assert fused.calls("attention_forward")
 
 
 def test_softmaxes_that_are_added_before_dropout_drop_the_same_weights():
@@ -144,6 +170,7 @@ STATISTICS = {
     "log-sum-exp": lambda scores, v: (scores.softmax(-1) @ v, scores.logsumexp(-1)),
     "z-loss": lambda scores, v: (scores.softmax(-1) @ v, scores.logsumexp((-1, 0), keepdim=True).square()),
     "a step of the softmax": reference_implementation,
+    "detached afterwards": lambda scores, v: (scores.softmax(-1) @ v, scores.amax(-1).detach()),
     "for each head": lambda scores, v: (scores.softmax(-1) @ v, scores.detach().amax((0, 2, 3))),
     "used before the output": logged_early,
     "subtracted and returned": subtracted_and_returned,
@@ -168,6 +195,9 @@ def test_a_statistic_of_the_scores(name, dynamic):
         (lambda s, v, bias: (s.softmax(-1) @ v, s.logsumexp(-2)), "logsumexp"),
         (lambda s, v, bias: (s.softmax(-1) @ (v * s.detach().amax()),), "mul"),
         (lambda s, v, bias: ((s.softmax(-1) + bias) @ v,), "add"),
+        (lambda s, v, bias: ((s.softmax(-1) + (2 * s).softmax(-1)).nan_to_num() @ v,), "nan_to_num"),
+        (lambda s, v, bias: ((s.softmax(-1) / bias[0, 0].exp()) @ v,), "truediv"),
+        (lambda s, v, bias: (torch.bernoulli(p := s.softmax(-1)), p @ v)[1:], "bernoulli"),
         (lambda s, v, bias: ((s.softmax(-1) * bias) @ v,), "mul"),
         (lambda s, v, bias: (s.softmax(-1).masked_fill(bias > 0, 0.5) @ v,), "masked_fill"),
         (lambda s, v, bias: ((bias[0, 0] / s.softmax(-1).clamp(min=0.1)) @ v,), "clamp"),
@@ -181,14 +211,15 @@ def test_what_is_left_alone_names_its_obstacle(second_half, obstacle):
 
     fused = Fused(attention)
     assert_as_eager(fused, attention)
-    (report,) = fused.reports
-    assert not report.fused and report.advice and report.obstacle.startswith(f"`{obstacle}`")
+    report = fused.reports[0]
+    assert not fused.calls("attention_forward") and report.advice and report.obstacle.startswith(f"`{obstacle}`")
 
 
 @pytest.mark.parametrize(
     "function",
     [
         lambda s: F.leaky_relu(F.softplus(s * 40) / 40 - 1, 0.2, inplace=True),
+        lambda s: F.softplus(s * 9).log() / 9 + (s * 1e-5).expm1() * 1e5,
         lambda s: F.gelu(s) + F.gelu(s, approximate="tanh") - F.silu(s),
         lambda s: F.logsigmoid(s) + F.elu(s) * F.hardswish(s) / 4,
         lambda s: torch.lerp(s, 2**s / 9, 0.1) + (s * s + 1) ** -1.5 + (s / 4).cosh().log2() * s.sign(),
@@ -196,3 +227,17 @@ def test_what_is_left_alone_names_its_obstacle(second_half, obstacle):
 )
 def test_functions_that_torch_decomposes(function):
     assert_fuses(lambda q, k, v, *_: function(q @ k.mT / 3).softmax(-1) @ v)
+
+
+KINKED = "relu6 hardtanh hardsigmoid hardswish leaky_relu elu selu celu softshrink hardshrink softsign logsigmoid"
+
+
+@pytest.mark.parametrize("function", [*(getattr(F, name) for name in KINKED.split()), lambda s: s.xlogy(s * s + 2)])
+def test_the_gradient_at_a_kink_is_eagers(function):
+    """Keys of zeros leave each score at its bias."""
+    kinks = torch.tensor([0, 1, -1, 3, -3, 6, 0.5, -0.5]).repeat(S // 8)
+
+    def attention(q, k, v, *_):
+        return function(q @ (k - k.detach()).mT + kinks).softmax(-1) @ v
+
+    assert_as_eager(Fused(attention), attention)

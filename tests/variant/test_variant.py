@@ -36,6 +36,13 @@ FORMULAS = {
         (SCORE.apply("exp") + 1.0).apply("log") + (BIAS * BIAS + 1.0).apply("sqrt") * SCORE.apply("tanh"),
         lambda s, b, h, i, j: (s.exp() + 1).log() + (b * b + 1).sqrt() * s.tanh(),
     ),
+    "small arguments": (
+        ((SCORE * 1e-4).apply("expm1") + (BIAS * 1e-4).apply("log1p")) * 1e4
+        + (BIAS.apply("expm1") + 1.0).apply("log1p"),
+        lambda s, b, h, i, j: (
+            ((s.double() * 1e-4).expm1() + (b.double() * 1e-4).log1p()).mul(1e4).to(s) + b.exp().log1p()
+        ),
+    ),
     "waves": (
         SCORE.apply("sin") + BIAS.apply("cos") * SCORE.apply("sigmoid") + (KEY * 999).to(Kind.FLOAT).apply("sin"),
         lambda s, b, h, i, j: s.sin() + b.cos() * s.sigmoid() + (j * 999).double().sin().to(s),

@@ -53,3 +53,18 @@ def is_nonzero(byte: tl.tensor) -> tl.tensor:
 def is_true_one_by_one(byte: tl.tensor) -> tl.tensor:
     """Left to itself, LLVM gathers neighbouring truth values into bit fields, at five instructions each."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [byte.to(tl.int32)], tl.int32, True, 1) != 0
+
+
+# In both of these, the ratio makes up for the digits that 1 + x has lost.
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    whole = 1.0 + x
+    return tl.where(whole == 1.0, x, tl.log(whole) * tl.where(tl.abs(x) < 0.5, x / (whole - 1.0), 1.0))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    whole = tl.exp(x)
+    return tl.where(whole == 1.0, x, (whole - 1.0) * tl.where(tl.abs(x) < 0.5, x / tl.log(whole), 1.0))

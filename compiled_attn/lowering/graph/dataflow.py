@@ -26,7 +26,7 @@ from compiled_attn.lowering.graph.read import (
     storages_of,
 )
 from compiled_attn.lowering.graph.sizes import Shape, Size, as_shape, estimate
-from compiled_attn.lowering.graph.writes import observed_writes, shows_its_memory
+from compiled_attn.lowering.graph.writes import Effects, observed_effects, shows_its_memory
 
 # Ops that take only the shape, dtype or device from one of their arguments.
 _TEMPLATES = dict.fromkeys(("view_as", "reshape_as", "expand_as", "type_as", "to"), "other") | dict.fromkeys(
@@ -107,7 +107,7 @@ class Dataflow:
         self._aliases: dict[StorageWeakRef, list[Node]] = collections.defaultdict(list)
         self._users: dict[StorageWeakRef, list[int]] = collections.defaultdict(list)
         self._held: dict[Node, set[StorageWeakRef]] = {}
-        self._written: dict[Node, set[StorageWeakRef]] = {}
+        self._effects: dict[Node, Effects] = {}
         self._grad_modes: list[tuple[bool, int]] = []
         enabled, inference_depth = torch.is_grad_enabled(), 0
         for position, node in enumerate(self.nodes):
@@ -146,10 +146,7 @@ class Dataflow:
         return next((write for write in writes if write > value.time), None)
 
     def written_by(self, node: Node) -> set[StorageWeakRef]:
-        if node not in self._written:
-            observed = observed_writes(node) if node.op.startswith("call") else set()
-            self._written[node] = self._given_to(node) if observed is None else observed
-        return self._written[node]
+        return self._effects_of(node).written
 
     def is_inference_tensor(self, value: Value) -> bool:
         """Whether it is an input that autograd refuses to save. Its example does not tell."""
@@ -200,9 +197,15 @@ class Dataflow:
         for node in reversed(self.nodes):
             is_torchs = is_torch_call(node) and not is_library_op(node)  # another library's op may log or count
             is_unneeded = all(user in unused for user in node.users if user in self.positions)
-            if is_unneeded and is_torchs and storages_of(node) and not self.written_by(node):
+            if is_unneeded and is_torchs and storages_of(node) and not any(self._effects_of(node)):
                 unused.add(node)
         return unused
+
+    def _effects_of(self, node: Node) -> Effects:
+        if node not in self._effects:
+            observed = observed_effects(node) if node.op.startswith("call") else Effects(set())
+            self._effects[node] = observed or Effects(self._given_to(node))
+        return self._effects[node]
 
     def _given_to(self, node: Node) -> set[StorageWeakRef]:
         return {storage for source in node.all_input_nodes for storage in self._held.get(source, ())}

@@ -25,7 +25,8 @@ _IN_PLACE_OPERATORS = {
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 }
 SDPA = "scaled_dot_product_attention"
-PRODUCTS = {"matmul", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum"}
+PLAIN_PRODUCTS = {"matmul", "linalg_matmul", "mm", "bmm", "einsum"}
+PRODUCTS = {*PLAIN_PRODUCTS, "baddbmm"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

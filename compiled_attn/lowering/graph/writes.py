@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
@@ -35,15 +35,20 @@ def shows_its_memory(node: Node) -> bool:
     )
 
 
-def observed_writes(node: Node) -> set[StorageWeakRef] | None:
+class Effects(NamedTuple):
+    written: set[StorageWeakRef]
+    is_random: bool = False
+
+
+def observed_effects(node: Node) -> Effects | None:
     """None if `node` cannot be watched, and so may write to all that it is given."""
     if node.target is attention.flex_attention:  # it allows its functions no side effect
-        return set()
+        return Effects(set())
     if not (is_torch_call(node) and all(map(shows_its_memory, node.all_input_nodes))):
         return None
     tensors = _tensors_in([example_of(source) for source in node.all_input_nodes])
     if not tensors:
-        return set()
+        return Effects(set())
     watcher = _Watcher()
     try:
         with _replaying(tensors):
@@ -55,13 +60,14 @@ def observed_writes(node: Node) -> set[StorageWeakRef] | None:
                 call_target(node, args, kwargs)
     except Exception:
         return None
-    return watcher.written
+    return Effects(watcher.written, watcher.is_random)
 
 
 class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.written: set[StorageWeakRef] = set()
+        self.is_random = False
 
     def note(self, written: Any) -> None:
         self.written.update(map(storage_of, _tensors_in(written)))
@@ -71,6 +77,7 @@ class _Watcher(TorchDispatchMode):
         schema, kwargs = eager.schema_info(func), kwargs or {}
         named = dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False)) | kwargs
         self.note([arg for name, arg in named.items() if schema.is_mutable(name)])
+        self.is_random |= torch.Tag.nondeterministic_seeded in func.tags
         return func(*args, **kwargs)
 
 

@@ -16,6 +16,7 @@ from compiled_attn.lowering.rewrite import results
 from compiled_attn.lowering.rewrite.arguments import Arguments
 from compiled_attn.lowering.rewrite.lookups import crowded_lookups, spread
 from compiled_attn.lowering.rewrite.placements import check_placements
+from compiled_attn.lowering.rewrite.results import Results
 from compiled_attn.lowering.sites.site import Site
 from compiled_attn.lowering.sites.varlen import PackedSite
 from compiled_attn.ops import core
@@ -95,23 +96,29 @@ class Rewriter:
     def _attention(self, terms: Sequence[Site]) -> dict[Value, Node]:
         emit, outs = self.emit, []
         replacements: dict[Value, Node] = {}
+        calls: dict[frozenset[Value], tuple[Results, Results]] = {}  # the selections from one softmax share theirs
         for site in terms:
             emit.position = site.time
-            found = self._forward(site)
-            replacements |= {x.value: results.statistic(emit, found, x, site) for x in site.statistics}
-            whole_rows = found if site.unmasked is None else self._forward(site.unmasked)
-            out = found.out if site.unmasked is None else results.renormalised(emit, found, whole_rows)
-            for gate in (gate for gate in site.gates if not gate.is_per_key):
-                by = results.nan_rows(emit, whole_rows) if gate.op == "zero_nan" else self._arguments.gate(gate, site)
-                out = results.apply_gate(emit, gate, out, by)
-            outs.append(out)
-        emit.position, site = max(site.time for site in terms), terms[0]
+            if (inside := frozenset(site.replaced)) not in calls:
+                found = self._forward(site)
+                calls[inside] = found, found if site.unmasked is None else self._forward(site.unmasked)
+                replacements |= {x.value: results.statistic(emit, found, x, site) for x in site.statistics}
+            outs.append(results.output(emit, self._gated(site, *calls[inside]), site))
+        emit.position, result = max(site.time for site in terms), terms[0].result.value
         out = functools.reduce(functools.partial(emit.call, aten.add.Tensor), outs)
-        if out.target is not operator.getitem or site.dtype != site.result.value.dtype:
-            out = emit.call(aten.to.dtype, out, site.result.value.dtype)
-        return {site.result.value: results.output(emit, out, site), **replacements}
+        is_cast = any(site.dtype != result.dtype or site.gates or site.unmasked for site in terms)
+        return {result: emit.call(aten.to.dtype, out, result.dtype) if is_cast else out, **replacements}
 
-    def _forward(self, site: Site) -> results.Results:
+    def _forward(self, site: Site) -> Results:
         op = sharded.sharded_forward if sharded.is_sharded(site.output.example) else core.attention_forward.op
-        forward = self.emit.call(op, *flatten(self._arguments.call(site)))
-        return results.Results._make(self.emit.call(operator.getitem, forward, index) for index in range(3))
+        call, value_scale = self._arguments.call(site)
+        forward = self.emit.call(op, *flatten(call))
+        out, *rows = (self.emit.call(operator.getitem, forward, index) for index in range(3))
+        return Results(out if value_scale is None else self.emit.call(aten.mul.Tensor, out, value_scale), *rows)
+
+    def _gated(self, site: Site, found: Results, unmasked: Results) -> Node:
+        out = found.out if found is unmasked else results.renormalised(self.emit, found, unmasked)
+        for gate in (gate for gate in site.gates if not gate.is_per_key):
+            by = results.nan_rows(self.emit, unmasked) if gate.op == "zero_nan" else self._arguments.gate(gate, site)
+            out = results.apply_gate(self.emit, gate, out, by)
+        return out

@@ -34,13 +34,9 @@ class Arguments:
         self.shared: dict[Hashable, Node] = {}
         self.copied: list[Value] = []  # for the report
 
-    def call(self, site: Site) -> Call[Any]:
-        emit = self.emit
-        query, key, value = *self._queries_and_keys(site), self.tensor(site.value, site, site.dtype)
-        for gate in (gate for gate in site.gates if gate.is_per_key):
-            by_key = emit.call(aten.transpose.int, self.gate(gate, site), -2, -1)
-            value = emit.call(aten.to.dtype, apply_gate(emit, gate, value, by_key), site.dtype)
-            self.copied.append(site.value.value)
+    def call(self, site: Site) -> tuple[Call[Any], Node | None]:
+        """The call, and what its output must be multiplied by, if anything."""
+        emit, (query, key), (value, value_scale) = self.emit, self._queries_and_keys(site), self._values(site)
         tensors = [self._variant_tensor(slot, site) for slot in range(len(site.operands.tensors))]
         ints, floats = emit.numbers(site.operands.ints), emit.numbers(site.operands.floats)
         dropout_p = emit.number(site.dropout_p)
@@ -48,7 +44,8 @@ class Arguments:
         tile_map = None if sharded.is_sharded(site.output.example) else self._tile_map(site, tensors, ints, floats)
         variant = site.variant.with_exact_max() if any(x.is_maximum for x in site.statistics) else site.variant
         options = emit.number(site.scale), dropout_p, _has_heads_inner(site), variant.text, None
-        return Call._make([query, key, value, self._sinks(site), seed, tile_map, tensors, ints, floats, *options])
+        operands = self._sinks(site), seed, tile_map, tensors, ints, floats
+        return Call._make([query, key, value, *operands, *options]), value_scale
 
     def gate(self, gate: Gate, site: Site) -> Any:
         """What it multiplies, divides or selects by."""
@@ -92,6 +89,21 @@ class Arguments:
             return [*queries, *keys]
         self.copied += (operand.value for query, key, _ in site.summands for operand in (query, key))
         return [self.emit.call(aten.cat.default, parts, -1) for parts in (queries, keys)]
+
+    def _values(self, site: Site) -> tuple[Node, Node | None]:
+        """With the gates for each key. In float16 those are scaled down, as a gated value could overflow."""
+        emit, value, scale = self.emit, self.tensor(site.value, site, site.dtype), None
+        for gate in (gate for gate in site.gates if gate.is_per_key):
+            by = emit.call(aten.transpose.int, self.gate(gate, site), -2, -1)
+            if gate.op == "mul" and site.dtype == torch.float16:
+                by = emit.call(aten.to.dtype, by, torch.float32)
+                largest = emit.call(aten.amax.default, emit.call(aten.abs.default, emit.call(aten.detach.default, by)))
+                largest = emit.call(aten.clamp.default, largest, 1)
+                by = emit.call(aten.div.Tensor, by, largest)
+                scale = largest if scale is None else emit.call(aten.mul.Tensor, scale, largest)
+            value = emit.call(aten.to.dtype, apply_gate(emit, gate, value, by), site.dtype)
+            self.copied.append(site.value.value)
+        return value, scale
 
     def _seed(self, site: Site) -> Node:
         device = site.output.example.device

@@ -56,7 +56,11 @@ def output(emit: Emitter, out: Node, site: Site) -> Node:
     axes = {axis: size for axis, size in site.axes.items() if axis is not KEY}
     axes[FEATURE] = site.value.arrangement.merged[-1]
     outermost_first = tuple(coordinates[dim] for dim in stride_order)
-    out = _spread(emit, out, axes, outermost_first)
+    if site.selection is None:
+        out = _spread(emit, out, axes, outermost_first)
+    else:
+        parts = _spread(emit, out, axes, (site.selection.dim, *outermost_first))
+        out = emit.call(aten.select.int, parts, 0, emit.number(site.selection.position))
     return emit.permute(out, _inverse(stride_order))
 
 

@@ -14,9 +14,9 @@ from compiled_attn.lowering.sites.lift import MAX_DEPTH, Lifter
 from compiled_attn.lowering.sites.operands import Operand, Operands
 from compiled_attn.lowering.sites.pointwise import POINTWISE
 from compiled_attn.lowering.sites.products import read_product
-from compiled_attn.lowering.sites.site import Located, axes_for
+from compiled_attn.lowering.sites.site import Located, Selection, axes_for
 from compiled_attn.lowering.sites.softmax import Softmax, find_softmax, may_be_softmax
-from compiled_attn.lowering.sites.weights import SUMS, Change, Path, check_order, path_to_values
+from compiled_attn.lowering.sites.weights import SUMS, Change, Path, paths_to_values
 from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, Expr
 
 
@@ -24,17 +24,21 @@ class Average(NamedTuple):
     softmax: Softmax
     axes: dict[Expr, Size]
     scores: Located
-    weights: list[Value]  # the softmax, with the views, casts, changes and dropout after it
+    weights: set[Value]  # the softmax, with the views, casts, changes and dropout after it
     changes: list[Change]
     values: Located
     output: Located  # their product
+    selection: Selection | None
 
 
 def averages_with(softmax: Softmax) -> list[Average]:
     """Its own, and those of other softmaxes whose weights are added to its own, as in differential attention."""
-    path = path_to_values(softmax)
-    terms = _terms_summed_in(path) if any(step.op in SUMS for step in path.steps) else [(softmax, path)]
+    terms = [(softmax, path) for path in paths_to_values(softmax)]
+    if any(step.op in SUMS for _, path in terms for step in path.steps):
+        terms = _terms_summed_in(terms[0][1].output)
     averages = [_assign_axes(*term) for term in terms]
+    for average in averages:  # the parts of one softmax are all inside each one's site
+        average.weights.update(step for other, path in terms if other is average.softmax for step in path.steps)
     if len({(average.output.coordinates, *average.axes.items()) for average in averages}) > 1:
         raise Decline("softmaxes with different axes are added")
     return averages
@@ -59,13 +63,12 @@ def sinks_of(average: Average, followed: set[Value]) -> Operand | float | None:
     return Operand(sinks, arrange(coordinates, {HEAD: axes[HEAD]}))
 
 
-def _terms_summed_in(path: Path) -> list[tuple[Softmax, Path]]:
-    flow, terms = path.output.flow, []
-    for node in filter(may_be_softmax, flow.nodes[: path.output.time]):
+def _terms_summed_in(output: Value) -> list[tuple[Softmax, Path]]:
+    flow, terms = output.flow, list[tuple[Softmax, Path]]()
+    for node in filter(may_be_softmax, flow.nodes[: output.time]):
         with contextlib.suppress(Decline):
-            softmax = find_softmax(flow.result(node))
-            if softmax and (other := path_to_values(softmax)).output is path.output:
-                terms.append((softmax, other))
+            if softmax := find_softmax(flow.result(node)):
+                terms += ((softmax, path) for path in paths_to_values(softmax) if path.output is output)
     steps = {step for _, other in terms for step in other.steps}
     for step in (step for _, other in terms for step in other.steps[1:] if step.op in SUMS):
         if not steps.issuperset(step.inputs):
@@ -84,8 +87,7 @@ def _assign_axes(softmax: Softmax, path: Path) -> Average:
         order = [*(dim for dim in range(len(shape)) if dim not in (query_dim, key_dim)), query_dim, key_dim]
         axis_of = dict(zip(order, AXES[-len(order) :], strict=True))
         scores = tuple(whole(axis_of[dim], size) for dim, size in enumerate(shape))
-        coordinates, changes = path.at(scores)
-        check_order(changes)
+        coordinates, changes, selection = path.at(scores)
         dims = dict(zip(own.labels, coordinates, strict=True))
         if dims[product.summed] != whole(KEY, shape[key_dim]):
             raise Decline("the softmax runs over another axis than the product with the values", "check its `dim`")
@@ -98,5 +100,7 @@ def _assign_axes(softmax: Softmax, path: Path) -> Average:
         if QUERY not in axes_of(values.coordinates):
             axes = axes_for(tuple(shape[dim] for dim in order))
             result = Located(output, tuple(dims[label] for label in product.labels))
-            return Average(softmax, axes, Located(softmax.logits, scores), weights, changes, values, result)
+            return Average(
+                softmax, axes, Located(softmax.logits, scores), set(weights), changes, values, result, selection
+            )
     raise Decline("each query has values of its own", obstacle=output.maker)

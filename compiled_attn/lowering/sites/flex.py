@@ -6,14 +6,14 @@ import math
 import operator
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from compiled_attn.kernels.peers import Peer
 from compiled_attn.lowering.graph.coordinates import Coordinates, whole
 from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of
-from compiled_attn.lowering.graph.sizes import Number, Size, as_number, as_shape, same
+from compiled_attn.lowering.graph.sizes import Size, as_number, as_shape, same
 from compiled_attn.lowering.sites.calls import match_call
 from compiled_attn.lowering.sites.lift import Lifter
 from compiled_attn.lowering.sites.mods import lift_mod
@@ -21,6 +21,7 @@ from compiled_attn.lowering.sites.operands import BlockLists, Operands
 from compiled_attn.lowering.sites.site import Site, Statistic
 from compiled_attn.ops.public.sharded import is_sharded
 from compiled_attn.problem import tile_map
+from compiled_attn.problem.validation import FLOAT_DTYPES
 from compiled_attn.torch_internals.symbols import FloorDiv
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.expression import BATCH, HEAD, HIDDEN, KEY, QUERY, SCORE, TRUE, Expr
@@ -33,20 +34,20 @@ def match_flex(call: Node, flow: Dataflow) -> Site:
     arguments: Any = call.args
     *tensors, score_mod, block_mask, scale, options, score_captures, mask_captures = arguments
     inputs = [flow.contents(node, flow.positions[call]) for node in tensors]
-    if any(user.target is not operator.getitem for user in call.users):
+    results: dict[Any, Value] = {x.args[1]: flow.result(x) for x in call.users if x.target is operator.getitem}
+    if len(results) != len(call.users):
         raise Decline("the call's results cannot be read")
-    results: dict[Any, Value] = {user.args[1]: flow.result(user) for user in call.users}
     if options.get("BACKEND", "AUTO") != "AUTO":
         raise Decline("a backend was chosen in `kernel_options`", "leave `BACKEND` out")
-    if _OUTPUT not in results or len(results) != len(call.users):
+    if _OUTPUT not in results:
         raise Decline("the output is not used")
-    if any(x.dtype != results[_OUTPUT].dtype or is_sharded(x.example) for x in inputs):
-        raise Decline("the inputs differ in their dtypes, or are DTensors")
+    if any(x.dtype not in FLOAT_DTYPES or is_sharded(x.example) for x in inputs):
+        raise Decline("the inputs have eight bits, or are DTensors")
 
     def build(lifter: Lifter, scores: Coordinates) -> Expr:
         operands = lifter.operands
         visible = _visible(lift_mod(call, block_mask[-1], (), mask_captures, lifter), call, block_mask, flow, operands)
-        scaled = SCORE * operands.number(_number(scale), Kind.FLOAT)
+        scaled = SCORE * operands.number(as_number(map_arg(scale, example_of)), Kind.FLOAT)
         score = lift_mod(call, score_mod, (scaled,), score_captures, lifter, is_masked=visible is not TRUE)
         return visible.where(score.to(Kind.FLOAT), HIDDEN)
 
@@ -65,10 +66,13 @@ def _visible(by_function: Expr, call: Node, block_mask: Any, flow: Dataflow, ope
     """The blocks are binding: `mask_mod` counts only in the partial ones."""
     if by_function.kind is not Kind.BOOL:
         raise Decline("`mask_mod` does not give a truth value")
-    block: Any = as_shape(_number_like(size) for size in block_mask[-3:-1])
+    given_lists, sides = block_mask[2:6], block_mask[-3:-1]  # torch's versions differ in what lies between them
+    block: Any = as_shape(map_arg(sides, example_of))
     if all(size.is_number and size >= MAX_SIZE for size in block):  # the call has no `BlockMask`
         return by_function
-    lists: list[Value] = [flow.contents(node, flow.positions[call]) for node in block_mask[2:6] if node is not None]
+    lists: list[Value] = [flow.contents(node, flow.positions[call]) for node in given_lists if node is not None]
+    if len(lists[0].shape) != 3:
+        raise Decline("the `BlockMask` has no dimensions for the batch and the heads")
     batch, heads, _ = lists[0].shape
     if not all(size == 1 or same(size, operands.axes[axis]) for size, axis in ((batch, BATCH), (heads, HEAD))):
         raise Decline("the `BlockMask` is for another number of batches or heads", "create it for these, or for None")
@@ -92,11 +96,3 @@ def _state_for_tile_map(site: Site) -> Expr | None:
 
 def _blocks(length: Size, block: Size) -> Size:
     return FloorDiv(length + block - 1, block)
-
-
-def _number_like(arg: Any) -> Any:
-    return example_of(arg) if isinstance(arg, Node) else arg
-
-
-def _number(arg: Any) -> Number:
-    return as_number(_number_like(arg))

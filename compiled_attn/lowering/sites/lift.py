@@ -13,7 +13,7 @@ from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.coordinates import Coordinates, Dim, axes_of, broadcast, index_of, whole
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.read import PRODUCTS
+from compiled_attn.lowering.graph.read import PLAIN_PRODUCTS
 from compiled_attn.lowering.graph.sizes import ONE, Size, as_number
 from compiled_attn.lowering.sites.operands import Operands
 from compiled_attn.lowering.sites.pointwise import POINTWISE
@@ -60,7 +60,7 @@ class Lifter:
     def lift_exactly(self, value: Value, coordinates: Coordinates) -> Expr:
         """For a comparison, where a different rounding could give a different answer."""
         lifted = self.lift(value, coordinates)
-        inexact = (node.op not in ("constant", "load", "where") or node in self._rounded for node in _floats(lifted))
+        inexact = (node.op not in ("constant", "load", "where") or node in self._rounded for node in floats_in(lifted))
         return self.operands.load(value, coordinates) if value not in self.chain and any(inexact) else lifted
 
     def can_compute_in(self, dtype: torch.dtype) -> bool:
@@ -108,9 +108,7 @@ class Lifter:
         arguments = _Arguments(self, value, coordinates, KINDS[value.dtype], value.args)
         if value is self.product:
             return self._score(arguments)
-        is_joined = self.other_products is not None and {QUERY, KEY} <= axes_of(coordinates)
-        if is_joined and value.op in PRODUCTS and value.op != "baddbmm":
-            assert self.other_products is not None
+        if self.other_products is not None and value.op in PLAIN_PRODUCTS and {QUERY, KEY} <= axes_of(coordinates):
             product = Expr("input", Kind.FLOAT, value=f"product{len(self.other_products)}")
             self.other_products[product] = value, coordinates
             return product
@@ -124,17 +122,17 @@ class Lifter:
             raise Decline(f"{value.op} has no equivalent for these types") from error
         if _tree_size(lifted) > _MAX_TREE_SIZE:
             raise Decline(TOO_MANY_STEPS)
-        if lifted.kind is Kind.INT and self._may_overflow(lifted, value.dtype):
-            raise Decline("an integer may overflow")
+        if lifted.kind is Kind.INT and not lifted.bounds.within(_range_of(value.dtype)):
+            lifted = self._overflowing(lifted, value.dtype)
         if any(source.dtype.is_floating_point and not _fits(source.dtype, value.dtype) for source in value.inputs):
-            self._rounded.update(node for node in _floats(lifted) if node.op == "load" or node.is_constant())
+            self._rounded.update(node for node in floats_in(lifted) if node.op == "load" or node.is_constant())
         return lifted
 
     def _can_move(self, value: Value) -> bool:
         return value.flow.can_move(value, self.output.time)
 
-    def _may_overflow(self, lifted: Expr, dtype: torch.dtype) -> bool:
-        return not lifted.bounds.within(_range_of(dtype))
+    def _overflowing(self, lifted: Expr, dtype: torch.dtype) -> Expr:
+        raise Decline("an integer may overflow")
 
     def _score(self, x: _Arguments) -> Expr:
         if self.product_coordinates not in (None, x.coordinates):
@@ -266,7 +264,7 @@ def _add_half(total: Expr, term: Expr) -> Expr:
     return total + term if SCORE in term.sources else total.apply("add_half", term)
 
 
-def _floats(lifted: Expr) -> list[Expr]:
+def floats_in(lifted: Expr) -> list[Expr]:
     return [node for node in walk(lifted) if node.kind is Kind.FLOAT]
 
 

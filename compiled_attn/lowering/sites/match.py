@@ -100,7 +100,7 @@ class _Candidate:
             site, unmasked = self._lift(late_masks), site
             site.unmasked = unmasked
         site.gates = [as_gate(change, site.axes) for change in self.changes if change not in late_masks]
-        site.statistics = self.statistics
+        site.selection, site.statistics = self.average.selection, self.statistics
         if dropouts:
             site.dropout_p, site.dropout = dropouts[0].args["p"], dropouts[0]
         return site
@@ -132,8 +132,7 @@ class _Candidate:
             summands.append((queries, keys, weight))
             # Autocast narrows the factors to the product's dtype; a factor that was only widened is as good unwidened.
             dtypes += [min(product.value.dtype, x.value.dtype, key=lambda t: t.itemsize) for x in (queries, keys)]
-        gates = (x.by for x in self.changes if isinstance(x.by, Located) and not x.is_matrix)
-        shares_values = not any({HEAD, KEY} <= axes_of(gate.coordinates) for gate in gates)
+        shares_values = not any({HEAD, KEY} <= change.axes and not change.is_matrix for change in self.changes)
         tail = views_after(self.result)
         return Site(
             Peer.WRITTEN_OUT,

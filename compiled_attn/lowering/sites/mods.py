@@ -15,11 +15,11 @@ from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import call_target, example_of, is_plain_tensor, is_torch_call, without_guards
 from compiled_attn.lowering.graph.sizes import ONE, same
-from compiled_attn.lowering.sites.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter, reads_memory
+from compiled_attn.lowering.sites.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter, floats_in, reads_memory
 from compiled_attn.problem.indices import is_inside
 from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.torch_internals import eager
-from compiled_attn.variant.expression import KEY, QUERY, Expr
+from compiled_attn.variant.expression import KEY, QUERY, SCORE, Expr
 
 _POINTWISE_ONLY = "write it with arithmetic, comparisons, `where` and look-ups in tensors"
 _MOST_NODES = 16 * MAX_DEPTH
@@ -35,7 +35,7 @@ def lift_mod(
         raise Decline(TOO_MANY_STEPS)
     positions = [index_of(whole(axis, size), operands.integer) for axis, size in operands.axes.items()]
     dtypes = [statistic_dtype(outer.output.dtype)] * len(scores) + [torch.int64] * len(positions)
-    examples = [example_of(arg) if isinstance(arg, Node) else arg for arg in captured]
+    examples = map_arg(tuple(captured), example_of)
     copy = _with_true_types(graph, dtypes, examples, outer.output.example)
     inner = Dataflow(copy, flow.known_ops)
     if "_set_grad_enabled" in inner.names:
@@ -95,6 +95,25 @@ def _run(node: Node) -> Node:
     return node
 
 
+def _rounds_as_in_torch(node: Expr) -> bool:
+    """A product by a fraction may stand for a division, and a kernel may fuse it with the next sum."""
+    if node.op == "mul":
+        return all(float(factor.value).is_integer() for factor in node.args if factor.is_constant())
+    return node.op in (
+        "constant",
+        "scalar",
+        "load",
+        "to_float",
+        "where",
+        "add",
+        "sub",
+        "neg",
+        "abs",
+        "minimum",
+        "maximum",
+    )
+
+
 @dataclasses.dataclass
 class _ModLifter(Lifter):
     """It stores nothing: whatever it cannot compute in the kernel stays with FlexAttention."""
@@ -103,7 +122,10 @@ class _ModLifter(Lifter):
     is_masked: bool = False
 
     def lift_exactly(self, value: Value, coordinates: Coordinates) -> Expr:
-        return self.lift(value, coordinates)  # FlexAttention's own kernels round in their own way too
+        lifted = self.lift(value, coordinates)
+        if SCORE not in lifted.sources and not all(map(_rounds_as_in_torch, floats_in(lifted))):
+            raise Decline("a comparison depends on how floats are rounded", "compare integers", value.maker)
+        return lifted
 
     def _follow_or_load(self, value: Value, coordinates: Coordinates) -> Expr:
         if (source := self.given.get(value.maker)) is not None:
@@ -117,9 +139,9 @@ class _ModLifter(Lifter):
     def _can_move(self, value: Value) -> bool:
         return True
 
-    def _may_overflow(self, lifted: Expr, dtype: torch.dtype) -> bool:
-        """A function cannot count on int32 wrapping, since its positions are int32 only when it is compiled."""
-        return dtype != torch.int32 and super()._may_overflow(lifted, dtype)
+    def _overflowing(self, lifted: Expr, dtype: torch.dtype) -> Expr:
+        least = torch.iinfo(dtype).min
+        return (lifted - least) % 2 ** torch.iinfo(dtype).bits + least
 
     def _gather(self, value: Value, coordinates: Coordinates) -> Expr:
         table, indices = value.args["self"], value.args["indices"]

@@ -12,7 +12,7 @@ import torch
 
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.views import CASTS
-from compiled_attn.variant.expression import Expr, constant
+from compiled_attn.variant.expression import Expr, Operand, constant
 from compiled_attn.variant.primitives import Kind
 
 
@@ -105,8 +105,15 @@ def _sign(x: Arguments) -> Expr:
     return (x["self"] > 0).to(x.kind) - (x["self"] < 0).to(x.kind)
 
 
-def _hyperbolic(sign: int) -> Rule:
-    return lambda x: (x["self"].apply("exp") + (-x["self"]).apply("exp") * sign) * 0.5
+def _between(value: Expr, low: Operand, high: Operand) -> Expr:
+    """Unlike `clamp`, into which torch decomposes the activations that need this, it has no gradient at a bound."""
+    return (value <= low).where(low, (value >= high).where(high, value))
+
+
+def _power_of_two(x: Arguments) -> int:
+    if not isinstance(bits := x.raw["other"], int) or not 0 <= bits < 63:
+        raise Decline("a shift is not by a number")
+    return 2**bits
 
 
 def _clamp(x: Arguments) -> Expr:
@@ -159,19 +166,23 @@ _RULES: dict[str, Rule] = {
     "square": lambda x: x["self"] * x["self"],
     "pow": _power,
     "relu": lambda x: (x["self"] <= 0).where(0, x["self"]),
+    "hardtanh": lambda x: _between(x["self"], x["min_val"], x["max_val"]),
+    "relu6": lambda x: _between(x["self"], 0, 6),
+    "hardsigmoid": lambda x: _between(x["self"], -3, 3) * (1 / 6) + 0.5,
+    "hardswish": lambda x: x["self"] * (_between(x["self"], -3, 3) * (1 / 6) + 0.5),
+    "rshift bitwise_right_shift": lambda x: x["self"] // _power_of_two(x),
+    "lshift bitwise_left_shift": lambda x: x["self"] * _power_of_two(x),
     "clamp clip clamp_min clamp_max": _clamp,
     "maximum max": _extreme("maximum"),
     "minimum min": _extreme("minimum"),
     **{name: _unary(name) for name in ("neg", "abs", "exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos")},
     # torch decomposes other functions into these, and goes no further.
     "exp2": lambda x: (x["self"] * math.log(2)).apply("exp"),
-    "expm1": lambda x: x["self"].apply("exp") - 1,
-    "log1p": lambda x: (x["self"] + 1).apply("log"),
+    **{name: _unary(name) for name in ("expm1", "log1p")},
     "log2": lambda x: x["self"].apply("log") * (1 / math.log(2)),
     "log10": lambda x: x["self"].apply("log") * (1 / math.log(10)),
-    "erfc": lambda x: 1 - x["self"].apply("erf"),
-    "sinh": _hyperbolic(-1),
-    "cosh": _hyperbolic(1),
+    "sinh": lambda x: (x["self"].apply("expm1") - (-x["self"]).apply("expm1")) * 0.5,
+    "cosh": lambda x: (x["self"].apply("exp") + (-x["self"]).apply("exp")) * 0.5,
     "sign sgn": _sign,
     "isnan": lambda x: ~_equal(*x.compared("self", "self")),
     "nan_to_num": _finite,

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from compiled_attn.kernels.peers import Peer
 from compiled_attn.lowering.graph import views
-from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, arrange, axes_of, digits_of
+from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, Dim, arrange, axes_of, digits_of
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import ONE, Number, Shape, Size, as_number, quotient
@@ -48,6 +48,13 @@ class Gate(NamedTuple):
     is_per_key: bool = False
 
 
+class Selection(NamedTuple):
+    """Only the heads or the batches at this position along `dim` reach the output."""
+
+    dim: Dim
+    position: Number
+
+
 class Statistic(NamedTuple):
     """A further result: the scores' maximum or log-sum-exp over some dimensions, among them the keys'."""
 
@@ -75,6 +82,7 @@ class Site:
     dropout: Value | None = None  # sites that share one drop the same weights
     sinks: Operand | float | None = None
     gates: Sequence[Gate] = ()
+    selection: Selection | None = None
     statistics: Sequence[Statistic] = ()
     # If a mask comes after the softmax, this site has it before, and takes its rows' sums from one that lacks it.
     unmasked: Site | None = None

@@ -33,7 +33,8 @@ def find_statistics(softmax: Softmax, scores: Coordinates, inside: set[Value]) -
             dims = {dim % rank for dim in value.args.get("dim") or range(rank)}
             is_maximum = value.op in _MAXIMA
             # The op does not know where a maximum was, and so cannot send a gradient there.
-            if reduced is source and softmax.dim in dims and not (is_maximum and value.example.requires_grad):
+            is_differentiated = value.example.requires_grad and any(name_of(x) != "detach" for x in node.users)
+            if reduced is source and softmax.dim in dims and not (is_maximum and is_differentiated):
                 statistics.append(Statistic(value, is_maximum, rows, tuple(sorted(dims - {softmax.dim}))))
                 steps |= casts
     return statistics, steps
