@@ -2,7 +2,8 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from compiled_attn.transformers.attention import NAME, attend
+from compiled_attn.transformers.attention import attend
+from compiled_attn.transformers.layers import NAME
 from compiled_attn.transformers.mask import make_mask
 from compiled_attn.transformers.models import watch_models
 

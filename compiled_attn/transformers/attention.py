@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compiled_attn.transformers import dense
+from compiled_attn.transformers import dense, packed, towers
 from compiled_attn.transformers.documents import Labels, PackedCall, Packing, Starts
+from compiled_attn.transformers.layers import NAME
 from compiled_attn.transformers.mask import LazyMask, make_mask
 
-NAME = "compiled_attn"
 # Marks the layers of a model whose masks all look both ways. Some of those call themselves causal.
 IN_AN_ENCODER = "_compiled_attn_in_an_encoder"
 # These choose the keys in a way that only the model's own kernels know.
@@ -42,8 +42,11 @@ def attend(
     left, right = _window(module, key, options) if mask is None else (None, None)
     if (indices := options.get("indices")) is not None:
         mask = dense.narrowed(mask, dense.selected(indices, key.shape[-2]))
-    elif mask is None and packing is not None:  # the documents need a mask to be lazy in
-        mask = _window_mask(query, left, right)
+    elif mask is None and packing is not None:
+        if packed.can_take(query, scoring) and (spans := packing.spans(query)) is not None:
+            out = packed.Documents(spans, left, right).attend(query, key, value, scoring)
+            return out.transpose(1, 2).contiguous(), None
+        mask = _window_mask(query, left, right)  # the documents need a mask to be lazy in
 
     if isinstance(mask, LazyMask):
         out = mask.attend(query, key, value, packing, **scoring)
@@ -90,7 +93,7 @@ def _window_mask(query: Tensor, left: int | None, right: int | None) -> Tensor |
 def _packing(module: nn.Module, query: Tensor, key: Tensor, has_mask: bool, options: dict[str, Any]) -> Packing | None:
     batch, _, length, _ = query.shape
     call: PackedCall | None = options.get(PackedCall.KEYWORD)
-    packing: Packing | None = Starts.read(options, query, key)
+    packing: Packing | None = Starts.read(options, query, key, towers.packs_by_itself(module))
     if packing is None and call is not None and (is_causal_layer(module) or not call.is_of_a_decoder):
         packing = call.labels
     elif packing is None and call is None and not has_mask and _is_causal_call(module, options):

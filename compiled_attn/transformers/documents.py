@@ -20,23 +20,57 @@ _MISFIT = (
 )
 
 
+class Spans(NamedTuple):
+    """Documents as `flash_varlen` takes them."""
+
+    starts: Tensor
+    longest: int  # a hint
+
+    def in_every_row(self, query: Tensor) -> Spans:
+        """For those of one row."""
+        batch, _, length, _ = query.shape
+        starts = self.starts.to(query.device)
+        if batch != 1:
+            ends = starts[1:] + length * torch.arange(batch, dtype=starts.dtype, device=query.device)[:, None]
+            starts = F.pad(ends.flatten(), (1, 0))
+        return Spans(starts, self.longest)
+
+
 class Starts(NamedTuple):
     """Where each document starts in the flattened batch, and where the last ends."""
 
     query_starts: Tensor
     key_starts: Tensor
+    longest: int | None
+    are_a_towers: bool  # which has made them for these very tokens, and for one row
 
     @classmethod
-    def read(cls, options: Mapping[str, Any], query: Tensor, key: Tensor) -> Starts | None:
+    def read(cls, options: Mapping[str, Any], query: Tensor, key: Tensor, are_a_towers: bool) -> Starts | None:
         if (query_starts := options.get("cu_seq_lens_q")) is None:
             return None
         key_starts = query_starts if options.get("cu_seq_lens_k") is None else options["cu_seq_lens_k"]
         if query.shape[-2] != key.shape[-2] or query_starts.shape != key_starts.shape:
             raise ValueError(_MISFIT)
-        return cls(query_starts, key_starts)
+        longest = options.get("max_length_q")
+        return cls(query_starts, key_starts, longest if isinstance(longest, int) else None, are_a_towers)
+
+    def spans(self, query: Tensor) -> Spans:
+        batch, _, length, _ = query.shape
+        longest = self.longest or max(length - (self.query_starts.shape[0] - 2) // batch, 1)  # if none is empty
+        if self.are_a_towers:
+            return Spans(self.query_starts, longest).in_every_row(query)
+        starts = self._checked(query)
+        rows = length * torch.arange(batch, dtype=starts.dtype, device=query.device)  # no document goes on past one
+        return Spans(torch.cat([rows, starts]).sort().values, longest)
 
     def documents(self, query: Tensor) -> Tensor:
         """Each token's document, as (batch, length)."""
+        batch, _, length, _ = query.shape
+        starts = self.spans(query).starts if self.are_a_towers else self._checked(query)
+        tokens = torch.arange(batch * length, device=query.device, dtype=starts.dtype)
+        return torch.searchsorted(starts, tokens, right=True, out_int32=True).view(batch, length)
+
+    def _checked(self, query: Tensor) -> Tensor:
         batch, _, length, _ = query.shape
         # A model hands its arguments to all its parts, so the text's starts also reach a vision tower.
         fits = (self.query_starts == self.key_starts).all() & (self.query_starts[-1] == batch * length)
@@ -44,9 +78,7 @@ class Starts(NamedTuple):
             eager.assert_async(fits, _MISFIT)
         elif not fits:
             raise ValueError(_MISFIT)
-        starts = self.query_starts.to(query.device)
-        tokens = torch.arange(batch * length, device=query.device, dtype=starts.dtype)
-        return torch.searchsorted(starts, tokens, right=True, out_int32=True).view(batch, length)
+        return self.query_starts.to(query.device)
 
     def refuse(self, message: str) -> None:
         raise NotImplementedError(message)
@@ -56,6 +88,7 @@ class Labels(NamedTuple):
     """Each token's document, as (batch or 1, length)."""
 
     labels: Tensor
+    runs: Spans | None = None  # if the labels are known, and never fall within a row
 
     @classmethod
     def read(cls, arguments: Mapping[str, Any]) -> Labels | None:
@@ -67,7 +100,14 @@ class Labels(NamedTuple):
             if not _is_by_token(positions):
                 return None
             labels = _label_by_positions(positions, mask)
-        return cls(labels) if is_tracing(labels) or _differ_in_a_row(labels) else None
+        if is_tracing(labels):
+            return cls(labels)
+        return cls(labels, _runs(labels)) if _differ_in_a_row(labels) else None
+
+    def spans(self, query: Tensor) -> Spans | None:
+        if self.runs is None or self.labels.shape[0] == 1:
+            return self.runs and self.runs.in_every_row(query)
+        return self.runs._replace(starts=self.runs.starts.to(query.device))
 
     def are_of(self, batch: int, length: int) -> bool:
         return self.labels.shape[0] in (1, batch) and self.labels.shape[1] == length
@@ -134,6 +174,14 @@ def _label_by_positions(positions: Tensor, padding: Tensor | None) -> Tensor:
     if padding is not None:
         is_packed = is_packed & padding.to(positions.device).bool().all()
     return F.pad((starts & is_packed).cumsum(-1), (1, 0))
+
+
+def _runs(labels: Tensor) -> Spans | None:
+    if (labels[:, 1:] < labels[:, :-1]).any():  # a document may come in pieces
+        return None
+    is_first = F.pad(labels[:, 1:] != labels[:, :-1], (1, 0), value=True)
+    starts = F.pad(is_first.flatten(), (0, 1), value=True).nonzero().flatten().int()
+    return Spans(starts, int(starts.diff().max()))
 
 
 def _differ_in_a_row(labels: Tensor) -> Tensor:

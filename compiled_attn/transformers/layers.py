@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 
+NAME = "compiled_attn"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _MASK_MAKER = re.compile(r"create_\w*mask\w*")
 _LAYERS_WITH_STATE = re.compile("conv|linear|mamba|recurrent|hybrid|compressed")
@@ -20,8 +21,18 @@ _POSITION_EMBEDDING = re.compile(r"(?!\w*(Rel|Rotary))\w*Positional(Embedding|En
 
 def calls_interface(layer: nn.Module) -> bool:
     """Whether it asks transformers which function computes its attention."""
+    return not isinstance(layer, PreTrainedModel) and _INTERFACE in names_used_by(layer)
+
+
+def names_used_by(layer: nn.Module) -> frozenset[str]:
     kind: type = type(layer)
-    return not isinstance(layer, PreTrainedModel) and _INTERFACE in _names_used(kind)
+    return _names_used(kind)
+
+
+def passes_starts(layer: nn.Module) -> bool:
+    """Whether its `forward` itself gives `cu_seq_lens_q` to something."""
+    constants = getattr(getattr(inspect.unwrap(type(layer).forward), "__code__", None), "co_consts", ())
+    return any("cu_seq_lens_q" in (x if isinstance(x, tuple) else (x,)) for x in constants)
 
 
 def own_modules(model: nn.Module) -> Iterator[nn.Module]:

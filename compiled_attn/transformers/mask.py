@@ -14,7 +14,7 @@ from compiled_attn.ops.public.direct import DirectPath
 from compiled_attn.ops.public.request import Condition, Request, call_for
 from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.eager import tree_map_only
-from compiled_attn.transformers import dense
+from compiled_attn.transformers import dense, packed
 from compiled_attn.transformers.documents import Packing
 from compiled_attn.transformers.sinks import are_per_query, with_sinks
 from compiled_attn.transformers.tracing import MaskValue, Operands
@@ -86,6 +86,7 @@ class LazyMask(Tensor):
         # Shared by all layers.
         self._tile_maps: dict[Any, Tensor | None] = {}
         self._documents: dict[Any, tuple[Tensor, Packing]] = {}
+        self._packed: dict[Any, tuple[packed.Documents | None, Packing]] = {}
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyMask({self.visible!r}, size={tuple(self.shape)})"
@@ -131,6 +132,8 @@ class LazyMask(Tensor):
         shape = *query.shape[:-1], key.shape[-2]
         if self._may_have_changed() or (shape[0], 1, *shape[2:]) != self.shape or type(query) is not Tensor:
             return dense.attend(query, key, value, self.stored(), packing, **scoring)
+        if packing is not None and packed.can_take(query, scoring) and (documents := self._as_packed(packing, query)):
+            return documents.attend(query, key, value, scoring)
         sinks = scoring["sinks"]
         terms = Terms(bias=scoring["bias"], sinks=None if are_per_query(sinks) else sinks)
         options = Options(scoring["dropout_p"], scale=scoring["scale"], softcap=scoring["softcap"])
@@ -153,6 +156,11 @@ class LazyMask(Tensor):
         seed = draw_seed(query.device) if call.dropout_p else None
         out, row_max, log_sum = core.attend(call._replace(seed=seed, tile_map=self._tile_maps[starts]))
         return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
+
+    def _as_packed(self, packing: Packing, query: Tensor) -> packed.Documents | None:
+        if (ids := tuple(map(id, packing))) not in self._packed:
+            self._packed[ids] = packed.documents_under(self.visible, self._operands, packing, query), packing
+        return self._packed[ids][0]
 
 
 def _has_plain_options(request: Request) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from compiled_attn.transformers import layers
-from compiled_attn.transformers.attention import IN_AN_ENCODER, NAME
+from compiled_attn.transformers import layers, towers
+from compiled_attn.transformers.attention import IN_AN_ENCODER
+from compiled_attn.transformers.layers import NAME
 from compiled_attn.transformers.packed_calls import PackedCalls
 
 
@@ -61,6 +62,7 @@ def _check(model: PreTrainedModel) -> None:
 
 
 def _prepare(whole: PreTrainedModel) -> None:
+    towers.let_pack(whole)
     for model in whole.modules():
         if isinstance(model, PreTrainedModel) and not PackedCalls.are_watched_in(model):
             if layers.masks_only_both_ways(model):

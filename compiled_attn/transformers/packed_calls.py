@@ -11,11 +11,13 @@ from typing import Any
 
 from transformers import Cache, PreTrainedModel
 
-from compiled_attn.transformers import layers
-from compiled_attn.transformers.attention import NAME, is_causal_layer
+from compiled_attn.transformers import layers, towers
+from compiled_attn.transformers.attention import is_causal_layer
 from compiled_attn.transformers.documents import Labels, PackedCall
+from compiled_attn.transformers.layers import NAME
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_STARTS_AND_LENGTHS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 _ONE_A_ROW = "Give each document a row of its own"
 
 
@@ -46,7 +48,9 @@ class PackedCalls:
 
     def before(self, model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Arguments:
         if "input_ids" not in self.parameters:  # a tower, whose tokens are not the text's
-            return args, {name: value for name, value in keywords.items() if name != PackedCall.KEYWORD}
+            sets_its_own = model.config._attn_implementation == NAME and towers.packs_by_itself(model)
+            dropped = PackedCall.KEYWORD, *(_STARTS_AND_LENGTHS if sets_its_own else ())
+            return args, {name: value for name, value in keywords.items() if name not in dropped}
         if model.config._attn_implementation != NAME or "decoder_input_ids" in self.parameters:
             return args, keywords  # the parts look for themselves
         arguments = dict(zip(self.parameters, args, strict=False)) | keywords

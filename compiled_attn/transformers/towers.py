@@ -1,0 +1,43 @@
+"""Makes vision and audio towers hand over all their windows in one call.
+
+Their layers call attention once for each window or image, unless transformers tells them that it is flash attention.
+A name with "flash" in it would change language models too: their masks, their caches and what they refuse.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torch import nn
+from transformers.utils.generic import is_flash_attention_requested
+
+from compiled_attn.transformers import layers
+from compiled_attn.transformers.layers import NAME
+
+_QUESTION = is_flash_attention_requested.__name__
+_CONFIGS_OF_TOWERS: set[type] = set()
+
+
+def let_pack(model: nn.Module) -> None:
+    """Only for configs whose every reader packs when told so: others would give up a mask, or ask for a kernel."""
+    askers = [x for x in model.modules() if hasattr(x, "config") and _QUESTION in layers.names_used_by(x)]
+    unfit = {type(x.config) for x in askers if not layers.passes_starts(x)}
+    for asker in askers:
+        if type(asker.config) not in unfit:
+            _CONFIGS_OF_TOWERS.add(type(asker.config))
+            # In its file alone: were transformers' helpers told too, they would wait to learn the longest window.
+            names = inspect.unwrap(type(asker).forward).__globals__
+            if names.get(_QUESTION) is is_flash_attention_requested:
+                names[_QUESTION] = _takes_packed_calls
+
+
+def packs_by_itself(module: nn.Module) -> bool:
+    """Then its `cu_seq_lens_q` are its own, and not the text's."""
+    return type(getattr(module, "config", None)) in _CONFIGS_OF_TOWERS
+
+
+def _takes_packed_calls(config: Any = None, *args: Any, **options: Any) -> bool:
+    if type(config) in _CONFIGS_OF_TOWERS and config._attn_implementation == NAME and not (args or options):
+        return True
+    return is_flash_attention_requested(config, *args, **options)
