@@ -27,9 +27,9 @@ def turn(x: Tensor, out: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) ->
 @triton.jit(do_not_specialize=["batches", "length"])
 def triton_rotary(
     x: tl.tensor, out: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    x_batch: int, x_token: int, x_head: int, x_column: int,
-    out_batch: int, out_token: int, out_head: int, out_column: int,
-    table_batch: int, batches: int, length: int,
+    x_batch: tl.tensor, x_token: tl.tensor, x_head: tl.tensor, x_column: tl.tensor,
+    out_batch: tl.tensor, out_token: tl.tensor, out_head: tl.tensor, out_column: tl.tensor,
+    table_batch: tl.tensor, batches: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token."""

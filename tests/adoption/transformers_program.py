@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import transformers
+import transformers.modeling_flash_attention_utils
 from torch.testing import assert_close
 
 DEVICE = sys.argv[1]
@@ -96,6 +97,8 @@ if DEVICE == "cpu":  # transformers' own checks for a GPU, and for its memory
     from transformers.generation.continuous_batching import cache, initialization
 
     transformers.utils.import_utils.is_torch_cuda_available = lambda: True
+    for needs in transformers.modeling_flash_attention_utils.FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
+        needs["supported_devices"] = ((lambda: True, "cpu"),)
     initialization.ensure_block_table_is_available = lambda *_, **__: None
     initialization.ensure_decode_fast_path_is_available = lambda *_, **__: None  # its name in transformers 5.17
     cache.get_device_and_memory_breakdown = lambda *_: (torch.device("cpu"), 2**30, 0, 0)
