@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from compiled_attn import bug_report
 from compiled_attn.adoption import runner
 from tests.support import ROOT, run_python
 
@@ -97,3 +98,10 @@ def test_options_are_refused(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         runner.run(arguments)
     assert "usage: python -m compiled_attn program.py" in capsys.readouterr().err
+
+
+def test_the_report_says_whose_flash_attn_is(capsys, monkeypatch):
+    monkeypatch.setattr(bug_report, "_check", lambda name, test: True)  # test_examples.py runs the self-test
+    bug_report.report()
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("flash-attn")]
+    assert len(lines) == 2 and all("compiled_attn's own kernels stand in for it" in line for line in lines)
