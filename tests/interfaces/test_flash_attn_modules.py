@@ -13,7 +13,7 @@ from compiled_attn.flash_attn import extension, padding, version2, version3
 from tests.interfaces import test_flash_attn
 from tests.interfaces.test_flash_attn import OURS, THEIRS, oracle, qkv
 from tests.ops.ragged import eager_varlen, starts
-from tests.support import assert_as_accurate, assert_matches, evaluations
+from tests.support import assert_as_accurate, assert_matches, evaluations, rounding_floor
 
 pytestmark = pytest.mark.usefixtures("default_settings")
 SCORING = 0.3, True, 9, -1, 4.0  # `THEIRS`, as the private functions take it
@@ -136,11 +136,12 @@ def test_the_private_functions_share_their_dropout(backend, is_compiled):
     cumulative, dout = (starts([30, 10], backend.device), starts([16, 50], backend.device)), backend.randn(40, 4, 32)
     step = torch.compile(packed_step, backend="aot_eager", fullgraph=True) if is_compiled else packed_step
     torch.manual_seed(1)
-    *got, delta = step(dout.detach(), *(x.detach() for x in inputs), cumulative, 0.25)
+    got = step(dout.detach(), *(x.detach() for x in inputs), cumulative, 0.25)
     torch.manual_seed(1)
     out = fa.flash_attn_varlen_func(*inputs, *cumulative, 30, 50, 0.25, **THEIRS, deterministic=True)
-    assert_close(got, [out, *torch.autograd.grad(out, inputs, dout)])
-    assert_close(delta, (out.float() * dout).sum(-1).T)
+    expected = out, *torch.autograd.grad(out, inputs, dout), (out.float() * dout).sum(-1).T
+    for ours, theirs in zip(got, expected, strict=True):  # they round the log-sum-exp at different points
+        assert (ours - theirs).abs().max() <= rounding_floor(backend.dtype) * theirs.abs().max()
 
 
 def test_the_extension_with_left_padding_and_pages(backend):
