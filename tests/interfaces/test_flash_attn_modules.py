@@ -202,3 +202,18 @@ def test_lengths_that_are_read_inside_a_graph(backend, module):
     mask = torch.arange(20, device=backend.device) < torch.tensor([[20], [7]], device=backend.device)
     torch.compiler.reset()
     assert_matches(torch.compile(attend, backend="aot_eager", fullgraph=True), expected, qkv(backend)[0], mask)
+
+
+@pytest.mark.parametrize("module", [version2, version3], ids=["2", "3"])
+def test_a_padded_batch_in_one_graph(backend, module):
+    def attend(x, mask):
+        tokens, indices, cumulative, longest, _ = padding.unpad_input(x, mask)
+        out = module.flash_attn_varlen_func(tokens, tokens, tokens, cumulative, cumulative, longest, longest, **THEIRS)
+        return padding.pad_input(out, indices, *mask.shape)
+
+    def expected(x, mask):
+        return oracle(x, x, x, attn_mask=mask[:, None, None])[0] * mask[..., None, None]
+
+    mask = torch.arange(20, device=backend.device) < torch.tensor([[20], [7]], device=backend.device)
+    torch.compiler.reset()
+    assert_matches(torch.compile(attend, backend="aot_eager", fullgraph=True), expected, qkv(backend)[0], mask)

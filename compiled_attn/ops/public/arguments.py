@@ -57,7 +57,9 @@ class Numbers(NamedTuple):
     variant: str
 
 
-def read_options(query: Any, terms: Terms, options: Options, shape: Sequence[int], is_ragged: bool = False) -> Numbers:
+def read_options(
+    query: Any, terms: Terms, options: Options, shape: Sequence[int], is_ragged: bool = False, is_packed: bool = False
+) -> Numbers:
     """For scores of `shape`. It checks them too, and takes tensors or their layouts."""
     checks.check_numbers(options.dropout_p, *options[2:])
     attn_mask, bias, alibi_slopes, sinks = terms
@@ -86,7 +88,7 @@ def read_options(query: Any, terms: Terms, options: Options, shape: Sequence[int
         floats=() if softcap is None else (softcap, 1 / softcap),
         scale=1 / math.sqrt(query.shape[-1]) if scale is None else scale,
         dropout_p=dropout_p,
-        heads_inner=has_heads_inner(query),
+        heads_inner=is_packed or has_heads_inner(query),  # which would guard on a count of tokens from `nonzero`
         variant=variant_for(Present._make([*operands, *switches])).text,
     )
 

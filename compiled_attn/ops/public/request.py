@@ -148,10 +148,10 @@ def _ragged_numbers(
             raise ValueError(f"key must fit into a cache of {room}, got {added} rows")
     queries = _longest(terms, -2, query.shape[2]) if sequences.queries else query.shape[2]
     shape = sequences.count(query), query.shape[1], queries, _longest(terms, -1, sequences.capacity(key))
-    numbers = read_options(query, terms, options, shape, is_ragged=True)
+    numbers = read_options(query, terms, options, shape, is_ragged=True, is_packed=bool(sequences.queries))
     if sequences.qv is not None and options.scale is None:
         numbers = numbers._replace(scale=1 / math.sqrt(query.shape[-1] + sequences.qv.shape[-1]))
-    return numbers._replace(heads_inner=True) if sequences.queries else numbers
+    return numbers
 
 
 def _longest(terms: Terms, axis: int, rows: int) -> int:
