@@ -101,6 +101,8 @@ def attention_rules(problem: Problem, call: Call[Tensor]) -> Iterator[Rule]:
 
 def append_rules(append: Append[Tensor]) -> Iterator[Rule]:
     sequences, query_rows, added = append.sequences, append.query.shape[-2], new_keys(append)
+    is_padding = _is_marked_as_padding(sequences.cache, append.lengths, added)
+    added = added.masked_fill(is_padding, 0)
     yield from _packing_rules(sequences.queries, "q", query_rows)
     yield from _packing_rules(append.new_keys, "k_new", append.key.shape[-2])
     yield from _length_rules(sequences.cache, append.key_cache, added, added > 0)
@@ -110,7 +112,14 @@ def append_rules(append: Append[Tensor]) -> Iterator[Rule]:
         queries = Spans.of(sequences.queries, added.shape[0], query_rows, added.device).lengths
         used = torch.maximum(added, queries if rotary.per_query else queries.clamp(max=1))
         most, meaning = rotary.cos.shape[0] - used, "the rows of rotary_cos, less the new tokens"
-        yield Rule(Fault.ROTARY, name, append.rotary_offsets, most, meaning, used > 0)
+        yield Rule(Fault.ROTARY, name, append.rotary_offsets, most, meaning, (used > 0) & ~is_padding)
+
+
+def _is_marked_as_padding(cache: Cache[Tensor], lengths: Tensor, added: Tensor) -> Tensor:
+    """transformers pads a batch with sequences that have no page, and are still empty after their new tokens."""
+    if cache.pages is None or cache.rows is not None:
+        return torch.zeros_like(added, dtype=torch.bool)
+    return (added > 0) & (lengths == -added) & (cache.pages[:, :1] == -1).any(1)
 
 
 def new_keys(append: Append[Tensor]) -> Tensor:

@@ -85,7 +85,9 @@ def generate(flash, eager):
 
 def generate_batch(flash, eager):
     generation = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16, max_blocks_per_request=2)
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=8, max_batch_tokens=16, max_blocks_per_request=2, max_requests_per_batch=4
+    )
     with on_our_functions("flash_varlen", "flash_kvcache"):
         results = flash.generate_batch(PROMPTS, generation, batching, progress_bar=False)
     assert len(results) == len(PROMPTS)
@@ -94,7 +96,7 @@ def generate_batch(flash, eager):
 
 
 if DEVICE == "cpu":  # transformers' own checks for a GPU, and for its memory
-    from transformers.generation.continuous_batching import cache, initialization
+    from transformers.generation.continuous_batching import cache, initialization, model_runner
 
     transformers.utils.import_utils.is_torch_cuda_available = lambda: True
     for needs in transformers.modeling_flash_attention_utils.FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
@@ -102,6 +104,7 @@ if DEVICE == "cpu":  # transformers' own checks for a GPU, and for its memory
     initialization.ensure_block_table_is_available = lambda *_, **__: None
     initialization.ensure_decode_fast_path_is_available = lambda *_, **__: None  # its name in transformers 5.17
     cache.get_device_and_memory_breakdown = lambda *_: (torch.device("cpu"), 2**30, 0, 0)
+    model_runner.ModelRunner.pad_inputs = property(lambda _: True, lambda *_: None)  # as for CUDA graphs
 torch.manual_seed(0)
 dtype = torch.float32 if DEVICE == "cpu" else torch.float16
 for version in (2, 3):

@@ -129,9 +129,27 @@ def test_padding_is_no_fault(backend, hint, is_checked, monkeypatch):
     torch.testing.assert_close(out, with_entry(clean, 1, 0))
 
 
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_sequence_that_stays_empty_is_padding(backend, is_checked, monkeypatch):
+    call, (key, value) = cached_call(backend, 1), backend.randn(2, 3, 2, 1, 64, grad=False)
+    cos, sin = backend.randn(2, 96, 8, grad=False)
+    call |= {"key": key, "value": value, "rotary_cos": cos, "rotary_sin": sin}
+    clean, caches = flash_kvcache(**call)[0], [call[name].clone() for name in ("key_cache", "value_cache")]
+    call |= {"cache_seqlens": ints(backend, [50, -1, 70]), "page_table": with_entry(call["page_table"], 1, -1)}
+    with monkeypatch.context() as patches:
+        patches.setattr(table_values, "are_checked", lambda device: is_checked)
+        out = flash_kvcache(**call)[0]
+    next_call(backend.device)
+    torch.testing.assert_close(out, with_entry(clean, 1, 0))
+    torch.testing.assert_close([call["key_cache"], call["value_cache"]], caches, atol=0, rtol=0)
+
+
 WRONG_APPENDS = {
     "cache_seqlens without room": lambda b, call: {"cache_seqlens": ints(b, [50, 94, 70])},
     "cache_seqlens below 0": lambda b, call: {"cache_seqlens": ints(b, [50, -2, 70])},
+    "cache_seqlens that cancel the new keys": lambda b, call: {
+        "cache_seqlens": ints(b, [50, -call["key"].shape[2], 70])
+    },
     "cache_seqlens that would wrap": lambda b, call: {"cache_seqlens": ints(b, [50, 2**31 - 1, 70])},
     "cache_batch_idx": lambda b, call: {"cache_batch_idx": ints(b, [0, -1, 2])},
     "page_table": lambda b, call: {"page_table": with_entry(call["page_table"], (1, 3), -1)},

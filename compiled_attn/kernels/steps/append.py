@@ -127,14 +127,21 @@ def _tokens_fault(
     added, queries = span(new, batch, new.rows)[1], span(addressing.query, batch, addressing.query.rows)[1]
     fault = starts_fault(addressing.query, batch, CU_SEQLENS_Q_FAULT)
     fault = first_of(fault, True, starts_fault(new, batch, CU_SEQLENS_K_NEW_FAULT))
-    fault = first_of(fault, added > 0, length_fault(addressing.key, batch, added, CACHE_SEQLENS_FAULT))
-    first = clamp(tl.load(addressing.key.lengths + batch), 0, addressing.key.rows) + place
+    length = tl.load(addressing.key.lengths + batch)
+    is_served = batch >= 0
+    if addressing.pages.data is not None and addressing.key_rows is None:  # as in `_is_marked_as_padding`
+        is_served = (added <= 0) | (length != -added) | (addressing.key.rows == 0)
+        if is_served == 0:
+            is_served = entry(addressing.pages, batch, tl.zeros_like(batch)) != -1
+    fault = first_of(fault, is_served & (added > 0), length_fault(addressing.key, batch, added, CACHE_SEQLENS_FAULT))
+    first = clamp(length, 0, addressing.key.rows) + place
     end = tl.minimum(first + count, addressing.key.rows)
-    fault = first_of(fault, True, cache_fault(addressing, sizes, batch, first, end, PAGES_AT_ONCE))
+    fault = first_of(fault, is_served, cache_fault(addressing, sizes, batch, first, end, PAGES_AT_ONCE))
     if spec.pairs > 0:
         used = tl.maximum(added, queries if spec.per_query else tl.minimum(queries, 1))
         position = tl.load(rotary.offsets + batch)
-        fault = first_of(fault, (used > 0) & is_outside(position, rotary.positions - used + 1), ROTARY_FAULT)
+        is_beyond = is_outside(position, rotary.positions - used + 1)
+        fault = first_of(fault, is_served & (used > 0) & is_beyond, ROTARY_FAULT)
     return fault
 
 
@@ -162,7 +169,7 @@ def _append(
 ) -> None:
     batch, place, row = _token(new, index, sizes.batch)
     page, slot = cache_row(addressing, batch), tl.load(addressing.key.lengths + batch).to(tl.int64) + place
-    is_dropped = is_outside(place, span(new, batch, new.rows)[1])
+    is_dropped = is_outside(place, span(new, batch, new.rows)[1]) | (slot < 0)
     is_dropped |= _tokens_fault(batch, tl.maximum(place, 0), 1, new, rotary, addressing, sizes, 1, spec) != 0
     if addressing.pages.data is not None:  # noqa: SIM102 (Triton settles only the outer test while compiling)
         if is_dropped == 0:
