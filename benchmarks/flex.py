@@ -27,7 +27,9 @@ def measure(name: str) -> dict[str, Any]:
     inputs = contest.random_inputs(SIZES.batch, SIZES.length, *[(SIZES.heads, DIM)] * 3, dtype=torch.bfloat16)
     contenders = {OURS: contest.compiled(attend, is_fused=True), "Flex": contest.compiled(attend, is_fused=False)}
     forward, backward = contest.run(contenders, inputs, learned)
-    totals = {contender: forward[contender] + backward[contender] for contender in contenders}
+    totals = {contender: forward[contender] + backward[contender] for contender in forward}
+    if "Flex" not in totals:  # its kernel does not fit for every table
+        return {"variant": name} | totals
     ratios = {"forward": forward["Flex"] / forward[OURS], "both": totals["Flex"] / totals[OURS]}
     return {"variant": name} | totals | {f"over Flex, {part}": ratio for part, ratio in ratios.items()}
 

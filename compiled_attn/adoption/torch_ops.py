@@ -32,9 +32,6 @@ from compiled_attn.torch_internals import attention, eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
-# Our call takes more of the host's time than torch's, above all in training. With this many operations in its forward,
-# the GPU's time hides that.
-_LEAST_OPERATIONS, _LEAST_OPERATIONS_IN_TRAINING = 30e9, 150e9
 
 
 @functools.cache
@@ -46,7 +43,9 @@ def install() -> list[torch.library.Library]:
     for op, ours, keys_axis in ((_SDPA, _sdpa, -2), (attention.varlen_op, _varlen, 0)):
         libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
         for key, theirs in [(key, torch.library.get_kernel(op, key)) for key in keys]:
-            kernel = _kernel(ours, theirs.call_boxed, keys_axis, 0 if is_always else _LEAST_OPERATIONS)
+            kernel = _kernel(
+                ours, theirs.call_boxed, keys_axis, 0 if is_always else peers.MASKED_SDPA.least_operations_alone
+            )
             library.impl(op, kernel, key, with_keyset=True)
     return libraries
 
@@ -88,7 +87,7 @@ def _sdpa(
     args = query, key, value, attn_mask, dropout_p, is_causal
     # A checkpoint may run a call without gradients and again with them, and both must drop the same weights.
     is_training = dropout_p > 0 or (torch.is_grad_enabled() and eager.any_requires_grad(*args))
-    if not _gains(Peer.SDPA if attn_mask is None else Peer.MASKED_SDPA, composite.read(*args, scale), is_training):
+    if not _gains(peers.SDPA if attn_mask is None else peers.MASKED_SDPA, composite.read(*args, scale), is_training):
         return None
     if not _has_torchs_layout(query, attention.sdpa_backend(*args, scale=scale, enable_gqa=enable_gqa)):
         return None
@@ -117,24 +116,22 @@ def _varlen(*args: Any) -> Any:
     args = torch_varlen.arguments_in(named)
     is_training = eager.any_requires_grad(*args)  # also inside torch's own forward, which has gradients off
     is_heads_inner = args[0].stride(0) >= args[0].stride(1)
-    if not (is_heads_inner and _gains(Peer.VARLEN, torch_varlen.request_of(*args), is_training)):
+    if not (is_heads_inner and _gains(peers.VARLEN, torch_varlen.request_of(*args), is_training)):
         return None
     return torch_varlen.torch_varlen.function(*args)
 
 
 def _gains(peer: Peer, request: Request, is_training: bool) -> bool:
-    least = _LEAST_OPERATIONS_IN_TRAINING if is_training else _LEAST_OPERATIONS
     try:
-        return _is_faster(peer, request, None if settings.fuse_mode() == "always" else least)
+        return _is_faster(None if settings.fuse_mode() == "always" else peer.alone(is_training), request)
     except (TypeError, ValueError):  # torch says what is wrong in its own words
         return False
 
 
 @Launchers
-def _is_faster(peer: Peer, request: Request, least_operations: float | None) -> bool:
+def _is_faster(peer: Peer | None, request: Request) -> bool:
+    """Without a peer, it says only whether the call is valid."""
     if not (numbers := numbers_of(request)):
         return False
     problem = pose_problem(request.call(numbers), describe_device(request.query.device))
-    if least_operations is None:
-        return True
-    return not peers.why_peer_wins(peer, problem) and bool(peers.operations(problem) >= least_operations)
+    return peer is None or not peers.why_peer_wins(peer, problem)

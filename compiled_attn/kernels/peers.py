@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from typing import Any, NamedTuple
 
 import torch
 
-from compiled_attn.kernels.decoding import MIN_QUERIES
+from compiled_attn.kernels.decoding import MIN_QUERIES, has_few_queries
 from compiled_attn.kernels.plan import BACKENDS, why_no_gpu_kernel
 from compiled_attn.problem.records import Problem
 from compiled_attn.variant.expression import KEY, QUERY
@@ -21,28 +20,30 @@ SDPA_BACKENDS = {
 }
 
 
-class Peer(enum.Enum):
-    """What runs a program's attention without us."""
+class Peer(NamedTuple):
+    """What runs a program's attention without us, and how large a call must be for our kernels to beat it."""
 
-    WRITTEN_OUT = "the attention as it is written"
-    SDPA = "SDPA"
-    MASKED_SDPA = "SDPA with a mask"
-    VARLEN = "varlen_attn"
-    FLEX = "FlexAttention"
+    name: str
+    least_length: int = 0  # of queries and of keys; shorter ones leave most of a tile empty
+    least_operations: float = 0  # of the forward; with fewer, the launches around the kernel take what it gains
+    least_operations_alone: float = 0
+
+    def alone(self, is_training: bool) -> Peer:
+        """For a call that is not compiled with a model. Its own kernels must then hide our longer host time."""
+        return self._replace(least_operations=self.least_operations_alone * (4 if is_training else 1))
+
+    def with_visible(self, share: float) -> Peer:
+        """For a peer that skips the other scores too."""
+        return self._replace(
+            least_operations=self.least_operations / share, least_operations_alone=self.least_operations_alone / share
+        )
 
 
-class _Least(NamedTuple):
-    length: int  # of queries and of keys; shorter ones leave most of a tile empty
-    operations: float  # of the forward; with fewer, the launches around the kernel take what it gains
-
-
-# SDPA visits every tile of a mask, so there the gain is larger and starts earlier.
-_LEAST = {
-    Peer.SDPA: _Least(192, 8e9),
-    Peer.MASKED_SDPA: _Least(128, 2e9),
-    Peer.VARLEN: _Least(128, 8e9),
-    Peer.FLEX: _Least(128, 16e9),
-}
+WRITTEN_OUT = Peer("the attention as it is written")
+SDPA = Peer("SDPA", 192, 8e9, 30e9)
+MASKED_SDPA = Peer("SDPA with a mask", 128, 2e9, 12e9)  # which visits every tile
+VARLEN = Peer("varlen_attn", 128, 8e9, 30e9)
+FLEX = Peer("FlexAttention", 128, 8e9, 30e9)
 # On a CPU, the reference kernel gains only by skipping tiles, or by not storing very many scores.
 _MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
 
@@ -54,21 +55,22 @@ def is_backend_chosen() -> bool:
 
 def why_peer_wins(peer: Peer, problem: Problem) -> str | None:
     """The reason to expect it to be faster than our kernels, if there is one."""
-    if peer is Peer.WRITTEN_OUT:
+    if peer.name == WRITTEN_OUT.name:
         return _why_unfused_wins(problem)
     reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items() if backend.outruns_sdpa}
     if all(reasons.values()):
         needs = "; ".join(map(str, reasons.values()))
-        return f"{peer.value} is replaced only on the {' or '.join(reasons)} kernel, and {needs}"
-    least = _LEAST[peer]
-    if any(length < least.length for length in _mean_lengths(problem)):
-        return f"{peer.value} is as fast with fewer than {least.length} queries or keys"
-    if operations(problem) < least.operations:
-        return f"{peer.value} is as fast below {least.operations / 1e9:g} GFLOP"
+        return f"{peer.name} is replaced only on the {' or '.join(reasons)} kernel, and {needs}"
+    if any(length < peer.least_length for length in _mean_lengths(problem)):
+        return f"{peer.name} is as fast with fewer than {peer.least_length} queries or keys"
+    if has_few_queries(problem):
+        return f"{peer.name} is faster for few queries on many keys"
+    if _operations(problem) < peer.least_operations:
+        return f"{peer.name} is as fast below {peer.least_operations / 1e9:.0f} GFLOP"
     return None
 
 
-def operations(problem: Problem) -> Any:
+def _operations(problem: Problem) -> Any:
     """Those of a forward, roughly. A band is taken to be causal."""
     queries, keys = _mean_lengths(problem)
     pairs = queries * keys

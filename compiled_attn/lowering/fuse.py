@@ -6,16 +6,18 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
 from compiled_attn import settings
+from compiled_attn.kernels import peers
 from compiled_attn.kernels.peers import Peer, why_peer_wins
 from compiled_attn.kernels.plan import plan
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.modules import OpenedModules, is_module
-from compiled_attn.lowering.graph.read import PRODUCTS, SDPA, name_of
+from compiled_attn.lowering.graph.read import PRODUCTS, SDPA, example_of, name_of
 from compiled_attn.lowering.graph.sizes import Size
 from compiled_attn.lowering.graph.views import VIEWS
 from compiled_attn.lowering.report import SiteReport, report_declined, report_fused, report_packed
@@ -41,6 +43,8 @@ from compiled_attn.variant.bounds import MAX_SIZE
 logger = logging.getLogger("compiled_attn")
 
 _KNOWN_OPS = {*SOFTMAX_OPS, *PRODUCTS, *POINTWISE, *VIEWS, *LOOKUPS, SDPA, "dropout"}
+# A graph without any of these is no part of a model, and gives the GPU little else to do.
+_LAYERS = {*PRODUCTS, "linear", "addmm", "conv1d", "conv2d", "conv3d"}
 # One graph serves every value of a symbolic length. Beside stored scores or masks, the long ones matter most.
 _TYPICAL_LENGTH = 2048
 
@@ -107,7 +111,7 @@ class _Pass:
     def _prepare_dense(self, anchor: Node) -> SiteReport | None:
         if not (terms := _find_sites(anchor, self.flow)):
             return None
-        kernels = [self._weigh(site.peer, _typical_problem(site)) for site in terms]
+        kernels = [self._weigh(site.peer, _typical_problem(site), site.output.example) for site in terms]
         copied = self.rewriter.prepare(terms)
         for site, kernel in zip(terms, kernels, strict=True):
             own = anchor if len(terms) == 1 else max(filter(may_be_softmax, (x.maker for x in site.replaced)))
@@ -117,15 +121,16 @@ class _Pass:
     def _prepare_packed(self, anchor: Node) -> SiteReport:
         site = match_varlen(anchor, self.flow)
         problem = pose_problem(site.call, describe_device(site.call.query.device))
-        kernel = self._weigh(Peer.VARLEN, problem)
+        kernel = self._weigh(peers.VARLEN, problem, example_of(anchor)[0])
         self.rewriter.prepare_packed(site)
         return report_packed(anchor, problem.scores.variant, site.call.ints, kernel)
 
-    def _weigh(self, peer: Peer, problem: Problem) -> str:
+    def _weigh(self, peer: Peer, problem: Problem, output: Tensor) -> str:
         """The kernel that will run, unless there is an objection."""
         if eager.is_in_dual_level() or "_enter_dual_level" in self.flow.names:
             raise Decline("forward-mode differentiation is in use")
-        if decline := self.objection(peer, problem):
+        is_alone = self.flow.names.isdisjoint(_LAYERS)
+        if decline := self.objection(peer.alone(output.requires_grad) if is_alone else peer, problem):
             raise decline
         return plan(problem).name
 
@@ -145,7 +150,7 @@ def _find_sites(anchor: Node, flow: Dataflow) -> list[Site]:
 def _typical_problem(site: Site) -> Problem:
     """A symbolic size is judged by the value that it was traced with, since the pass adds no guard."""
     examples = [value.example for value in site.inputs]
-    typical = _TYPICAL_LENGTH if site.peer in (Peer.WRITTEN_OUT, Peer.MASKED_SDPA) else 0
+    typical = _TYPICAL_LENGTH if site.peer in (peers.WRITTEN_OUT, peers.MASKED_SDPA) else 0
 
     def traced(size: Size) -> int:
         return site.output.flow.estimate(size, *examples)

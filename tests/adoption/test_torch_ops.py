@@ -23,7 +23,7 @@ def test_calls_keep_their_results(device):
 @pytest.fixture
 def on_hopper(monkeypatch):
     monkeypatch.delenv("COMPILED_ATTN_FUSE")
-    monkeypatch.setattr(torch_ops, "describe_device", lambda _: Device("cuda", 0, "sm90"))
+    monkeypatch.setattr(torch_ops, "describe_device", lambda _: Device("cuda", 0, "sm90", 132))
     monkeypatch.setattr(torch_ops, "flash", lambda *_, scale: "ours")
     Launchers.forget()
     yield
@@ -36,6 +36,7 @@ def on_hopper(monkeypatch):
         (4096, 4096, {}, True),
         (1024, 1024, {}, False),
         (64, 2**18, {}, False),
+        (192, 2**17, {}, False),
         (4096, 4096, {"dropout_p": 0.1}, False),  # which counts as training
         (16384, 16384, {"dropout_p": 0.1}, True),
     ],

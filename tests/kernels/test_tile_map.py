@@ -8,6 +8,7 @@ from compiled_attn import flash
 from compiled_attn.ops import core
 from compiled_attn.ops.core import signature
 from compiled_attn.problem.tile_map import CLEAR, HIDDEN, MIXED
+from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.variant import expression
 from compiled_attn.variant.expression import HEAD, KEY, QUERY, SCORE, TRUE, load
 from compiled_attn.variant.primitives import Kind
@@ -58,7 +59,10 @@ def test_a_scattered_fill_beside_a_bias_hides_nothing(backend):
 
 
 @pytest.mark.parametrize(("padding", "want"), [([5, 39], "xox xox xox"), (range(20, 40), "ox. ox. ox.")])
-def test_a_fill_for_keys_beside_a_bias(backend, padding, want):
+@pytest.mark.parametrize("programs", [1, 16])
+def test_a_fill_for_keys_beside_a_bias(backend, padding, want, programs, monkeypatch):
+    monkeypatch.setattr("compiled_attn.kernels.steps.tile_map._PROGRAMS_PER_MULTIPROCESSOR", programs)
+    Launchers.forget()
     mask, by_key = torch.zeros(40), load(0, Kind.FLOAT, (KEY,))
     mask[list(padding)] = -1e9
     assert picture(backend, SCORE + BIAS + by_key.apply("mask"), mask, torch.randn(40, 40)) == want

@@ -5,6 +5,8 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 import compiled_attn
+from compiled_attn.lowering import fuse
+from compiled_attn.problem.device import Device
 from tests.lowering.flex_variants import VARIANTS, Sizes, in_plain_torch
 from tests.lowering.graphs import Fused
 from tests.support import assert_matches, outputs_and_gradients
@@ -206,6 +208,20 @@ def test_what_stays_with_torch(options, reason, obstacle):
     (report,) = fused.reports
     assert reason in report.reason and (obstacle is None or report.obstacle.startswith(obstacle + __file__))
     assert fused.calls("flex_attention")
+
+
+@pytest.mark.parametrize(
+    ("window", "is_training", "is_fused"), [(4096, True, True), (256, True, False), (512, False, True)]
+)
+def test_alone_in_a_graph_it_needs_enough_visible_blocks(monkeypatch, window, is_training, is_fused):
+    monkeypatch.delenv("COMPILED_ATTN_FUSE")
+    monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda", 0, "sm90", 132))
+    blocks = blocks_of(lambda b, h, i, j: (j <= i) & (i - j < window), 128, 4096, batch=None, heads=None)
+    x = torch.empty(4, 16, 4096, 64, dtype=torch.bfloat16, requires_grad=is_training)
+    fused = Fused(lambda: flex_attention(x, x, x, block_mask=blocks))
+    fused.backend = lambda module, _: lambda *args: [None]
+    fused()
+    assert fused.reports[0].fused == is_fused, fused.reports
 
 
 def test_explain_names_the_users_line():

@@ -125,7 +125,8 @@ def test_by_default_it_is_taken_where_a_gain_is_expected(monkeypatch, arch, shap
     monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda" if arch else "cpu", 0, arch))
     query, key = (torch.empty(*shape[:2], length, 64, dtype=torch.bfloat16) for length in (shape[2], keys))
     mask = torch.ones(shape[2], keys, dtype=torch.bool) if has_mask else None
-    fused = Fused(lambda: sdpa(query, key, key, mask))
+    weight = query.new_empty(64, 64)
+    fused = Fused(lambda: sdpa(query @ weight, key, key, mask))
     fused.backend = lambda module, _: lambda *args: [None]
     fused()
     assert fused.is_fused if reason is None else reason in fused.reports[0].reason

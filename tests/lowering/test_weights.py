@@ -51,7 +51,8 @@ def padded_on_the_left(q, k, v, bias, keep):
 
 
 def pairs_of_heads(q, k, v, bias, keep):
-    p = (torch.nan_to_num(q @ k.mT) + bias).softmax(-1).view(2, 2, 2, *bias.shape[1:])
+    torch._dynamo.mark_static(q, 1)
+    p = (torch.nan_to_num(q @ k.mT) + bias).softmax(-1).unflatten(1, (-1, 2))
     return ((p[:, :, 0] - bias[0, 0, 0] * p[:, :, 1]) @ v[:, :2]).transpose(1, 2).flatten(2)
 
 

@@ -28,6 +28,7 @@ BLOCK, MIN_BLOCKS = tl.constexpr(map_format.BLOCK), tl.constexpr(map_format.MIN_
 HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, map_format.MIXED))
 
 _KEYS_IN_WORDS = 1024
+_PROGRAMS_PER_MULTIPROCESSOR = 16
 
 
 def describe_tile_map(scores: Scores) -> Program:
@@ -43,16 +44,21 @@ def describe_tile_map(scores: Scores) -> Program:
     beyond_masks = scores.variant.mask_sources - scores.variant.masking.clear.sources
     reads_biases = any(node.op == "load" for node in beyond_masks)
     masks_only_keys = QUERY not in scores.variant.masking.clear.sources and not scores.variant.limits
+    tries_keys_first = reads_biases and masks_only_keys and scores.sequences is None
     spec = Spec(
         keys=256,
         has_band=bool(scores.variant.limits),
         aligns_ends=scores.sequences is not None and scores.sequences.aligns_ends,
         reads_biases=reads_biases,
-        tries_keys_first=reads_biases and masks_only_keys and scores.sequences is None,
         **{name: None if x is None else jit_expression(x, scores.device.is_nvidia) for name, x in roots.items()},
     )
     call = call._replace(operands=arguments.operands(scores))
-    program.launch(TritonKernel(triton_tile_map), rows, states, call, Constant(spec))
+    if tries_keys_first:
+        enough = _PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors
+        shares = torch.sym_min(ceil_div(enough, heads := math.prod(layout.shape[:-2])), layout.shape[-2])
+        program.launch(TritonKernel(triton_key_tile_map), heads * shares, states, shares, call, Constant(spec))
+    else:
+        program.launch(TritonKernel(triton_tile_map), rows, states, call, Constant(spec))
     return program
 
 
@@ -83,12 +89,41 @@ def triton_tile_map(states: Matrix, call: Scoring, spec: tl.constexpr) -> None:
     """A program classifies one row of blocks."""
     row_blocks = tl.maximum(tl.cdiv(call.sizes.queries, BLOCK), MIN_BLOCKS)
     head = head_at(tl.program_id(0) // row_blocks, call.sizes.batch, call.sizes.heads)
-    sizes, row = local_sizes(call, sequence_at(call, head.batch)), tl.program_id(0) % row_blocks
-    scoring = Scoring(sizes, call.scale, call.dropout, call.addressing, call.operands)
-    if spec.tries_keys_first:  # a bias gives each head a map, and mostly has no say in it
-        if _classify_by_keys(states, head, row, scoring, spec):
-            return
+    _classify_row(states, head, tl.program_id(0) % row_blocks, call, spec)
+
+
+@triton.jit
+def triton_key_tile_map(states: Matrix, shares: tl.tensor, call: Scoring, spec: tl.constexpr) -> None:
+    """The same for masks that all queries share. A bias gives each head a map, but mostly has no say in it.
+
+    So many programs share out a head's rows. They look at single rows only if the masks touch every key of a block.
+    """
+    sizes, blocks = call.sizes, tl.arange(0, spec.keys // BLOCK)
+    head, first_row = head_at(tl.program_id(0) // shares, sizes.batch, sizes.heads), tl.program_id(0) % shares
+    row_blocks, may_hide = tl.maximum(tl.cdiv(sizes.queries, BLOCK), MIN_BLOCKS), blocks < 0
+    for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
+        column = chunk * (spec.keys // BLOCK) + blocks
+        j = column[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        untouched = evaluate(
+            spec.clear, None, None, Position(head.outer, head.batch, head.head, first_row, j), call, spec
+        )
+        state = union(tl.where(j < sizes.keys, tl.where(untouched, CLEAR, HIDDEN), 0), 1)
+        may_hide |= state == HIDDEN
+        exists = (column * BLOCK < sizes.keys) | (column < MIN_BLOCKS)
+        for turn in range(tl.cdiv(row_blocks - first_row, shares)):
+            row = first_row + turn * shares
+            has_scores = (row * BLOCK < sizes.queries) & (state != 0)
+            tl.store(row_address(states, head, row) + column, tl.where(has_scores, state, HIDDEN), exists)
+    if tl.max(may_hide.to(tl.int32)) > 0:
         tl.debug_barrier()  # other threads store the same states again
+        for turn in range(tl.cdiv(row_blocks - first_row, shares)):
+            _classify_row(states, head, first_row + turn * shares, call, spec)
+
+
+@triton.jit
+def _classify_row(states: Matrix, head: Head, row: tl.tensor, call: Scoring, spec: tl.constexpr) -> None:
+    sizes = local_sizes(call, sequence_at(call, head.batch))
+    scoring = Scoring(sizes, call.scale, call.dropout, call.addressing, call.operands)
     i = row * BLOCK + tl.arange(0, BLOCK)[:, None]
 
     keeps_a_key, searched = i >= sizes.queries, tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
@@ -112,22 +147,6 @@ def triton_tile_map(states: Matrix, call: Scoring, spec: tl.constexpr) -> None:
         state = tl.where((row * BLOCK < sizes.queries) & (column * BLOCK < sizes.keys), state, HIDDEN)
         exists = (column * BLOCK < call.sizes.keys) | (column < MIN_BLOCKS)
         tl.store(row_address(states, head, row) + column, state, exists)
-
-
-@triton.jit
-def _classify_by_keys(states: Matrix, head: Head, row: tl.tensor, scoring: Scoring, spec: tl.constexpr) -> tl.tensor:
-    """For masks that all queries share. Its states stand if each block has a key that they leave alone."""
-    sizes, blocks = scoring.sizes, tl.arange(0, spec.keys // BLOCK)
-    may_hide = blocks < 0
-    for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
-        column = chunk * (spec.keys // BLOCK) + blocks
-        at = Position(head.outer, head.batch, head.head, row, column[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :])
-        untouched = (at.j < sizes.keys) & evaluate(spec.clear, None, None, at, scoring, spec)
-        state = union(tl.where(untouched, CLEAR, tl.where(at.j < sizes.keys, HIDDEN, 0)), 1)
-        may_hide |= state == HIDDEN
-        state = tl.where((row * BLOCK < sizes.queries) & (state != 0), state, HIDDEN)
-        tl.store(row_address(states, head, row) + column, state, (column * BLOCK < sizes.keys) | (column < MIN_BLOCKS))
-    return tl.max(may_hide.to(tl.int32)) == 0
 
 
 @triton.jit

@@ -22,6 +22,7 @@ from compiled_attn.lowering.graph.read import (
     is_torch_call,
     name_of,
     read_node,
+    real_input,
     storage_of,
     storages_of,
 )
@@ -150,8 +151,8 @@ class Dataflow:
 
     def is_inference_tensor(self, value: Value) -> bool:
         """Whether it is an input that autograd refuses to save. Its example does not tell."""
-        argument = self._aliases[storage_of(value.example)][0].meta.get("grapharg")
-        return isinstance(given := getattr(argument, "example", None), torch.Tensor) and given.is_inference()
+        given = real_input(self._aliases[storage_of(value.example)][0])
+        return given is not None and given.is_inference()
 
     def estimate(self, size: Size, *examples: torch.Tensor) -> int:
         """The value that `size` was traced with. Its symbols are the inputs', or those of the `examples`."""

@@ -42,6 +42,12 @@ def example_of(node: Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
+def real_input(node: Node) -> torch.Tensor | None:
+    """The tensor that an input was traced with, if Dynamo still has it."""
+    given = getattr(node.meta.get("grapharg"), "example", None)
+    return given if isinstance(given, torch.Tensor) else None
+
+
 def is_plain_tensor(example: Any) -> bool:
     """A DTensor counts, as it means its whole. Other subclasses, and tensors inside `vmap`, have rules of their own."""
     example = stored(example)

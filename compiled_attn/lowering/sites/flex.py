@@ -6,13 +6,14 @@ import math
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node, map_arg
 
-from compiled_attn.kernels.peers import Peer
+from compiled_attn.kernels import peers
 from compiled_attn.lowering.graph.coordinates import Coordinates, whole
 from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.read import example_of
+from compiled_attn.lowering.graph.read import example_of, real_input
 from compiled_attn.lowering.graph.sizes import Size, as_number, as_shape, same
 from compiled_attn.lowering.sites.calls import match_call
 from compiled_attn.lowering.sites.lift import Lifter
@@ -22,6 +23,7 @@ from compiled_attn.lowering.sites.site import Site, Statistic
 from compiled_attn.ops.public.sharded import is_sharded
 from compiled_attn.problem import tile_map
 from compiled_attn.problem.validation import FLOAT_DTYPES
+from compiled_attn.torch_internals.compiler import unset_fake_temporarily
 from compiled_attn.torch_internals.symbols import FloorDiv
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.expression import BATCH, HEAD, HIDDEN, KEY, QUERY, SCORE, TRUE, Expr
@@ -51,7 +53,8 @@ def match_flex(call: Node, flow: Dataflow) -> Site:
         score = lift_mod(call, score_mod, (scaled,), score_captures, lifter, is_masked=visible is not TRUE)
         return visible.where(score.to(Kind.FLOAT), HIDDEN)
 
-    site = match_call(Peer.FLEX, inputs, results[_OUTPUT], build)
+    site = match_call(peers.FLEX, inputs, results[_OUTPUT], build)
+    site.peer = peers.FLEX.with_visible(_visible_share(site))
     site.anchor, site.block_state = call, _state_for_tile_map(site)
     rows = tuple(() if axis is KEY else whole(axis, size) for axis, size in site.axes.items())
     site.statistics = [
@@ -92,6 +95,17 @@ def _state_for_tile_map(site: Site) -> Expr | None:
     assert isinstance(blocks, BlockLists)
     is_aligned = all(size.is_number and size % tile_map.BLOCK == 0 for size in blocks.block)
     return state if is_aligned and variant.masking.filled is None else None
+
+
+def _visible_share(site: Site) -> float:
+    """Of the blocks that the call was traced with. Like a traced size, it only says whether fusing is worth while."""
+    for blocks in (each for each in site.operands.tensors if isinstance(each, BlockLists)):
+        counts = [real_input(value.maker) for value in blocks.lists[::2]]
+        if all(type(count) is torch.Tensor and not count.is_meta for count in counts):
+            with unset_fake_temporarily():
+                listed = sum(count.float().mean().item() for count in counts if count is not None)
+            return max(listed, 1) / max(site.output.flow.estimate(blocks.shape[-1], site.output.example), 1)
+    return 1
 
 
 def _blocks(length: Size, block: Size) -> Size:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from compiled_attn.kernels import peers
 from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
-from compiled_attn.kernels.peers import Peer
 from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.coordinates import FEATURE, axes_of, whole
 from compiled_attn.lowering.graph.dataflow import Value
@@ -135,7 +135,7 @@ class _Candidate:
         shares_values = not any({HEAD, KEY} <= change.axes and not change.is_matrix for change in self.changes)
         tail = views_after(self.result)
         return Site(
-            Peer.WRITTEN_OUT,
+            peers.WRITTEN_OUT,
             *arranged_factors(summands, origin(self.average.values, axes, end, followed), axes, shares_values),
             dtype=functools.reduce(torch.promote_types, dtypes),
             variant=variant,

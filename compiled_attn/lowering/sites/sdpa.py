@@ -6,7 +6,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from compiled_attn.kernels.peers import SDPA_BACKENDS, Peer, is_backend_chosen
+from compiled_attn.kernels import peers
+from compiled_attn.kernels.peers import SDPA_BACKENDS, is_backend_chosen
 from compiled_attn.lowering.graph.coordinates import Coordinates, broadcast
 from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
@@ -35,7 +36,7 @@ def match_sdpa(call: Value) -> Site:
             score = _masked(score, lifter, Located(mask, broadcast(scores, mask.shape)), call.dtype)
         return (KEY <= QUERY).where(score, HIDDEN) if call.args["is_causal"] else score
 
-    site = match_call(Peer.SDPA if mask is None else Peer.MASKED_SDPA, inputs, call, build)
+    site = match_call(peers.SDPA if mask is None else peers.MASKED_SDPA, inputs, call, build)
     site.dropout_p, site.dropout = call.args["dropout_p"], call
     return site
 
