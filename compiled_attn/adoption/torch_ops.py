@@ -39,27 +39,36 @@ def install() -> list[torch.library.Library]:
     """The libraries hold the kernels. A CPU has a gain to offer only to tests, which fuse always."""
     is_always = settings.fuse_mode() == "always"
     keys = ["AutogradCUDA", "CUDA", *(["AutogradCPU", "CPU"] if is_always else [])]  # inference mode skips autograd's
-    libraries = []
-    for op, ours, keys_axis in ((_SDPA, _sdpa, -2), (attention.varlen_op, _varlen, 0)):
-        libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
-        for key, theirs in [(key, torch.library.get_kernel(op, key)) for key in keys]:
-            kernel = _kernel(
-                ours, theirs.call_boxed, keys_axis, 0 if is_always else peers.MASKED_SDPA.least_operations_alone
-            )
-            library.impl(op, kernel, key, with_keyset=True)
-    return libraries
+    least_operations = 0 if is_always else peers.MASKED_SDPA.least_operations_alone
+    theirs = {
+        key: [torch.library.get_kernel(op, key).call_boxed for op in (_SDPA, attention.varlen_op)] for key in keys
+    }
+    aten, torch_attn = (torch.library.Library(name, "IMPL") for name in ("aten", "torch_attn"))
+    for key, (their_sdpa, their_varlen) in theirs.items():
+        aten.impl(_SDPA, _sdpa_kernel(their_sdpa, least_operations), key)
+        torch_attn.impl(attention.varlen_op, _varlen_kernel(their_varlen), key, with_keyset=True)
+    return [aten, torch_attn]
 
 
-def _kernel(ours: Callable[..., Any], theirs: Callable[..., Any], keys_axis: int, least_operations: float) -> Any:
-    """`ours` gives None for a call that it leaves to torch."""
+def _sdpa_kernel(theirs: Callable[..., Tensor], least_operations: float) -> Callable[..., Tensor]:
+    """Every short call pays for this function, so it does as little as it can before it hands one back."""
     least_size = least_operations / 4  # each of two products multiplies and adds
+    any_keys = attention.ANY_DISPATCH_KEYS  # torch's kernel is made of other ops, and does not read them
 
     @hidden_from_dynamo
-    def kernel(dispatch_keys: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # A short call pays for this line and nothing else.
-        is_large = type(query) is Tensor and key.ndim > 2 and query.numel() * key.shape[keys_axis] >= least_size
-        result = ours(query, key, *args, **kwargs) if is_large and _is_ours_to_take(query, key, *args) else None
-        return theirs(dispatch_keys, query, key, *args, **kwargs) if result is None else result
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        is_large = type(args[0]) is Tensor and args[0].numel() * args[1].size(-2) >= least_size
+        if is_large and _is_ours_to_take(*args) and (out := _sdpa(*args, **kwargs)) is not None:
+            return out
+        return theirs(any_keys, *args, **kwargs)
+
+    return kernel
+
+
+def _varlen_kernel(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    @hidden_from_dynamo
+    def kernel(dispatch_keys: Any, *args: Any) -> Any:
+        return (_is_ours_to_take(*args) and _varlen(*args)) or theirs(dispatch_keys, *args)
 
     return kernel
 
@@ -79,6 +88,7 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
+    """None for a call that is left to torch."""
     # `flash` takes more than SDPA does, and the rest must still raise.
     if query.ndim != 4 or key.ndim != 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
         return None
