@@ -57,6 +57,7 @@ class Sequences(NamedTuple, Generic[T]):
     splits: int = 0  # of each sequence's keys; 0 leaves it to the plan
     spared_multiprocessors: int = 0
     deterministic: bool = False
+    has_no_gradient: bool = False  # it was compiled with gradients on, and nothing that it was given needed one
 
     @property
     def packed_keys(self) -> Packed[T] | None:

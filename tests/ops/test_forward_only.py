@@ -69,6 +69,28 @@ def test_keys_that_an_earlier_call_appended(is_compiled):
         torch.autograd.grad(result, x)
 
 
+@pytest.mark.parametrize(("compiles_append", "compiles_read"), [(True, True), (True, False), (False, True)])
+def test_keys_that_another_graph_appended(compiles_append, compiles_read):
+    """The reading call cannot be linked to them, so it raises itself. Other layers' caches stay free."""
+
+    def append(x, *cache):
+        return compiled_attn.flash_kvcache(rows(ONES), *cache, LENGTHS, key=rows(2 * x), value=rows(ONES))
+
+    def read(*cache):
+        return compiled_attn.flash_kvcache(rows(ONES), *cache, LENGTHS + 1)
+
+    torch.compiler.reset()
+    append, read = torch.compile(append, disable=not compiles_append), torch.compile(read, disable=not compiles_read)
+    layer, other_layer = torch.stack([caches(), caches()])
+    read(*layer)
+    append(torch.rand(16, requires_grad=True), *layer)
+    with pytest.raises(NotImplementedError, match=NO_BACKWARD):
+        read(*layer)
+    assert read(*other_layer).isfinite().all()
+    with torch.no_grad():
+        assert read(*layer).isfinite().all()
+
+
 def test_a_detached_result_leaves_other_gradients_alone():
     x, (keys, values) = torch.rand(16, requires_grad=True), caches()
     out = compiled_attn.flash_kvcache(rows(x), keys, values, LENGTHS)

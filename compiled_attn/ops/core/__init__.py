@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_attn.kernels import choice, dispatch
 from compiled_attn.kernels.steps import run
-from compiled_attn.ops.core import batching_rules, forward_only, gradients, signature
+from compiled_attn.ops.core import awaited, batching_rules, forward_only, gradients, signature
 from compiled_attn.ops.core.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
 from compiled_attn.ops.registration import KernelOp
 from compiled_attn.ops.transforms import is_differentiated
@@ -56,6 +56,12 @@ def _fake_tile_map(*args: Any) -> Tensor:
     return torch.empty(shape, dtype=torch.uint8, device=masks.device)
 
 
+def _forward(*args: Any) -> Results:
+    if (call := unflatten(args)).sequences is not None and call.sequences.has_no_gradient:
+        awaited.refuse_any_in(call.key, call.value)
+    return dispatch.forward(call)
+
+
 def _backward(*args: Any) -> tuple[Tensor | None, ...]:
     return _backward_launchers(dispatch.backward_settings(args[_LOG_SUM], args[signature.SAVED]), *args)
 
@@ -94,6 +100,8 @@ def _fake_backward(*args: Any) -> tuple[Tensor | None, ...]:
 def _append(*args: Any) -> tuple[Tensor, Tensor]:
     results = run.append(signature.unflatten_append(args))
     torch.autograd.graph.increment_version(args[:2])
+    if any(args[signature.OF_APPEND.stop :]):
+        awaited.note(*args[:2])
     return results
 
 
@@ -119,7 +127,7 @@ attention_backward = KernelOp(
 attention_forward = KernelOp(
     "attention_forward",
     f"({signature.CALL}) -> {signature.RESULTS}",
-    lambda *args: dispatch.forward(unflatten(args)),
+    _forward,
     lambda *args: empty_results(unflatten(args)),
     gradients.of_forward(_differentiate),
     batching_rules.forward,

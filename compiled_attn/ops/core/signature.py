@@ -48,7 +48,7 @@ DENSE_CALL = (
 CALL = (
     f"{DENSE_CALL}, bool is_ragged=False, {optional_tensors(_SEQUENCE_TENSORS, '=None')}, "
     f"SymInt max_queries={MAX_SIZE}, SymInt max_keys={MAX_SIZE}, bool aligns_ends=False, int num_splits=0, "
-    "int sm_margin=0, bool deterministic=False"
+    "int sm_margin=0, bool deterministic=False, bool has_no_gradient=False"
 )
 RESULTS = "(Tensor out, Tensor row_max, Tensor log_sum)"
 MASKS = (
@@ -59,8 +59,10 @@ APPEND = (
     "Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor query, Tensor key, Tensor value, Tensor cache_seqlens, "
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k_new, Tensor? cache_batch_idx, Tensor? cache_leftpad, "
     "Tensor? page_table, Tensor? k_descale, Tensor? v_descale, Tensor? rotary_cos, Tensor? rotary_sin, "
-    "Tensor? rotary_seqlens, bool rotary_interleaved, bool rotary_per_query"
+    "Tensor? rotary_seqlens, bool rotary_interleaved, bool rotary_per_query, bool needs_gradient=False"
 )
+# Those that describe the write. The last is only for `awaited`.
+OF_APPEND = slice(18)
 
 
 def in_slots(tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -111,7 +113,9 @@ def unflatten_append(args: Sequence[Any]) -> Append[Any]:
     lengths, query_starts, key_starts, rows, left_padding, pages, *descales = args[5:13]
     cache = Cache(lengths, rows, left_padding, pages)
     sequences = Sequences(_packed(query_starts, None, "q"), cache, descales=Descales(None, *descales))
-    return Append._make([*args[:5], sequences, _packed(key_starts, None, "k_new"), rotary_of(*args[13:])])
+    return Append._make(
+        [*args[:5], sequences, _packed(key_starts, None, "k_new"), rotary_of(*args[13 : OF_APPEND.stop])]
+    )
 
 
 def rotary_of(cos: Any, sin: Any, offsets: Any, interleaved: bool, per_query: bool) -> Rotary[Any] | None:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compiled_attn.kernels import dispatch
 from compiled_attn.ops import core
+from compiled_attn.ops.core import awaited
 from compiled_attn.ops.core.signature import flatten_append
 from compiled_attn.problem.call import Append, Call
 from compiled_attn.torch_internals import compiler, eager
@@ -20,7 +21,9 @@ from compiled_attn.torch_internals import compiler, eager
 _awaiting_gradients = WeakIdKeyDictionary()
 
 
-def after(append: Append[Tensor], call: Call[Tensor], is_ordinary: bool, op: Callable[..., Any]) -> Call[Tensor]:
+def after(
+    append: Append[Tensor], call: Call[Tensor], is_ordinary: bool, op: Callable[..., Any], needs_gradient: bool
+) -> Call[Tensor]:
     """Appends with `op`, and gives the call that then reads the cache."""
     if is_ordinary or not (
         eager.detect_fake_mode(list(call[:3])) or eager.are_transforms_active() or call.query.is_meta
@@ -28,11 +31,14 @@ def after(append: Append[Tensor], call: Call[Tensor], is_ordinary: bool, op: Cal
         dispatch.check_forward_after(append, call)
     if not is_ordinary and _would_fix_offsets(call.key, call.value):
         op = _append_to_copies
-    return call.after(append, *op(*flatten_append(append)))
+    is_noted = needs_gradient and (
+        is_ordinary or compiler.is_inside_torch_compile()
+    )  # an exported program has no backward
+    return call.after(append, *op(*flatten_append(append), *[True] * is_noted))
 
 
 def are_gradients_awaited() -> bool:
-    return torch.is_grad_enabled() and len(_awaiting_gradients) > 0
+    return torch.is_grad_enabled() and awaited.are_any()
 
 
 def gradient_sources(
@@ -48,6 +54,13 @@ def gradient_sources(
         elif owner in _awaiting_gradients:
             sources.append(_awaiting_gradients[owner])
     return sources
+
+
+def without_sources(call: Call[Tensor]) -> Call[Tensor]:
+    """A traced call that has no `gradient_sources`. When it runs, its cache may hold some from another graph."""
+    if call.sequences is None or not (torch.is_grad_enabled() and compiler.is_inside_torch_compile()):
+        return call
+    return call._replace(sequences=call.sequences._replace(has_no_gradient=True))
 
 
 def _would_fix_offsets(*caches: Tensor) -> bool:

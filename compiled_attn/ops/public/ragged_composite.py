@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compiled_attn.ops import core
-from compiled_attn.ops.core import forward_only
+from compiled_attn.ops.core import awaited, forward_only
 from compiled_attn.ops.core.signature import rotary_of
 from compiled_attn.ops.public import appending
 from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
@@ -148,8 +149,13 @@ def attend_kvcache(request: Request, append_op: Callable[..., Any] = core.cache_
         request = map_tensors(lambda x: x.detach() if x.requires_grad else x, request)
     is_ordinary = eager.are_ordinary(tensors)
     call = call_for(request, is_ordinary)
+    if is_ordinary and not sources and torch.is_grad_enabled():
+        awaited.refuse_any_in(call.key, call.value)
     if request.append is not None:
-        call = appending.after(request.append, call, is_ordinary, append_op)
+        needs_gradient = bool(sources) and any(x is not None and x.requires_grad for x in new)
+        call = appending.after(request.append, call, is_ordinary, append_op, needs_gradient)
+    if not sources and not is_ordinary:
+        call = appending.without_sources(call)
     results = request.with_public_axes(core.attend(call))
     return forward_only.depending_on(sources, results) if sources else results
 
