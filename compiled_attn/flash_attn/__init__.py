@@ -12,7 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compiled_attn import flash, flash_kvcache, flash_varlen, merge
-from compiled_attn.flash_attn.conventions import Window, as_in_flash_attn, length_hint, scoring_options, window_limit
+from compiled_attn.flash_attn.conventions import (
+    Window,
+    as_in_flash_attn,
+    by_batch,
+    length_hint,
+    scoring_options,
+    window_limit,
+)
 from compiled_attn.kernels.arguments import SCHEDULE_BITS
 from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
 from compiled_attn.ops.public.probabilities import varlen_with_probabilities
@@ -75,11 +82,7 @@ def flash_attn_func(
     if not return_attn_probs:
         return results.unflatten(0, (batch, queries))
     out, lse, probabilities = results
-    return (
-        out.unflatten(0, (batch, queries)),
-        lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous(),
-        probabilities,
-    )
+    return out.unflatten(0, (batch, queries)), by_batch(lse, q), probabilities
 
 
 @as_in_flash_attn

@@ -111,6 +111,11 @@ def length_hint(length: int | Tensor | None) -> int | None:
     return length if guard_or_false(length >= 0) or guard_or_false(length < 0) else None  # neither, after `item()`
 
 
+def by_batch(statistic: Tensor, q: Tensor) -> Tensor:
+    """From `(heads, tokens)` to `(batch, heads, length)`, unless `q` is packed."""
+    return statistic if q.ndim == 3 else statistic.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+
+
 def places_in_qkv(qkv: Tensor, query_heads: int | None) -> list[tuple[Any, ...]]:
     """The indices of the queries, the keys and the values."""
     batch_and_length = slice(None), slice(None)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.flash_attn.conventions import as_in_flash_attn
+from compiled_attn.flash_attn.conventions import as_in_flash_attn, by_batch
 from compiled_attn.kernels.reference.ragged import signed_weights
 from compiled_attn.ops import core
 from compiled_attn.ops.core.signature import flatten
@@ -35,11 +35,6 @@ def packed(tensor: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
         raise ValueError(f"without cu_seqlens, tensors must be (batch, length, heads, dim), got {tuple(tensor.shape)}")
     batch, length = tensor.shape[:2]
     return tensor.flatten(0, 1), torch.arange(batch + 1, dtype=torch.int32, device=tensor.device) * length
-
-
-def by_batch(statistic: Tensor, q: Tensor) -> Tensor:
-    """From `(heads, tokens)` to `(batch, heads, length)`, unless `q` is packed."""
-    return statistic if q.ndim == 3 else statistic.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
 
 
 @as_in_flash_attn

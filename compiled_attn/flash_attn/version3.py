@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compiled_attn import flash_attn as version2
 from compiled_attn.flash_attn import flash_attn_combine, get_scheduler_metadata, passes
-from compiled_attn.flash_attn.conventions import Window, length_hint, places_in_qkv, scoring_options
+from compiled_attn.flash_attn.conventions import Window, by_batch, length_hint, places_in_qkv, scoring_options
 
 __all__ = [
     "_flash_attn_backward",
@@ -77,7 +77,7 @@ def flash_attn_varlen_func(
     )
     out = results[0] if return_attn_probs else results
     out = out if q.ndim == 3 else out.unflatten(0, q.shape[:2])
-    return (out, passes.by_batch(results[1], q)) if return_attn_probs else out
+    return (out, by_batch(results[1], q)) if return_attn_probs else out
 
 
 def flash_attn_with_kvcache(

@@ -98,11 +98,11 @@ class _Pass:
 
     def __init__(self, rewriter: Rewriter, objection: Objection) -> None:
         self.rewriter, self.flow, self.objection = rewriter, rewriter.flow, objection
-        self._fused_with_another: dict[Node, SiteReport] = {}
+        self._fused: dict[Node, SiteReport] = {}  # a sum of softmaxes is fused at its first anchor
 
     def prepare(self, anchor: Node) -> SiteReport | None:
-        if anchor in self._fused_with_another or anchor in self.flow.unused:
-            return self._fused_with_another.get(anchor)
+        if anchor in self._fused or anchor in self.flow.unused:
+            return self._fused.get(anchor)
         try:
             return self._prepare_packed(anchor) if name_of(anchor) == VARLEN else self._prepare_dense(anchor)
         except Decline as reason:
@@ -115,8 +115,8 @@ class _Pass:
         copied = self.rewriter.prepare(terms)
         for site, kernel in zip(terms, kernels, strict=True):
             own = anchor if len(terms) == 1 else max(filter(may_be_softmax, (x.maker for x in site.replaced)))
-            self._fused_with_another[own] = report_fused(own, site, kernel, copied)
-        return self._fused_with_another.get(anchor)
+            self._fused[own] = report_fused(own, site, kernel, copied)
+        return self._fused.get(anchor)
 
     def _prepare_packed(self, anchor: Node) -> SiteReport:
         site = match_varlen(anchor, self.flow)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import functools
+import itertools
 from collections.abc import Collection, Container
 from typing import Any
 
@@ -104,6 +105,7 @@ class Dataflow:
         self.nodes, self.known_ops = list(graph.nodes), known_ops
         self.positions = {node: position for position, node in enumerate(self.nodes)}
         self.names = set(map(name_of, self.nodes))
+        self._input_examples = [example_of(node) for node in graph.find_nodes(op="placeholder")]
         self._values: dict[tuple[Node, int], Value] = {}
         self._aliases: dict[StorageWeakRef, list[Node]] = collections.defaultdict(list)
         self._users: dict[StorageWeakRef, list[int]] = collections.defaultdict(list)
@@ -156,8 +158,7 @@ class Dataflow:
 
     def estimate(self, size: Size, *examples: torch.Tensor) -> int:
         """The value that `size` was traced with. Its symbols are the inputs', or those of the `examples`."""
-        inputs = self.nodes[0].graph.find_nodes(op="placeholder")
-        return estimate(size, [*examples, *map(example_of, inputs)])
+        return estimate(size, itertools.chain(examples, self._input_examples))
 
     def grad_mode(self, time: int) -> tuple[bool, int]:
         return self._grad_modes[time]
@@ -178,8 +179,8 @@ class Dataflow:
         nodes = dict.fromkeys(reader for holder in holders for reader in self._readers(holder))
         return [self._step_reading(value, node) for node in nodes if self.positions[node] > value.time]
 
-    def only_reader(self, value: Value, ignoring: Container[Value | None] = ()) -> Value | None:
-        readers = [reader for reader in self.readers(value) if reader not in ignoring]
+    def only_reader(self, value: Value) -> Value | None:
+        readers = self.readers(value)
         return readers[0] if len(readers) == 1 else None
 
     def onlooker(self, values: Collection[Value], results: Collection[Value]) -> Node | None:

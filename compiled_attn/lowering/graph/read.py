@@ -114,9 +114,8 @@ def is_torch_call(node: Node) -> bool:
 
 
 def is_library_op(node: Node) -> bool:
-    return isinstance(node.target, eager.OpOverload | eager.OpOverloadPacket) and not str(node.target).startswith(
-        "aten."
-    )
+    is_op = isinstance(node.target, eager.OpOverload | eager.OpOverloadPacket)
+    return is_op and not str(node.target).startswith("aten.")
 
 
 def _is_from_factory(origin: Node | AtenCall) -> bool:

@@ -100,7 +100,7 @@ def _fake_backward(*args: Any) -> tuple[Tensor | None, ...]:
 def _append(*args: Any) -> tuple[Tensor, Tensor]:
     results = run.append(signature.unflatten_append(args))
     torch.autograd.graph.increment_version(args[:2])
-    if any(args[signature.OF_APPEND.stop :]):
+    if any(args[signature.NEEDS_GRADIENT :]):
         awaited.note(*args[:2])
     return results
 

@@ -61,8 +61,8 @@ APPEND = (
     "Tensor? page_table, Tensor? k_descale, Tensor? v_descale, Tensor? rotary_cos, Tensor? rotary_sin, "
     "Tensor? rotary_seqlens, bool rotary_interleaved, bool rotary_per_query, bool needs_gradient=False"
 )
-# Those that describe the write. The last is only for `awaited`.
-OF_APPEND = slice(18)
+# Its place among those. The arguments before it describe the write.
+NEEDS_GRADIENT = 18
 
 
 def in_slots(tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -113,9 +113,8 @@ def unflatten_append(args: Sequence[Any]) -> Append[Any]:
     lengths, query_starts, key_starts, rows, left_padding, pages, *descales = args[5:13]
     cache = Cache(lengths, rows, left_padding, pages)
     sequences = Sequences(_packed(query_starts, None, "q"), cache, descales=Descales(None, *descales))
-    return Append._make(
-        [*args[:5], sequences, _packed(key_starts, None, "k_new"), rotary_of(*args[13 : OF_APPEND.stop])]
-    )
+    rotary = rotary_of(*args[13:NEEDS_GRADIENT])
+    return Append._make([*args[:5], sequences, _packed(key_starts, None, "k_new"), rotary])
 
 
 def rotary_of(cos: Any, sin: Any, offsets: Any, interleaved: bool, per_query: bool) -> Rotary[Any] | None:

@@ -31,9 +31,8 @@ def after(
         dispatch.check_forward_after(append, call)
     if not is_ordinary and _would_fix_offsets(call.key, call.value):
         op = _append_to_copies
-    is_noted = needs_gradient and (
-        is_ordinary or compiler.is_inside_torch_compile()
-    )  # an exported program has no backward
+    # An exported program has no backward, and keeps the argument's default.
+    is_noted = needs_gradient and (is_ordinary or compiler.is_inside_torch_compile())
     return call.after(append, *op(*flatten_append(append), *[True] * is_noted))
 
 
