@@ -16,6 +16,8 @@ from compiled_attn.transformers.mask import LazyMask, make_mask
 IN_AN_ENCODER = "_compiled_attn_in_an_encoder"
 # These choose the keys in a way that only the model's own kernels know.
 _UNSUPPORTED = ("block_indices", "cache")
+# A call with a mask needs none of these. Looking for the other options would slow `generate` down.
+_IDLE_BESIDE_A_MASK = frozenset({"cache_position", "is_causal", "position_ids", "sliding_window", "use_cache"})
 
 
 def attend(
@@ -29,6 +31,10 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """As the model's eager attention, except that it gives no weights. Without a mask, as "flash_attention_2"."""
+    if not torch.compiler.is_compiling() and isinstance(attention_mask, LazyMask):
+        is_plain = not dropout and _IDLE_BESIDE_A_MASK.issuperset(options)
+        if is_plain and (out := attention_mask.decode(query, key, value, scaling)) is not None:
+            return out.transpose(1, 2).contiguous(), None
     _check_options(module, options)
     sinks = next((options[name] for name in ("s_aux", "sinks") if options.get(name) is not None), None)
     scoring: dict[str, Any] = {

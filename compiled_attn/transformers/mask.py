@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
 from compiled_attn.ops.public.direct import DirectPath
 from compiled_attn.ops.public.request import Condition, Request, call_for
 from compiled_attn.torch_internals import eager
+from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 from compiled_attn.torch_internals.eager import tree_map_only
 from compiled_attn.transformers import dense, packed
 from compiled_attn.transformers.documents import Packing
@@ -29,6 +31,7 @@ _DEFAULTS: dict[str, Any] = {
     "mask_function": causal_mask_function,
     "dtype": torch.float32,
 }
+_NO_TERMS = Terms()
 
 
 def make_mask(**given: Any) -> Tensor | None:
@@ -126,6 +129,15 @@ class LazyMask(Tensor):
         given = self._given | {"q_offset": self._given["q_offset"] + rows.start, "q_length": len(rows)}
         return LazyMask(given, self if self._whole is None else self._whole)
 
+    @hidden_from_dynamo
+    def decode(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
+        """A short way to `attend` without options, for one query and no gradient. It gives None for other calls."""
+        batch, _, queries, _ = query.shape
+        if queries != 1 or (batch, 1, 1, key.shape[2]) != self.shape or torch.is_grad_enabled():
+            return None
+        args = query, key, value, _NO_TERMS, Options(scale=scale), None, None, self._condition
+        return None if self._may_have_changed() else _decode(args)
+
     @torch.compiler.disable(reason="this mask was made outside the compiled code; compile with fullgraph=False")
     def attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None, **scoring: Any) -> Tensor:
         """`flash` under this mask."""
@@ -163,8 +175,8 @@ class LazyMask(Tensor):
         return self._packed[ids][0]
 
 
-def _has_plain_options(request: Request) -> bool:
-    return not any(isinstance(option, Tensor) for option in request.options)
+def _has_plain_options(args: Sequence[Any]) -> bool:
+    return not any(isinstance(option, Tensor) for option in Request(*args).options)
 
 
 _decode = DirectPath(Request, _has_plain_options, with_lse=False, has_tables=False)

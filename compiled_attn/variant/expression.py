@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -159,6 +160,7 @@ TRUE = constant(True, Kind.BOOL)
 HIDDEN = constant(float("-inf"), Kind.FLOAT)
 
 
+@functools.lru_cache(maxsize=1024)  # transformers builds the same mask anew for each token
 def apply(op: str, *args: Expr) -> Expr:
     """A primitive's result, in canonical form."""
     primitive = PRIMITIVES[op]
