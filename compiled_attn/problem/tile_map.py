@@ -11,8 +11,8 @@ from compiled_attn.problem.layout import ceil_div, padded_shape
 from compiled_attn.variant.expression import AXES, BATCH
 from compiled_attn.variant.variant import Variant
 
-# Divides every kernel's tile, so that one map serves them all.
-BLOCK = 16
+# One map serves every kernel. A tile whose sides are no multiples of this takes on the states of the blocks it touches.
+BLOCK = 64
 # Along queries and keys. torch guards on whether a size is 1, which would compile a second graph for short lengths.
 MIN_BLOCKS = 2
 

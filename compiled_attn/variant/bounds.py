@@ -56,6 +56,8 @@ def infer_bounds(op: str, args: Sequence[Bounds]) -> Bounds:
         values = corners or [0, *args[0], *(-end for end in args[0])]
     elif op == "mod":
         values = [0, min(args[1].low + 1, 0), max(args[1].high - 1, 0)]
+    elif op in ("least", "most"):
+        values = [*args[0]]
     elif op == "where":
         values = [*args[1], *args[2]]
     else:

@@ -21,6 +21,7 @@ class Expr:
 
     `op` names a primitive, or one of four sources, for which `value` says which: a "constant" (its value), an "input"
     (its name), a run-time "scalar" (its slot), or a "load" (the tensor's slot; `args` holds an index per dimension).
+    Only `intervals.py` makes "least" and "most".
     """
 
     __slots__ = ("__weakref__", "args", "bounds", "kind", "op", "sources", "value")

@@ -100,6 +100,9 @@ def is_wide(node: Expr) -> bool:
 
 class TritonPrinter(Printer):
     def primitive(self, node: Expr, args: list[str]) -> str:
+        """For the ends of `intervals.py`, each row of `at.i` and of `at.j` holds one block's positions."""
+        if node.op in ("least", "most"):
+            return f"{node.op}({args[0]}).expand_dims({int(QUERY in node.sources)})"
         return PRIMITIVES[node.op].triton.format(*args)
 
     def constant(self, value: float, node: Expr) -> str:

@@ -68,7 +68,7 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
 
 
 def as_the_pass_makes_it(variant, tensors, features, length):
-    """With what no option of `flash` gives: a causal `BlockMask`, a learned table, a fill for keys, or exact maxima."""
+    """With what no option of `flash` gives: a causal `BlockMask`, documents, a learned table, padding, exact maxima."""
     score, tensors = variant.score, list(tensors)
     if "table" in features:
         tensors[2] = Layout.packed(torch.float32, (8, 2 * length))
@@ -76,6 +76,10 @@ def as_the_pass_makes_it(variant, tensors, features, length):
     if "padding" in features:
         tensors[0] = Layout.packed(torch.float32, (2, length))
         score += load(0, Kind.FLOAT, (BATCH, KEY)).apply("mask")
+    if "documents" in features:
+        tensors[0] = Layout.packed(torch.int64, (2, length))
+        of_query, of_key = (load(0, Kind.INT, (BATCH, axis)) for axis in (QUERY, KEY))
+        score = of_query.apply("eq", of_key).where(score, -1e9)
     if "blocks" in features:
         tensors[0] = Layout.packed(torch.uint8, [length // 128] * 2)
         state = load(0, Kind.INT, (QUERY // 128, KEY // 128))

@@ -77,6 +77,7 @@ def test_triton_spills_only_in_the_key_gradient():
         ("sm90", "float16", 64, EVERYTHING),
         ("sm90", "float32", 256, "paged+draft"),
         ("sm80", "bfloat16", 64, "packed+causal"),
+        ("sm80", "bfloat16", 64, "documents+causal"),
         ("sm86", "bfloat16", 128, "bare+mask+bias"),
         ("sm86", "bfloat16", 64, "bare+table+bias+padding"),
         ("sm86", "float32", 256, "causal"),

@@ -45,7 +45,7 @@ def assert_fused_as(attention, oracle, *args, dynamic=False):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant(name):
     score_mod, mask_mod, learned = VARIANTS[name](SIZES)
-    blocks = blocks_of(mask_mod)
+    blocks = blocks_of(mask_mod, 64)
     fused = assert_fused_as(
         lambda q, k, v, *_: flex_attention(q, k, v, score_mod, blocks),
         lambda q, k, v, *_: in_plain_torch(q, k, v, score_mod, mask_mod)[0],
@@ -182,7 +182,7 @@ def test_scores_are_not_rounded_to_the_dtype_that_they_are_traced_in():
 
 
 def test_layers_share_the_tile_map():
-    blocks = blocks_of(causal)
+    blocks = blocks_of(causal, 64)
     fused = Fused(lambda q, k, v: flex_attention(flex_attention(q, k, v, block_mask=blocks), k, v, block_mask=blocks))
     fused(*inputs())
     assert [len(fused.calls(name)) for name in ("block_states", "tile_map_of_blocks", "attention_forward")] == [1, 1, 2]

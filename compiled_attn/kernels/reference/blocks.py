@@ -56,20 +56,20 @@ def scores_per_block(device: torch.device) -> int:
     return _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK
 
 
-def split_scores(shape: tuple[int, ...], group_size: int, device: torch.device) -> Iterator[Block]:
-    """Blocks of whole rows and whole groups of heads."""
+def split_scores(shape: tuple[int, ...], group_size: int, device: torch.device, step: int = 16) -> Iterator[Block]:
+    """Blocks of whole rows and whole groups of heads. Each starts at a multiple of `step` queries."""
     *sizes, keys = padded_shape(shape)
     if 0 in sizes:
         return
     rows = scores_per_block(device) // max(keys, 1)
-    queries = min(max(rows // group_size // tile_map.BLOCK, 1) * tile_map.BLOCK, _QUERIES)
+    queries = min(max(rows // group_size // step, 1) * step, _QUERIES)
     steps = [queries]
     for size, unit in zip(reversed(sizes[:3]), (group_size, 1, 1), strict=True):
         taken = math.prod(map(min, steps, sizes[-len(steps) :]))
         steps.insert(0, min(max(rows // taken // unit, 1) * unit, size))
     spans = [
-        [slice(start, min(start + step, size)) for start in range(0, size, step)]
-        for size, step in zip(sizes, steps, strict=True)
+        [slice(start, min(start + stride, size)) for start in range(0, size, stride)]
+        for size, stride in zip(sizes, steps, strict=True)
     ]
     for outer, batch, heads, rows_span in itertools.product(*spans):
         yield Block(outer, batch, heads, rows_span, slice(0, keys))

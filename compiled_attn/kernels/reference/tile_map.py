@@ -46,7 +46,7 @@ def make_tile_map(scores: Scores, tensors: Sequence[Any], device: torch.device) 
     # In float32, a float64 mask's minimum would pass for -inf, and its tiny values for zeros.
     has_doubles = any(layout is not None and layout.dtype == torch.float64 for layout in scores.tensors)
     evaluate = Evaluator(scores, tensors, torch.float64 if has_doubles else torch.float32, device)
-    for block in split_scores((*states.shape[:3], *scores.shape[-2:]), 1, device):
+    for block in split_scores((*states.shape[:3], *scores.shape[-2:]), 1, device, BLOCK):
         outside = evaluate.outside_band(block)
         hidden = outside | evaluate(masking.hidden, block, {})
         if masking.filled is not None and masking.kept is not None:

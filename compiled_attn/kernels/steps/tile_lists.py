@@ -15,7 +15,8 @@ from compiled_attn.kernels.arguments import (
     Sizes,
     matrix,
 )
-from compiled_attn.kernels.steps.tile_map import BLOCK, CLEAR, HIDDEN, MIXED, scoring_of_map, union
+from compiled_attn.kernels.steps.tile_bounds import BLOCK, CLEAR, HIDDEN, MIXED
+from compiled_attn.kernels.steps.tile_map import scoring_of_map
 from compiled_attn.kernels.triton_common.kernel import TritonKernel
 from compiled_attn.kernels.triton_common.sequences import local_sizes, sequence_at
 from compiled_attn.kernels.triton_common.spec import Spec
@@ -27,6 +28,8 @@ from compiled_attn.runtime.tracing import at_run_time
 from compiled_attn.variant.spelling import to_float32
 
 _NORM_ROWS, _MOST_NORMS = 64, 1024
+# A program writes so many lists, so that it reads whole sectors of the map even down its columns.
+_LISTS_AT_ONCE = 16
 
 
 class ProductBound(NamedTuple):
@@ -52,9 +55,11 @@ def add_tile_lists(
     lists = matrix(program.allocate(f"lists{len(program.steps)}", Layout.packed(torch.int32, shape)), aligned=False)
     # The lists must end where the attention kernel's sequences do, even if their tables are wrong.
     call = scoring_of_map(scores)._replace(addressing=arguments.scoring(problem).addressing)
-    spec = Spec(stationary=stationary, step=step, by_key=by_key, chunk=32, most_norms=_MOST_NORMS)
+    queries, keys = (step, stationary) if by_key else (stationary, step)
+    spec = Spec(queries=queries, keys=keys, by_key=by_key, lists=_LISTS_AT_ONCE, chunk=64, most_norms=_MOST_NORMS)
     args = matrix(problem.call.tile_map, aligned=False), lists, Pointer(counter, aligned=True), products, call
-    program.launch(TritonKernel(triton_tile_lists), math.prod(shape[:-1]), *args, Constant(spec))
+    blocks = math.prod(shape[:3]) * ceil_div(shape[3], _LISTS_AT_ONCE)
+    program.launch(TritonKernel(triton_tile_lists, warps=8), blocks, *args, Constant(spec))
     return lists
 
 
@@ -103,43 +108,45 @@ def _may_lift_fills(products: ProductBound, spec: tl.constexpr) -> tl.tensor:
 def triton_tile_lists(
     states: Matrix, lists: Matrix, counter: tl.tensor, products: ProductBound, call: Scoring, spec: tl.constexpr
 ) -> None:
-    """A program writes one list: the count of mixed tiles, the count of all, the mixed ones, the clear ones."""
+    """A list has the count of mixed tiles, the count of all, the mixed ones, and then the clear ones."""
     if products.norms is not None:
         visits_hidden = _may_lift_fills(products, spec)
     if counter is not None:
         tl.store(counter, 0, tl.program_id(0) == 0)
-    stationary_tiles = tl.cdiv(call.sizes.keys if spec.by_key else call.sizes.queries, spec.stationary)
-    head = head_at(tl.program_id(0) // stationary_tiles, call.sizes.batch, call.sizes.heads)
-    sizes, stationary = local_sizes(call, sequence_at(call, head.batch)), tl.program_id(0) % stationary_tiles
+    ALONG: tl.constexpr = 0 if spec.by_key else 1  # the axis of the streamed tiles, as in the map
+    STEP: tl.constexpr = spec.queries if spec.by_key else spec.keys
+    list_count = tl.cdiv(call.sizes.keys, spec.keys) if spec.by_key else tl.cdiv(call.sizes.queries, spec.queries)
+    groups = tl.cdiv(list_count, spec.lists)
+    head = head_at(tl.program_id(0) // groups, call.sizes.batch, call.sizes.heads)
+    stationary = (tl.program_id(0) % groups * spec.lists + tl.arange(0, spec.lists)).expand_dims(ALONG)
+    sizes = local_sizes(call, sequence_at(call, head.batch))
     length = sizes.queries if spec.by_key else sizes.keys
-    listed = row_address(lists, head, stationary)
-    count = 0
+    listed, count = row_address(lists, head, stationary), tl.zeros_like(stationary)
+    start, end = tl.full([], 0, tl.int32), tl.cdiv(length, STEP * spec.chunk)
     for ARE_CLEAR in tl.static_range(2):
-        for chunk in range(tl.cdiv(length, spec.step * spec.chunk)):
-            tile = tl.arange(0, spec.chunk) + chunk * spec.chunk
-            if spec.by_key:
-                state = _tile_states(
-                    states, head, tile * spec.step, stationary * spec.stationary, sizes, spec.step, spec.stationary
-                )
-            else:
-                state = _tile_states(
-                    states, head, stationary * spec.stationary, tile * spec.step, sizes, spec.stationary, spec.step
-                )
-            state = tl.where((state == CLEAR) & ((tile + 1) * spec.step > length), MIXED, state)
+        first_seen, last_seen = end, start - 1
+        for chunk in range(start, end):
+            tile = (tl.arange(0, spec.chunk) + chunk * spec.chunk).expand_dims(1 - ALONG)
+            row, column = (tile, stationary) if spec.by_key else (stationary, tile)
+            state = _tile_states(states, head, row * spec.queries, column * spec.keys, sizes, spec)
+            state = tl.where((state == CLEAR) & ((tile + 1) * STEP > length), MIXED, state)
             if products.norms is not None:
                 state = tl.where(visits_hidden & (state == HIDDEN), MIXED, state)
-            wanted = (state == (CLEAR if ARE_CLEAR else MIXED)).to(tl.int32)
-            tl.store(listed + 1 + count + tl.cumsum(wanted, 0), tile, wanted == 1)
-            count += tl.sum(wanted)
-        tl.store(listed + ARE_CLEAR, count)
+            if tl.max(state) > HIDDEN:
+                wanted = (state == (CLEAR if ARE_CLEAR else MIXED)).to(tl.int32)
+                tl.store(listed + 1 + count + tl.cumsum(wanted, ALONG), tile, wanted == 1)
+                count += tl.sum(wanted, ALONG, keep_dims=True)
+                first_seen, last_seen = tl.minimum(first_seen, chunk), tl.maximum(last_seen, chunk)
+        tl.store(listed + ARE_CLEAR, count, stationary < list_count)
+        start, end = first_seen, last_seen + 1
 
 
 @triton.jit
 def is_hidden(states: Matrix, corner: Position, sizes: Sizes, spec: tl.constexpr) -> tl.tensor:
     """Whether the tile map, or without one the band, hides a whole tile."""
     if states.data is not None:
-        head, first_query = Head(corner.outer, corner.batch, corner.head), corner.i + tl.zeros([1], tl.int32)
-        hidden = tl.max(_tile_states(states, head, first_query, corner.j, sizes, spec.queries, spec.keys)) == HIDDEN
+        head = Head(corner.outer, corner.batch, corner.head)
+        hidden = _tile_states(states, head, corner.i, corner.j, sizes, spec) == HIDDEN
     else:
         distance = corner.j - corner.i
         hidden = (distance - spec.queries >= sizes.band_high) | (distance + spec.keys <= sizes.band_low)
@@ -148,25 +155,21 @@ def is_hidden(states: Matrix, corner: Position, sizes: Sizes, spec: tl.constexpr
 
 @triton.jit
 def _tile_states(
-    states: Matrix,
-    head: Head,
-    first_query: tl.tensor,
-    first_key: tl.tensor,
-    sizes: Sizes,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    states: Matrix, head: Head, first_query: tl.tensor, first_key: tl.tensor, sizes: Sizes, spec: tl.constexpr
 ) -> tl.tensor:
-    """The states of a vector of tiles; 0 for a tile past the end."""
-    first_query, first_key = tl.broadcast(first_query, first_key)
-    block = tl.arange(0, _power_of_two(QUERIES // BLOCK * (KEYS // BLOCK)))[None, :]
-    row = first_query[:, None] // BLOCK + block // (KEYS // BLOCK)
-    column = first_key[:, None] // BLOCK + block % (KEYS // BLOCK)
-    exists = (
-        (block < QUERIES // BLOCK * (KEYS // BLOCK)) & (row * BLOCK < sizes.queries) & (column * BLOCK < sizes.keys)
-    )
-    return union(tl.load(row_address(states, head, row) + column, exists, 0).to(tl.int32), 1)
+    """A tile past the end has the state 0."""
+    state = first_query * 0 + first_key * 0
+    for down in tl.static_range(_most_blocks_in(spec.queries)):
+        row = first_query // BLOCK + down
+        has_row = tl.maximum(row * BLOCK, first_query) < tl.minimum(first_query + spec.queries, sizes.queries)
+        for across in tl.static_range(_most_blocks_in(spec.keys)):
+            column = first_key // BLOCK + across
+            has_column = tl.maximum(column * BLOCK, first_key) < tl.minimum(first_key + spec.keys, sizes.keys)
+            state |= tl.load(row_address(states, head, row) + column, has_row & has_column, 0).to(tl.int32)
+    return state
 
 
 @triton.constexpr_function
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def _most_blocks_in(side: int) -> int:
+    """Along one side of a tile, which starts at a multiple of that."""
+    return (side - math.gcd(side, BLOCK.value) + BLOCK.value - 1) // BLOCK.value + 1

@@ -1,4 +1,4 @@
-"""Makes a tile map."""
+"""Makes a tile map. It looks at single scores only in the blocks that `tile_bounds.py` leaves open."""
 
 import math
 
@@ -7,32 +7,38 @@ import triton
 import triton.language as tl
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import (
-    Matrix,
-    Scoring,
-    matrix,
+from compiled_attn.kernels.arguments import Matrix, Scoring, matrix
+from compiled_attn.kernels.steps.tile_bounds import (
+    BLOCK,
+    CLEAR,
+    FILLED,
+    HIDDEN,
+    MIXED,
+    OPEN,
+    add_tile_bounds,
+    conditions_of,
+    map_sides,
+    state_from_intervals,
+    within_band,
 )
 from compiled_attn.kernels.triton_common.kernel import TritonKernel
 from compiled_attn.kernels.triton_common.scores import evaluate
-from compiled_attn.kernels.triton_common.sequences import local_sizes, sequence_at
+from compiled_attn.kernels.triton_common.sequences import clamp, local_sizes, sequence_at
 from compiled_attn.kernels.triton_common.spec import Spec, jit_expression
 from compiled_attn.kernels.triton_common.tiles import Head, Position, head_at, is_inside, row_address
-from compiled_attn.problem import tile_map as map_format
 from compiled_attn.problem.layout import Layout, ceil_div
 from compiled_attn.problem.records import Scores
 from compiled_attn.runtime.launch import NULL, Constant, Program
 from compiled_attn.variant.bounds import MAX_SIZE
-from compiled_attn.variant.expression import QUERY
+from compiled_attn.variant.intervals import is_one_sided
 
-BLOCK, MIN_BLOCKS = tl.constexpr(map_format.BLOCK), tl.constexpr(map_format.MIN_BLOCKS)
-HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, map_format.MIXED))
-
-_KEYS_IN_WORDS = 1024
-_PROGRAMS_PER_MULTIPROCESSOR = 16
+_KEYS_IN_WORDS = 256
+_PROGRAMS_PER_MULTIPROCESSOR = 8
 
 
 def describe_tile_map(scores: Scores) -> Program:
-    assert scores.variant.masking is not None
+    masking = scores.variant.masking
+    assert masking is not None
     program = Program(scores.device)
     program.results = layout = program.allocate("tile_map", scores.tile_map)
     states, call, rows = matrix(layout, aligned=False), scoring_of_map(scores), math.prod(layout.shape[:-1])
@@ -40,25 +46,22 @@ def describe_tile_map(scores: Scores) -> Program:
         blocks, spec = rows * ceil_div(scores.shape[-1], _KEYS_IN_WORDS), Spec(keys=_KEYS_IN_WORDS)
         program.launch(TritonKernel(triton_boolean_tile_map), blocks, states, mask, call, Constant(spec))
         return program
-    roots = scores.variant.masking._asdict()
-    beyond_masks = scores.variant.mask_sources - scores.variant.masking.clear.sources
-    reads_biases = any(node.op == "load" for node in beyond_masks)
-    masks_only_keys = QUERY not in scores.variant.masking.clear.sources and not scores.variant.limits
-    tries_keys_first = reads_biases and masks_only_keys and scores.sequences is None
+    call, state = call._replace(operands=arguments.operands(scores)), state_from_intervals(masking)
+    if has_bounds := not state.is_constant(OPEN.value):
+        add_tile_bounds(program, scores, states, call, state)
+    if masking.filled is None and is_one_sided(*conditions_of(masking)):  # then the intervals are exact
+        return program
+    roots = masking._asdict()
     spec = Spec(
-        keys=256,
+        chunk=256,
+        has_bounds=has_bounds,
         has_band=bool(scores.variant.limits),
         aligns_ends=scores.sequences is not None and scores.sequences.aligns_ends,
-        reads_biases=reads_biases,
         **{name: None if x is None else jit_expression(x, scores.device.is_nvidia) for name, x in roots.items()},
     )
-    call = call._replace(operands=arguments.operands(scores))
-    if tries_keys_first:
-        enough = _PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors
-        shares = torch.sym_min(ceil_div(enough, heads := math.prod(layout.shape[:-2])), layout.shape[-2])
-        program.launch(TritonKernel(triton_key_tile_map), heads * shares, states, shares, call, Constant(spec))
-    else:
-        program.launch(TritonKernel(triton_tile_map), rows, states, call, Constant(spec))
+    enough = _PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors
+    shares = torch.sym_min(ceil_div(enough, rows), layout.shape[-1])
+    program.launch(TritonKernel(triton_tile_map, warps=8), rows * shares, states, shares, call, Constant(spec))
     return program
 
 
@@ -71,126 +74,108 @@ def scoring_of_map(scores: Scores) -> Scoring:
 
 
 def _mask_in_words(scores: Scores) -> Matrix | None:
-    """The variant's one mask as int32, if it is an aligned boolean tensor that hides whatever it does not show."""
+    """The variant's one mask as int32, if it is an aligned boolean matrix that hides whatever it does not show."""
     variant = scores.variant
     assert variant.masking is not None
     view = scores.view(variant.masking.clear)
     if view is None or variant.shown_score is not variant.clear_score or variant.masking.filled is not None:
         return None
-    if not view.suits_tma or view.shape[-1] % map_format.BLOCK:
-        return None
-    if min(view.shape[-1], scores.shape[-2]) < map_format.MIN_BLOCKS * map_format.BLOCK:
+    if (
+        is_one_sided(variant.masking.clear)
+        or not view.suits_tma
+        or view.shape[-1] % 16
+        or view.shape[-1] <= BLOCK.value
+    ):
         return None
     return matrix(view._replace(dtype=torch.int32, strides=tuple(stride // 4 for stride in view.strides)))
 
 
 @triton.jit
-def triton_tile_map(states: Matrix, call: Scoring, spec: tl.constexpr) -> None:
-    """A program classifies one row of blocks."""
-    row_blocks = tl.maximum(tl.cdiv(call.sizes.queries, BLOCK), MIN_BLOCKS)
-    head = head_at(tl.program_id(0) // row_blocks, call.sizes.batch, call.sizes.heads)
-    _classify_row(states, head, tl.program_id(0) % row_blocks, call, spec)
+def triton_tile_map(states: Matrix, shares: tl.tensor, call: Scoring, spec: tl.constexpr) -> None:
+    """So many programs share out a row of blocks."""
+    rows, columns = map_sides(call.sizes)
+    head = head_at(tl.program_id(0) // shares // rows, call.sizes.batch, call.sizes.heads)
+    row, start = tl.program_id(0) // shares % rows, tl.program_id(0) % shares * tl.cdiv(columns, shares)
+    end, sizes = tl.minimum(start + tl.cdiv(columns, shares), columns), local_sizes(call, sequence_at(call, head.batch))
+    scoring = Scoring(sizes, 0.0, (), call.addressing, call.operands)
+    meaning_of_fills = tl.full([], FILLED, tl.int32)
+    for chunk in range(tl.cdiv(end - start, spec.chunk)):
+        column = start + chunk * spec.chunk + tl.arange(0, spec.chunk)
+        address = row_address(states, head, row) + column
+        if spec.has_bounds:
+            state = tl.load(address, column < end, HIDDEN).to(tl.int32)
+        else:
+            state = tl.where(column < end, within_band(OPEN, row, column, sizes), HIDDEN)
+        opened = tl.min(tl.where(state == OPEN, column, end))
+        while opened < end:
+            state = tl.where(column == opened, _look_inside(head, row, opened, scoring, spec), state)
+            opened = tl.min(tl.where(state == OPEN, column, end))
+        if spec.filled is not None:
+            if (meaning_of_fills == FILLED) & (tl.max(state) == FILLED):
+                meaning_of_fills = tl.where(_keeps_a_key(head, row, scoring, spec), HIDDEN, MIXED)
+            state = tl.where(state == FILLED, meaning_of_fills, state)
+        tl.store(address, state, column < end)
 
 
 @triton.jit
-def triton_key_tile_map(states: Matrix, shares: tl.tensor, call: Scoring, spec: tl.constexpr) -> None:
-    """The same for masks that all queries share. A bias gives each head a map, but mostly has no say in it.
-
-    So many programs share out a head's rows. They look at single rows only if the masks touch every key of a block.
-    """
-    sizes, blocks = call.sizes, tl.arange(0, spec.keys // BLOCK)
-    head, first_row = head_at(tl.program_id(0) // shares, sizes.batch, sizes.heads), tl.program_id(0) % shares
-    row_blocks, may_hide = tl.maximum(tl.cdiv(sizes.queries, BLOCK), MIN_BLOCKS), blocks < 0
-    for chunk in range(tl.cdiv(sizes.keys, spec.keys)):
-        column = chunk * (spec.keys // BLOCK) + blocks
-        j = column[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-        untouched = evaluate(
-            spec.clear, None, None, Position(head.outer, head.batch, head.head, first_row, j), call, spec
-        )
-        state = union(tl.where(j < sizes.keys, tl.where(untouched, CLEAR, HIDDEN), 0), 1)
-        may_hide |= state == HIDDEN
-        exists = (column * BLOCK < sizes.keys) | (column < MIN_BLOCKS)
-        for turn in range(tl.cdiv(row_blocks - first_row, shares)):
-            row = first_row + turn * shares
-            has_scores = (row * BLOCK < sizes.queries) & (state != 0)
-            tl.store(row_address(states, head, row) + column, tl.where(has_scores, state, HIDDEN), exists)
-    if tl.max(may_hide.to(tl.int32)) > 0:
-        tl.debug_barrier()  # other threads store the same states again
-        for turn in range(tl.cdiv(row_blocks - first_row, shares)):
-            _classify_row(states, head, first_row + turn * shares, call, spec)
+def _scores_in(head: Head, row: tl.tensor, column: tl.tensor) -> Position:
+    i, j = row * BLOCK + tl.arange(0, BLOCK)[:, None], column * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return Position(head.outer, head.batch, head.head, i, j)
 
 
 @triton.jit
-def _classify_row(states: Matrix, head: Head, row: tl.tensor, call: Scoring, spec: tl.constexpr) -> None:
-    sizes = local_sizes(call, sequence_at(call, head.batch))
-    scoring = Scoring(sizes, call.scale, call.dropout, call.addressing, call.operands)
-    i = row * BLOCK + tl.arange(0, BLOCK)[:, None]
-
-    keeps_a_key, searched = i >= sizes.queries, tl.maximum(row * BLOCK + sizes.band_low, 0) // spec.keys
-    for chunk in range(tl.cdiv(call.sizes.keys, spec.keys)):
-        at = Position(head.outer, head.batch, head.head, i, tl.arange(0, spec.keys)[None, :] + chunk * spec.keys)
-        inside = is_inside(at, sizes, spec.has_band)
-        untouched = inside & evaluate(spec.clear, None, None, at, scoring, spec)
-        clear = untouched | (at.i >= sizes.queries) | (at.j >= sizes.keys)
-        column = tl.arange(0, spec.keys // BLOCK) + chunk * (spec.keys // BLOCK)
-        state = tl.full(column.shape, CLEAR, tl.int32)
-        may_hide = tl.min(clear.to(tl.int32)) == 0
-        if spec.reads_biases:  # which costs most, and is in vain if the masks leave a key of each block alone
-            state = _block_states(untouched, clear)
-            may_hide = tl.max(((state == HIDDEN) & (column * BLOCK < sizes.keys)).to(tl.int32)) > 0
-        if may_hide:
-            hidden = ~inside | evaluate(spec.hidden, None, None, at, scoring, spec)
-            if spec.filled is not None:
-                keeps_a_key, searched = _find_kept_keys(keeps_a_key, searched, at, scoring, spec)
-                hidden |= keeps_a_key & evaluate(spec.filled, None, None, at, scoring, spec)
-            state = _block_states(~hidden, clear)
-        state = tl.where((row * BLOCK < sizes.queries) & (column * BLOCK < sizes.keys), state, HIDDEN)
-        exists = (column * BLOCK < call.sizes.keys) | (column < MIN_BLOCKS)
-        tl.store(row_address(states, head, row) + column, state, exists)
+def _look_inside(head: Head, row: tl.tensor, column: tl.tensor, scoring: Scoring, spec: tl.constexpr) -> tl.tensor:
+    """It reads biases, which costs most, only if the masks touch every score."""
+    at, sizes = _scores_in(head, row, column), scoring.sizes
+    inside = is_inside(at, sizes, spec.has_band)
+    untouched = tl.sum((inside & evaluate(spec.clear, None, None, at, scoring, spec)).to(tl.int32))
+    count = tl.minimum(sizes.queries - row * BLOCK, BLOCK) * tl.minimum(sizes.keys - column * BLOCK, BLOCK)
+    state = tl.where(untouched == count, CLEAR, MIXED)
+    if untouched == 0:
+        shown = inside & ~evaluate(spec.hidden, None, None, at, scoring, spec)
+        weighty = shown
+        if spec.filled is not None:
+            weighty &= ~evaluate(spec.filled, None, None, at, scoring, spec)
+        highest = tl.max(shown.to(tl.int32) + weighty.to(tl.int32))
+        state = tl.where(highest == 0, HIDDEN, tl.where(highest == 1, FILLED, MIXED))
+    return state
 
 
 @triton.jit
-def _find_kept_keys(
-    keeps_a_key: tl.tensor, chunk: tl.tensor, rows: Position, scoring: Scoring, spec: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Goes on from `chunk` until every row has one, or none is left."""
+def _keeps_a_key(head: Head, row: tl.tensor, scoring: Scoring, spec: tl.constexpr) -> tl.tensor:
+    """Whether every query of the row does. It tries the band's first block, and then goes back from the diagonal."""
     sizes = scoring.sizes
-    while (chunk * spec.keys < sizes.keys) & (tl.min(keeps_a_key.to(tl.int32)) == 0):
-        at = Position(rows.outer, rows.batch, rows.head, rows.i, tl.arange(0, spec.keys)[None, :] + chunk * spec.keys)
+    first = tl.maximum(row * BLOCK + sizes.band_low, 0) // BLOCK
+    count = tl.cdiv(tl.minimum((row + 1) * BLOCK + sizes.band_high, sizes.keys), BLOCK) - first
+    diagonal = clamp(((row + 1) * BLOCK - 1 + sizes.keys - sizes.queries) // BLOCK - first, 0, count - 1)
+    keeps, tried = _scores_in(head, row, first).i >= sizes.queries, 0
+    while (tried <= count) & (tl.min(keeps.to(tl.int32)) == 0):
+        at = _scores_in(head, row, first + tl.where(tried == 0, 0, (diagonal + 1 - tried + count) % count))
         kept = is_inside(at, sizes, spec.has_band) & evaluate(spec.kept, None, None, at, scoring, spec)
-        keeps_a_key |= tl.max(kept.to(tl.int32), 1, keep_dims=True) > 0
-        chunk += 1
-    return keeps_a_key, chunk
-
-
-@triton.jit
-def _block_states(shown: tl.tensor, clear: tl.tensor) -> tl.tensor:
-    votes = tl.where(shown, CLEAR, 0) | tl.where(clear, 0, HIDDEN)  # each rules out one of the pure states
-    state = union(union(votes, 0).reshape(votes.shape[1] // BLOCK, BLOCK), 1)  # rows first: a thread has them all
-    return tl.where(state & CLEAR == 0, HIDDEN, state)
+        keeps |= tl.max(kept.to(tl.int32), 1, keep_dims=True) > 0
+        tried += 1
+    return tl.min(keeps.to(tl.int32)) > 0
 
 
 @triton.jit
 def triton_boolean_tile_map(states: Matrix, mask: Matrix, call: Scoring, spec: tl.constexpr) -> None:
     """The same for one boolean tensor, read four keys at a time. A program classifies `spec.keys` of a row."""
     sizes = call.sizes
-    chunks, row_blocks = tl.cdiv(sizes.keys, spec.keys), tl.cdiv(sizes.queries, BLOCK)
-    chunk, row = tl.program_id(0) % chunks, tl.program_id(0) // chunks % row_blocks
-    head = head_at(tl.program_id(0) // chunks // row_blocks, sizes.batch, sizes.heads)
+    rows, columns = map_sides(sizes)
+    chunks = tl.cdiv(sizes.keys, spec.keys)
+    chunk, row = tl.program_id(0) % chunks, tl.program_id(0) // chunks % rows
+    head = head_at(tl.program_id(0) // chunks // rows, sizes.batch, sizes.heads)
     i = tl.minimum(row * BLOCK + tl.arange(0, BLOCK), sizes.queries - 1)[:, None]
     word = chunk * (spec.keys // 4) + tl.arange(0, spec.keys // 4)[None, :]
-    words = tl.load(row_address(mask, head, i) + word, word < sizes.keys // BLOCK * 4, 0)
-    votes = union(tl.where(words == 0, 0, CLEAR) | tl.where(words == 0x01010101, 0, HIDDEN), 0)
-    state = union(votes.reshape(spec.keys // BLOCK, 4), 1)
-
+    exists = word < sizes.keys // 16 * 4
+    words = tl.load(row_address(mask, head, i) + word, exists, 0)
+    votes = tl.where(words == 0, 0, CLEAR) | tl.where((words == 0x01010101) | ~exists, 0, HIDDEN)
+    state = _union(_union(votes, 0).reshape(spec.keys // BLOCK, BLOCK // 4), 1)
     column = chunk * (spec.keys // BLOCK) + tl.arange(0, spec.keys // BLOCK)
-    least, most = (column - row - 1) * BLOCK + 1, (column - row + 1) * BLOCK - 1  # of j - i
-    local = local_sizes(call, sequence_at(call, head.batch))
-    state |= tl.where((least < local.band_low) | (most > local.band_high), HIDDEN, 0)
-    state = tl.where((most < local.band_low) | (least > local.band_high), HIDDEN, state)
-    tl.store(row_address(states, head, row) + column, state, column * BLOCK < sizes.keys)
+    state = within_band(state, row, column, local_sizes(call, sequence_at(call, head.batch)))
+    tl.store(row_address(states, head, row) + column, state, column < columns)
 
 
 @triton.jit
-def union(states: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def _union(states: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     return tl.max(states & HIDDEN, AXIS) | tl.max(states & CLEAR, AXIS)

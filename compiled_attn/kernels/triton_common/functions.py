@@ -26,6 +26,29 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def least(rows: tl.tensor) -> tl.tensor:
+    if rows.dtype == tl.int1:
+        return tl.min(rows.to(tl.int32), 1) > 0
+    else:
+        return _unless_nan(tl.min(rows, 1), rows)
+
+
+@triton.jit
+def most(rows: tl.tensor) -> tl.tensor:
+    if rows.dtype == tl.int1:
+        return tl.max(rows.to(tl.int32), 1) > 0
+    else:
+        return _unless_nan(tl.max(rows, 1), rows)
+
+
+@triton.jit
+def _unless_nan(end: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    if rows.dtype == tl.float32:
+        end = tl.where(tl.max((rows != rows).to(tl.int32), 1) > 0, float("nan"), end)
+    return end
+
+
+@triton.jit
 def clamp_index(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(index, 0), size - 1)
 
