@@ -3,6 +3,7 @@
 import functools
 import math
 
+import torch
 import triton
 import triton.language as tl
 
@@ -26,8 +27,10 @@ HIDDEN, CLEAR, MIXED = map(tl.constexpr, (map_format.HIDDEN, map_format.CLEAR, m
 # Two states that a finished map does not have. A filled block is hidden if each of its rows keeps a key elsewhere.
 FILLED, OPEN = tl.constexpr(4), tl.constexpr(5)
 
-# A program takes a square of so many blocks by so many, and reads only its sides.
-_SIDE = 64
+
+def blocks_at_once(scores: Scores) -> int:
+    """Along each side of the part of a map that one program takes. It runs on an eighth as many warps."""
+    return 16 if torch.sym_max(*scores.shape[-2:]) <= 16 * map_format.BLOCK else 64
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,15 +55,16 @@ def conditions_of(masking: Masking) -> list[Expr]:
 
 
 def add_tile_bounds(program: Program, scores: Scores, states: Matrix, call: Scoring, state: Expr) -> None:
-    *leading, rows, columns = scores.tile_map.shape
+    (*leading, rows, columns), side = scores.tile_map.shape, blocks_at_once(scores)
     aligns_ends = scores.sequences is not None and scores.sequences.aligns_ends
-    spec = Spec(side=_SIDE, aligns_ends=aligns_ends, state=jit_expression(state, scores.device.is_nvidia))
-    blocks = math.prod(leading) * ceil_div(rows, _SIDE) * ceil_div(columns, _SIDE)
-    program.launch(TritonKernel(triton_tile_bounds, warps=8), blocks, states, call, Constant(spec))
+    spec = Spec(side=side, aligns_ends=aligns_ends, state=jit_expression(state, scores.device.is_nvidia))
+    blocks = math.prod(leading) * ceil_div(rows, side) * ceil_div(columns, side)
+    program.launch(TritonKernel(triton_tile_bounds, warps=side // 8), blocks, states, call, Constant(spec))
 
 
 @triton.jit
 def triton_tile_bounds(states: Matrix, call: Scoring, spec: tl.constexpr) -> None:
+    """A program takes a square of blocks, and evaluates only along its sides."""
     rows, columns = map_sides(call.sizes)
     across, down = tl.cdiv(columns, spec.side), tl.cdiv(rows, spec.side)
     head = head_at(tl.program_id(0) // across // down, call.sizes.batch, call.sizes.heads)

@@ -15,7 +15,7 @@ from compiled_attn.kernels.arguments import (
     Sizes,
     matrix,
 )
-from compiled_attn.kernels.steps.tile_bounds import BLOCK, CLEAR, HIDDEN, MIXED
+from compiled_attn.kernels.steps.tile_bounds import BLOCK, CLEAR, HIDDEN, MIXED, blocks_at_once
 from compiled_attn.kernels.steps.tile_map import scoring_of_map
 from compiled_attn.kernels.triton_common.kernel import TritonKernel
 from compiled_attn.kernels.triton_common.sequences import local_sizes, sequence_at
@@ -56,10 +56,11 @@ def add_tile_lists(
     # The lists must end where the attention kernel's sequences do, even if their tables are wrong.
     call = scoring_of_map(scores)._replace(addressing=arguments.scoring(problem).addressing)
     queries, keys = (step, stationary) if by_key else (stationary, step)
-    spec = Spec(queries=queries, keys=keys, by_key=by_key, lists=_LISTS_AT_ONCE, chunk=64, most_norms=_MOST_NORMS)
+    chunk = blocks_at_once(scores)
+    spec = Spec(queries=queries, keys=keys, by_key=by_key, lists=_LISTS_AT_ONCE, chunk=chunk, most_norms=_MOST_NORMS)
     args = matrix(problem.call.tile_map, aligned=False), lists, Pointer(counter, aligned=True), products, call
     blocks = math.prod(shape[:3]) * ceil_div(shape[3], _LISTS_AT_ONCE)
-    program.launch(TritonKernel(triton_tile_lists, warps=8), blocks, *args, Constant(spec))
+    program.launch(TritonKernel(triton_tile_lists, warps=chunk // 8), blocks, *args, Constant(spec))
     return lists
 
 

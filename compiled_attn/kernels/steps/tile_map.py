@@ -33,7 +33,7 @@ from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.intervals import is_one_sided
 
 _KEYS_IN_WORDS = 256
-_PROGRAMS_PER_MULTIPROCESSOR = 8
+_PROGRAMS_PER_MULTIPROCESSOR, _MOST_BLOCKS_EACH = 8, 2**20
 
 
 def describe_tile_map(scores: Scores) -> Program:
@@ -53,15 +53,16 @@ def describe_tile_map(scores: Scores) -> Program:
         return program
     roots = masking._asdict()
     spec = Spec(
-        chunk=256,
+        chunk=1024,
         has_bounds=has_bounds,
         has_band=bool(scores.variant.limits),
         aligns_ends=scores.sequences is not None and scores.sequences.aligns_ends,
         **{name: None if x is None else jit_expression(x, scores.device.is_nvidia) for name, x in roots.items()},
     )
-    enough = _PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors
-    shares = torch.sym_min(ceil_div(enough, rows), layout.shape[-1])
-    program.launch(TritonKernel(triton_tile_map, warps=8), rows * shares, states, shares, call, Constant(spec))
+    heads, enough = math.prod(layout.shape[:-2]), _PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors
+    each = torch.sym_min(ceil_div(rows * layout.shape[-1], enough), _MOST_BLOCKS_EACH)
+    blocks = heads * ceil_div(math.prod(layout.shape[-2:]), each)
+    program.launch(TritonKernel(triton_tile_map, warps=8), blocks, states, each, call, Constant(spec))
     return program
 
 
@@ -91,30 +92,45 @@ def _mask_in_words(scores: Scores) -> Matrix | None:
 
 
 @triton.jit
-def triton_tile_map(states: Matrix, shares: tl.tensor, call: Scoring, spec: tl.constexpr) -> None:
-    """So many programs share out a row of blocks."""
+def triton_tile_map(states: Matrix, each: tl.tensor, call: Scoring, spec: tl.constexpr) -> None:
+    """A program takes `each` of a head's blocks, which are numbered row by row."""
     rows, columns = map_sides(call.sizes)
-    head = head_at(tl.program_id(0) // shares // rows, call.sizes.batch, call.sizes.heads)
-    row, start = tl.program_id(0) // shares % rows, tl.program_id(0) % shares * tl.cdiv(columns, shares)
-    end, sizes = tl.minimum(start + tl.cdiv(columns, shares), columns), local_sizes(call, sequence_at(call, head.batch))
+    count = rows.to(tl.int64) * columns
+    shares = tl.cdiv(count, each).to(tl.int32)
+    head = head_at(tl.program_id(0) // shares, call.sizes.batch, call.sizes.heads)
+    first = (tl.program_id(0) % shares).to(tl.int64) * each
+    first_row, start = (first // columns).to(tl.int32), (first % columns).to(tl.int32)
+    end, sizes = start + tl.minimum(count - first, each).to(tl.int32), local_sizes(call, sequence_at(call, head.batch))
     scoring = Scoring(sizes, 0.0, (), call.addressing, call.operands)
-    meaning_of_fills = tl.full([], FILLED, tl.int32)
+    searched_row, meaning_of_fills = tl.full([], -1, tl.int32), tl.full([], MIXED, tl.int32)
     for chunk in range(tl.cdiv(end - start, spec.chunk)):
-        column = start + chunk * spec.chunk + tl.arange(0, spec.chunk)
-        address = row_address(states, head, row) + column
+        block = start + chunk * spec.chunk + tl.arange(0, spec.chunk)  # counted from the first row's start
+        address = row_address(states, head, first_row) + block
         if spec.has_bounds:
-            state = tl.load(address, column < end, HIDDEN).to(tl.int32)
+            state = tl.load(address, block < end, HIDDEN).to(tl.int32)
         else:
-            state = tl.where(column < end, within_band(OPEN, row, column, sizes), HIDDEN)
-        opened = tl.min(tl.where(state == OPEN, column, end))
-        while opened < end:
-            state = tl.where(column == opened, _look_inside(head, row, opened, scoring, spec), state)
-            opened = tl.min(tl.where(state == OPEN, column, end))
-        if spec.filled is not None:
-            if (meaning_of_fills == FILLED) & (tl.max(state) == FILLED):
-                meaning_of_fills = tl.where(_keeps_a_key(head, row, scoring, spec), HIDDEN, MIXED)
-            state = tl.where(state == FILLED, meaning_of_fills, state)
-        tl.store(address, state, column < end)
+            state = within_band(OPEN, first_row + block // columns, block % columns, sizes)
+            state = tl.where(block < end, state, HIDDEN)
+        found, is_open = _first_unsettled(state, block, end)
+        while found < end:
+            row = first_row + found // columns
+            if is_open:
+                state = tl.where(block == found, _look_inside(head, row, found % columns, scoring, spec), state)
+            elif spec.filled is not None:
+                if row != searched_row:
+                    meaning_of_fills = tl.where(_keeps_a_key(head, row, scoring, spec), HIDDEN, MIXED)
+                    searched_row = row
+                is_in_row = block < (row - first_row + 1) * columns
+                state = tl.where((state == FILLED) & is_in_row, meaning_of_fills, state)
+            found, is_open = _first_unsettled(state, block, end)
+        tl.store(address, state, block < end)
+
+
+@triton.jit
+def _first_unsettled(state: tl.tensor, block: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """That block, or else `end`, and whether it is open rather than filled."""
+    both = tl.min(tl.where(state >= FILLED, 2 * block + state - FILLED, 2 * end))
+    return both // 2, both % 2 == 1
 
 
 @triton.jit
