@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,23 @@ from tests.interfaces.simulated_ring import SimulatedRing
 HEADS, DIM = 16, 128
 
 
-def measure(ranks: int, length: int, key_heads: int, is_causal: bool) -> dict[str, Any]:
+def measure(ranks: int, length: int, key_heads: int, is_causal: bool, documents: int = 0) -> dict[str, Any]:
     heads = (HEADS, DIM), (key_heads, DIM), (key_heads, DIM), (HEADS, DIM)
     *inputs, grad = contest.random_inputs(1, length, *heads, dtype=torch.bfloat16)
-    ring, out = SimulatedRing(ranks, *inputs, is_causal=is_causal), compiled_attn.flash(*inputs, is_causal=is_causal)
-    grads = ring.shard(grad)
+    cuts = random.Random(0).sample(range(length), max(documents - 1, 0))
+    starts = torch.tensor([0, *sorted(cuts), length], dtype=torch.int32)
+    on_gpu = starts.cuda()
+
+    def single() -> torch.Tensor:
+        if not documents:
+            return compiled_attn.flash(*inputs, is_causal=is_causal)
+        packed = (x.squeeze(0).transpose(0, 1) for x in inputs)
+        return compiled_attn.flash_varlen(*packed, on_gpu, on_gpu, is_causal=is_causal).transpose(0, 1)[None]
+
+    ring = SimulatedRing(ranks, *inputs, cu_seqlens=starts if documents else None, is_causal=is_causal)
+    out, grads = single(), ring.shard(grad)
     calls = {
-        "single forward": lambda: compiled_attn.flash(*inputs, is_causal=is_causal),
+        "single forward": single,
         "ring forward": ring.forward,
         "single backward": lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True),
         "ring backward": lambda: ring.backward(grads),
@@ -36,7 +47,7 @@ def measure(ranks: int, length: int, key_heads: int, is_causal: bool) -> dict[st
     times = timing.milliseconds(calls, rounds=3)
     totals = {name: times[f"{name} forward"] + times[f"{name} backward"] for name in ("single", "ring")}
     return (
-        {"key heads": key_heads, "causal": is_causal}
+        {"key heads": key_heads, "causal": is_causal, "documents": documents}
         | times
         | {"ratio": totals["ring"] / totals["single"], "error": error}
     )
@@ -47,5 +58,5 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--length", type=int, default=131072)
     options = parser.parse_args()
-    cases = (HEADS, True), (4, True), (HEADS, False)
+    cases = (HEADS, True), (4, True), (HEADS, False), (HEADS, True, 4), (HEADS, True, 16)
     report.write([measure(options.ranks, options.length, *case) for case in cases], options.out)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from compiled_attn.distributed import heads, ring  # noqa: F401  (they register the ops)
+from compiled_attn.distributed import ops  # noqa: F401  (it registers them)
 from compiled_attn.distributed.place import in_order, own_rows
 from compiled_attn.torch_internals.distributed import collectives
 
@@ -16,7 +16,14 @@ __all__ = ["all_to_all_attention", "gather_sequence", "ring_attention", "shard_s
 
 
 def ring_attention(
-    query: Tensor, key: Tensor, value: Tensor, mesh: DeviceMesh, *, balanced: bool = True, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mesh: DeviceMesh,
+    *,
+    balanced: bool = True,
+    cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """`flash` on the whole sequence, while keys and values go round the ranks. Returns this rank's rows.
 
@@ -26,17 +33,31 @@ def ring_attention(
         value: `(..., Hkv, S / ranks, Dv)`, likewise.
         mesh: Of one dimension.
         balanced: As it was for `shard_sequence`.
+        cu_seqlens: `(documents + 1,)`: where each packed document starts in the whole sequence, and where the last
+            ends. A query sees only its own document. Rows outside them all are padding, and give zeros. Give every rank
+            the same, on the same kind of device. On the CPU, it lets the ring leave out keys of other documents.
         options: Those of `flash`. Positions, masks and biases are those of the whole sequence, and the same on every
             rank. A rank's gradient of a bias, of slopes or of sinks is its term of a sum over the ranks.
     """
-    return torch.ops.compiled_attn._ring_attention.default(*_place(mesh), balanced, query, key, value, **options)
+    return torch.ops.compiled_attn._ring_attention.default(
+        *_place(mesh), balanced, query, key, value, cu_seqlens=cu_seqlens, **options
+    )
 
 
 def all_to_all_attention(
-    query: Tensor, key: Tensor, value: Tensor, mesh: DeviceMesh, *, balanced: bool = True, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mesh: DeviceMesh,
+    *,
+    balanced: bool = True,
+    cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """As `ring_attention`, but the ranks trade their rows for whole sequences of some heads. They must divide `H`."""
-    return torch.ops.compiled_attn._all_to_all_attention.default(*_place(mesh), balanced, query, key, value, **options)
+    return torch.ops.compiled_attn._all_to_all_attention.default(
+        *_place(mesh), balanced, query, key, value, cu_seqlens=cu_seqlens, **options
+    )
 
 
 def shard_sequence(tensor: Tensor, mesh: DeviceMesh, dim: int, *, balanced: bool = True) -> Tensor:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.place import Chunk, Place, chunks_of
+from compiled_attn.distributed.route import Route
 from compiled_attn.ops import core
+from compiled_attn.ops.core.signature import in_slots
 from compiled_attn.problem.call import Call
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import AXES, HIDDEN, KEY, QUERY, load, scalar, shift_axes
@@ -33,16 +35,18 @@ class Block(NamedTuple):
         """The same call with a zero added to each row, whose gradient is the sum of the row's score gradients."""
         rows = self.inputs.query.shape[:-1]
         score = Variant.parse(self.inputs.variant).score + load(slot, Kind.FLOAT, AXES[-1 - len(rows) : -1])
-        tensors = [*self.inputs.tensors[:slot], self.inputs.query.new_zeros(rows, dtype=torch.float32)]
+        tensors = [*in_slots(self.inputs.tensors)[:slot], self.inputs.query.new_zeros(rows, dtype=torch.float32)]
         return core.with_tile_map(self.inputs._replace(tensors=tensors, variant=Variant.of(score).text))
 
 
 class Blocks:
     """`inputs` has this rank's query, key and value, and all else as for the whole sequence."""
 
-    def __init__(self, place: Place, inputs: Call[Tensor]) -> None:
-        self.place, self.inputs = place, inputs
-        self.query_chunks = chunks_of(place.rank, place.ranks, inputs.query.shape[-2], place.balanced)
+    def __init__(self, place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> None:
+        self.place, self.inputs, self.route = place, inputs, Route(place, inputs, starts)
+        self._query_chunks = chunks_of(place.rank, place.ranks, inputs.query.shape[-2], place.balanced)
+        # A block has all of a piece's queries, or none.
+        self.query_pieces = [piece for chunk in self._query_chunks for piece in self.route.pieces(chunk)]
         variant = Variant.parse(inputs.variant)
         first_query, first_key, keys = (scalar(len(inputs.ints) + slot, Kind.INT) for slot in range(3))
 
@@ -51,10 +55,11 @@ class Blocks:
         self._variant = Variant.of((keys >= KEY - QUERY).where(placed, HIDDEN))
         self._has_positions = not variant.mixed_score.sources.isdisjoint([QUERY, KEY])
 
-    def against(self, source: int, key: Tensor, value: Tensor) -> Iterator[Block]:
-        """For the keys and values of rank `source`. Hidden blocks are left out, and the rest joined if they can be."""
-        key_chunks = chunks_of(source, self.place.ranks, key.shape[-2], self.place.balanced)
-        pairs = [pair for pair in itertools.product(self.query_chunks, key_chunks) if self._visible(*pair)]
+    def at(self, step: int, key: Tensor, value: Tensor) -> Iterator[Block]:
+        """For the keys and values of that step. Hidden blocks are left out, and the rest joined if they can be."""
+        source = (self.place.rank - step) % self.place.ranks
+        all_pairs = itertools.product(self._query_chunks, self.route.held(source, step))
+        pairs = [pair for each in all_pairs if (pair := self._in_same_documents(*each)) and self._visible(*pair)]
         if len(pairs) > 1 and not self._has_positions:
             pairs = self._as_one(pairs) or pairs
         for index, (queries, keys) in enumerate(pairs):
@@ -70,6 +75,11 @@ class Blocks:
                 variant=self._variant.text,
             )
             yield Block(queries, keys, core.with_tile_map(inputs))
+
+    def _in_same_documents(self, queries: Chunk, keys: Chunk) -> Pair | None:
+        seen = self.route.in_same_documents(keys, queries)
+        seeing = seen and self.route.in_same_documents(queries, seen)
+        return (seeing, seen) if seeing and seen else None
 
     def _ints(self, queries: Chunk, keys: Chunk) -> list[int]:
         return [*self.inputs.ints, queries.position, keys.position, keys.length]

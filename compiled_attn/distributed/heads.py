@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.distributed.place import Place, chunks_of, define_parallel, in_order, own_rows
+from compiled_attn.distributed.place import Place, chunks_of, in_order, own_rows
 from compiled_attn.ops.public import composite
-from compiled_attn.ops.public.arguments import autocast, with_key_heads_for
-from compiled_attn.ops.public.request import broadcast
+from compiled_attn.ops.public.arguments import Terms, autocast, with_key_heads_for
+from compiled_attn.ops.public.request import Request, broadcast
 
 # Where each of these has its heads.
-_HEAD_DIMS = {"attn_mask": -3, "bias": -3, "alibi_slopes": -1, "sinks": -1}
+_HEAD_DIMS = Terms(attn_mask=-3, bias=-3, alibi_slopes=-1, sinks=-1)
 
 
 class _Trade(torch.autograd.Function):
@@ -27,36 +27,24 @@ class _Trade(torch.autograd.Function):
         return None, *_Trade.apply(ctx.place, *grads)
 
 
-def attend(
-    place: Place,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    *args: Any,
-    **options: Any,
-) -> Tensor:
-    query, key, value = broadcast(*autocast(query, key, value))
-    _, rank, ranks, balanced = place
+def attend(place: Place, request: Request) -> Tensor:
+    query, key, value = broadcast(*autocast(*request[:3]))
+    rank, ranks, balanced = place.rank, place.ranks, place.balanced
     if (heads := query.shape[-3]) % ranks:
         raise ValueError(f"the number of ranks, {ranks}, must divide query's heads, got {heads}; use ring_attention")
     for x in (query, key):
         chunks_of(rank, ranks, x.shape[-2], balanced)  # raises before anything is sent
 
-    def own_heads(name: str, tensor: Any) -> Any:
-        dim = _HEAD_DIMS.get(name)
-        if tensor is None or dim is None or tensor.ndim < -dim or tensor.shape[dim] == 1:
+    def own_heads(name: str, tensor: Any, dim: int) -> Any:
+        if tensor is None or tensor.ndim < -dim or tensor.shape[dim] == 1:
             return tensor
         if tensor.shape[dim] != heads:
             raise ValueError(f"{name} must have query's {heads} heads, got shape {tuple(tensor.shape)}")
         return tensor.narrow(dim, rank * heads // ranks, heads // ranks)
 
-    options = {name: own_heads(name, x) for name, x in (options | {"attn_mask": attn_mask}).items()}
+    terms = Terms._make(map(own_heads, Terms._fields, request.terms, _HEAD_DIMS))
     by_rank = (x.unflatten(-3, (ranks, -1)).movedim(-4, 0) for x in (query, *with_key_heads_for(ranks, key, value)))
     query, key, value = (in_order(x, -2, balanced) for x in _Trade.apply(place, *by_rank))
-    out = composite.attend(composite.read(query, key, value, options.pop("attn_mask"), *args, **options), rank)[0]
+    out = composite.attend(request._replace(query=query, key=key, value=value, terms=terms), rank)[0]
     (out,) = _Trade.apply(place, torch.stack([own_rows(out, -2, each, ranks, balanced) for each in range(ranks)]))
     return out.movedim(0, -4).flatten(-4, -3)
-
-
-define_parallel("_all_to_all_attention", attend)

@@ -10,19 +10,17 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
-from compiled_attn.distributed.place import Arrival, Place, define_parallel
-from compiled_attn.kernels.steps import run
+from compiled_attn.distributed.key_sums import KeySums, accumulate
+from compiled_attn.distributed.place import Chunk, Place
+from compiled_attn.distributed.route import overlaps, rows_in
 from compiled_attn.ops import core
 from compiled_attn.ops.core.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.core.signature import FIRST_SLOT, flatten, unflatten
 from compiled_attn.ops.merge import merge
-from compiled_attn.ops.public import composite
-from compiled_attn.ops.public.arguments import Terms, autocast, draw_seed, read_options
-from compiled_attn.ops.public.request import broadcast
-from compiled_attn.ops.transforms import is_differentiated
+from compiled_attn.ops.public.arguments import autocast, draw_seed, read_options
+from compiled_attn.ops.public.request import Request, broadcast
 from compiled_attn.problem.call import Call, slots_in
-from compiled_attn.problem.records import statistic_dtype
-from compiled_attn.torch_internals import eager
+from compiled_attn.variant.variant import TENSOR_SLOTS
 
 Results = Sequence[Tensor]  # (out, row_max, log_sum)
 
@@ -30,19 +28,19 @@ Results = Sequence[Tensor]  # (out, row_max, log_sum)
 _PARTS_AT_ONCE = 8
 
 
-def forward(place: Place, inputs: Call[Tensor]) -> Results:
-    blocks = Blocks(place, inputs)
-    parts = [_Parts() for _ in blocks.query_chunks]
-    for source, key, value in _circulate(place, inputs.key, inputs.value):
-        for block in blocks.against(source, key, value):
+def forward(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> Results:
+    blocks = Blocks(place, inputs, starts)
+    parts = [_Parts() for _ in blocks.query_pieces]
+    for step, key, value in _circulate(blocks):
+        for block in blocks.at(step, key, value):
             out, row_max, log_sum = core.attend(block.inputs)
-            for chunk, found in zip(blocks.query_chunks, parts, strict=True):
+            for chunk, found in zip(blocks.query_pieces, parts, strict=True):
                 if 0 <= (start := chunk.start - block.queries.start) < block.queries.length:
                     rows = chunk._replace(start=start)
                     found.add((rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1)))
 
     results = out, row_max, log_sum = core.empty_results(inputs)
-    for chunk, found in zip(blocks.query_chunks, parts, strict=True):
+    for chunk, found in zip(blocks.query_pieces, parts, strict=True):
         targets = chunk.of(out), chunk.of(row_max, -1), chunk.of(log_sum, -1)
         if inputs.sinks is not None or found.is_empty():  # a sink is a part that has no value
             zeros = torch.zeros_like(targets[1])
@@ -53,37 +51,39 @@ def forward(place: Place, inputs: Call[Tensor]) -> Results:
     return results
 
 
-def backward(place: Place, inputs: Call[Tensor], results: Results, grad_out: Tensor, grad_slots: int) -> list[Any]:
-    """For query, key, value, sinks and then each slot. The sums for the keys and values follow those round the ring."""
-    (out, row_max, log_sum), blocks = results, Blocks(place, inputs)
+def backward(
+    place: Place,
+    inputs: Call[Tensor],
+    starts: Sequence[int] | None,
+    results: Results,
+    grad_out: Tensor,
+    grad_slots: int,
+) -> list[Any]:
+    """For query, key, value, sinks and then each slot."""
+    (out, row_max, log_sum), blocks = results, Blocks(place._replace(gradient=grad_out), inputs, starts)
     if out.dtype.itemsize == 2 and any(_is_summed(inputs.tensors[slot]) for slot in slots_in(grad_slots)):
-        out = _with_exact_delta(place, inputs, results, grad_out)
+        out = _with_exact_delta(blocks, results, grad_out)
 
     def zeros_like(tensor: Any) -> Tensor:
-        return torch.zeros_like(tensor, dtype=statistic_dtype(out.dtype))
+        return torch.zeros_like(tensor, dtype=log_sum.dtype)
 
-    grad_query, delta = zeros_like(inputs.query), zeros_like(log_sum)
+    grad_query, delta, key_sums = zeros_like(inputs.query), zeros_like(log_sum), KeySums(blocks)
     operands = {slot: zeros_like(inputs.tensors[slot]) for slot in slots_in(grad_slots)}
-    arrival: Arrival = lambda: [zeros_like(x.contiguous()) for x in (inputs.key, inputs.value)]  # noqa: E731
-    for source, key, value in _circulate(place, inputs.key, inputs.value):
+    for step, key, value in _circulate(blocks):
         terms = []
-        for block in blocks.against(source, key, value):
+        for block in blocks.at(step, key, value):
             rows = block.queries
             saved = rows.of(grad_out), None, rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1), grad_slots
             grads = core.attention_backward(*saved, *flatten(block.inputs))
-            _accumulate(rows.of(grad_query), grads[0])
+            accumulate(rows.of(grad_query), grads[0])
             rows.of(delta, -1).copy_(grads[3])
             for slot, total in operands.items():
                 block.of(total).add_(grads[4 + slot])
             terms.append((block.keys, grads[1:3]))
-        sums = arrival()
-        for keys, grads in terms:
-            for total, grad in zip(sums, grads, strict=True):
-                _accumulate(keys.of(total), grad)
-        arrival = place.pass_on(sums)
+        key_sums.add(step, terms)
 
     grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
-    grads = grad_query, *arrival(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
+    grads = grad_query, *key_sums.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
     return [None if grad is None else grad.to(x) for grad, x in zip(grads, (*inputs[:4], *inputs.tensors), strict=True)]
 
 
@@ -91,15 +91,15 @@ def _is_summed(operand: Any) -> bool:
     return operand.ndim < 2 or any(size == 1 for size in operand.shape[-2:])
 
 
-def _with_exact_delta(place: Place, inputs: Call[Tensor], results: Results, grad_out: Tensor) -> Tensor:
+def _with_exact_delta(blocks: Blocks, results: Results, grad_out: Tensor) -> Tensor:
     """The output in float32, moved along `grad_out` until each row's score gradients add up to zero.
 
     The kernels correct dO·O only in a call that has the whole row, so here the keys go round once more for it.
     """
-    (out, row_max, log_sum), blocks = results, Blocks(place, inputs)
-    excess, slot = torch.zeros_like(log_sum), len(Terms().in_slots())
-    for source, key, value in _circulate(place, inputs.key, inputs.value):
-        for block in blocks.against(source, key, value):
+    (out, row_max, log_sum), inputs = results, blocks.inputs
+    excess, slot = torch.zeros_like(log_sum), TENSOR_SLOTS - 1
+    for step, key, value in _circulate(blocks):
+        for block in blocks.at(step, key, value):
             rows = block.queries
             saved = rows.of(grad_out), None, rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1), 1 << slot
             grads = core.attention_backward(*saved, *flatten(block.with_row_bias(slot)))
@@ -111,20 +111,18 @@ def _with_exact_delta(place: Place, inputs: Call[Tensor], results: Results, grad
     return out + direction * (excess / (direction * grad_out).sum(-1).clamp(min=torch.finfo(out.dtype).tiny))[..., None]
 
 
-def _accumulate(total: Tensor, term: Tensor) -> None:
-    """A compiler does better with torch's own op, which it can fuse."""
-    is_direct = eager.are_ordinary([total, term]) and not is_differentiated([total, term])
-    (run.accumulate if is_direct else Tensor.add_)(total, term)
-
-
-def _circulate(place: Place, *tensors: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each rank's number and tensors in turn. The next are on their way meanwhile."""
-    held: Sequence[Tensor] = tensors
-    for step in range(place.ranks - 1):
-        arrival = place.pass_on(held)
-        yield (place.rank - step) % place.ranks, held[0], held[1]
+def _circulate(blocks: Blocks) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each step, with the keys and values that this rank then holds. The next are on their way meanwhile."""
+    place, route = blocks.place, blocks.route
+    held: Sequence[Tensor] = blocks.inputs.key, blocks.inputs.value
+    for step in range(route.last_step):
+        here, onward = (route.held(place.rank - step, each) for each in (step, step + 1))
+        kept = [Chunk(0, 0, 0), *(chunk for chunk, _ in overlaps(here, onward))]
+        sent = held if here == onward else [torch.cat([chunk.of(x) for chunk in kept], -2) for x in held]
+        arrival = place.pass_on(sent, rows_in(route.held(place.rank - step - 1, step + 1)))
+        yield step, held[0], held[1]
         held = arrival()
-    yield (place.rank + 1) % place.ranks, held[0], held[1]
+    yield route.last_step, held[0], held[1]
 
 
 class _Parts:
@@ -144,7 +142,7 @@ class _Parts:
 
     def merged(self, dtype: torch.dtype) -> Results:
         if not self._sums:
-            return _merge(self._waiting, dtype)
+            return self._waiting[0] if len(self._waiting) == 1 else _merge(self._waiting, dtype)
         return _merge([*self._sums, _merge(self._waiting, self._sums[0][0].dtype)], dtype)
 
 
@@ -158,36 +156,33 @@ def _merge(parts: Sequence[Results], dtype: torch.dtype) -> Results:
 
 
 class _Ring(torch.autograd.Function):
-    """Takes the place, and then the forward op's arguments."""
+    """Takes the place, the documents' starts, and then the forward op's arguments."""
 
     @staticmethod
-    def forward(ctx: Any, place: Place, *args: Any) -> Tensor:
+    def forward(ctx: Any, place: Place, starts: Sequence[int] | None, *args: Any) -> Tensor:
         inputs = unflatten(args)
-        results, count = forward(place, inputs), FIRST_SLOT + len(inputs.tensors)
+        results, count = forward(place, inputs, starts), FIRST_SLOT + len(inputs.tensors)
         ctx.save_for_backward(*results, *args[:count])
-        ctx.place, ctx.options = place, args[count:]
+        ctx.place, ctx.starts, ctx.options = place, starts, args[count:]
         return results[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        inputs, grad_slots = unflatten([*saved[3:], *ctx.options]), as_bits(ctx.needs_input_grad[1 + FIRST_SLOT :])
-        grads = backward(ctx.place, inputs, saved[:3], grad_out, grad_slots)
-        return None, *grads[:4], *[None] * (FIRST_SLOT - 4), *grads[4:], *[None] * len(ctx.options)
+        inputs, grad_slots = unflatten([*saved[3:], *ctx.options]), as_bits(ctx.needs_input_grad[2 + FIRST_SLOT :])
+        grads = backward(ctx.place, inputs, ctx.starts, saved[:3], grad_out, grad_slots)
+        return None, None, *grads[:4], *[None] * (FIRST_SLOT - 4), *grads[4:], *[None] * len(ctx.options)
 
 
-def inputs_for(ranks: int, *args: Any, **keywords: Any) -> Call[Tensor]:
-    """From `flash`'s arguments, checked against the whole sequence's shape."""
-    query, key, value, terms, options, *_ = composite.read(*args, **keywords)
-    query, key, value = broadcast(*autocast(query, key, value))
-    numbers = read_options(query, terms, options, (*query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks))
-    seed = draw_seed(query.device) if options.dropout_p else None
-    return Call(query, key, value, terms.sinks, seed, None, terms.in_slots(), *numbers)
+def inputs_for(ranks: int, request: Request) -> Call[Tensor]:
+    """The request is checked against the whole sequence's shape."""
+    query, key, value = broadcast(*autocast(*request[:3]))
+    shape = *query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks
+    numbers = read_options(query, request.terms, request.options, shape)
+    seed = draw_seed(query.device) if request.options.dropout_p else None
+    return request.call(numbers)._replace(query=query, key=key, value=value, seed=seed)
 
 
-def attend(place: Place, *args: Any, **options: Any) -> Tensor:
-    return _Ring.apply(place, *flatten(inputs_for(place.ranks, *args, **options)))
-
-
-define_parallel("_ring_attention", attend)
+def attend(place: Place, request: Request, starts: Sequence[int] | None) -> Tensor:
+    return _Ring.apply(place, starts, *flatten(inputs_for(place.ranks, request)))

@@ -36,6 +36,7 @@ class Fault(enum.IntEnum):
     DESCALE = enum.auto()
     SCHEDULE = enum.auto()
     INDEX = enum.auto()
+    CU_SEQLENS = enum.auto()
     REPORTED = enum.auto()  # never stored
 
 
@@ -55,6 +56,7 @@ RULES = {
     Fault.DESCALE: "q_descale, k_descale and v_descale must be finite and not negative",
     Fault.SCHEDULE: "scheduler_metadata must come from get_scheduler_metadata",
     Fault.INDEX: "an index into a table that the scores read must be within its bounds",
+    Fault.CU_SEQLENS: "cu_seqlens must stay within the whole sequence, and never fall",
     Fault.REPORTED: "cache_seqlens, cache_batch_idx, page_table and rotary_cos must have a place for each new token",
 }
 AFTERMATH = "An earlier call on the GPU broke this rule, and gave NaN for the rows concerned, in sequence"

@@ -22,7 +22,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
-from compiled_attn import flash, flash_with_lse
+from compiled_attn import flash, flash_varlen, flash_with_lse
 from compiled_attn.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
 from compiled_attn.ops.public import sharded
 from compiled_attn.problem.call import Call
@@ -249,6 +249,35 @@ def compiled_context(attend, mesh):
     assert_context_parallel(torch.compile(attend, backend="aot_eager", fullgraph=True), mesh)
 
 
+def assert_packed_like_flash_varlen(attend, mesh, balanced, **options):
+    """Documents cross ranks, one is empty, and the padding holds NaN."""
+    starts, whole_inputs = torch.tensor([0, 3, 3, 21, 27], dtype=torch.int32), [randn(32, h, DIM) for h in (4, 2, 2)]
+    grad, sinks = torch.randn(32, 4, DIM, dtype=torch.float64), randn(4).detach()
+    for tensor in (*whole_inputs, grad):
+        tensor.detach()[27:] = torch.nan
+    expected = flash_varlen(*whole_inputs, starts, starts, sinks=sinks, **options)
+
+    def share(tensor):
+        return shard_sequence(tensor.detach().transpose(0, 1), mesh, 1, balanced=balanced)
+
+    inputs = [share(x).requires_grad_() for x in whole_inputs]
+    out = attend(*inputs, mesh, balanced=balanced, cu_seqlens=starts, sinks=sinks, **options)
+    want = expected, *torch.autograd.grad(expected, whole_inputs, grad)
+    assert_close((out, *torch.autograd.grad(out, inputs, share(grad))), tuple(map(share, want)))
+
+
+@case(ring_attention, all_to_all_attention)
+def packed_documents(attend, mesh):
+    for balanced in (True, False):
+        assert_packed_like_flash_varlen(attend, mesh, balanced)
+        assert_packed_like_flash_varlen(attend, mesh, balanced, is_causal=True, window_left=2)
+        assert_packed_like_flash_varlen(attend, mesh, balanced, is_causal=True, chunk_size=5)
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager_decomp_partition", fullgraph=True)  # as Inductor partitions
+    for balanced in (True, False):  # some ranks then send nothing, or only zeros
+        assert_packed_like_flash_varlen(compiled, mesh, balanced, is_causal=True, window_left=2)
+
+
 @case()
 def bad_input_raises_on_every_rank(mesh):
     x = torch.ones(1, 3, 6, DIM)
@@ -257,6 +286,9 @@ def bad_input_raises_on_every_rank(mesh):
         (lambda: ring_attention(x[:, :, :5], x, x, mesh), "an even number of rows, got 5"),
         (lambda: ring_attention(x, x[:, :, :5], x[:, :, :5], mesh), "an even number of rows, got 5"),
         (lambda: ring_attention(x, x, x, mesh, bias=torch.ones(6, 6)), "bias must broadcast to"),
+        (lambda: ring_attention(x, x, x, mesh, cu_seqlens=torch.tensor([0, 4, 3])), "never fall, got 3 at 2"),
+        (lambda: ring_attention(x, x, x, mesh, cu_seqlens=torch.tensor([0, 99])), "never fall, got 99 at 1"),
+        (lambda: ring_attention(x[:, :, :4], x, x, mesh, cu_seqlens=torch.tensor([0, 4])), "must be as long"),
         (lambda: shard_sequence(x, mesh, 2), "must be a multiple of"),
         (lambda: ring_attention(x, x, x, init_device_mesh("cpu", (1, mesh.size()))), "mesh must have one dimension"),
     ):

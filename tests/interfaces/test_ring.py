@@ -1,12 +1,17 @@
 """The ring's arithmetic on every kernel, with simulated ranks. test_distributed.py has real ones."""
 
+import functools
 import itertools
+import random
 
 import pytest
 import torch
 
 from compiled_attn import flash
 from compiled_attn.distributed.blocks import Blocks
+from compiled_attn.distributed.documents import read_documents, without_padding
+from compiled_attn.distributed.route import Route
+from compiled_attn.ops.public import composite
 from tests.interfaces.simulated_ring import SimulatedRing
 from tests.support import Backend, assert_matches, eager_attention, outputs_and_gradients
 
@@ -28,7 +33,7 @@ def through_ring(ranks, **settings):
         def backward(ctx, grad):
             grads = ctx.ring.backward(ctx.ring.shard(grad))
             sums = [
-                None if x[0] is None else sum(x).view(shape) for x, shape in zip(grads[3:], ctx.shapes, strict=True)
+                None if x[0] is None else sum(x).view(shape) for x, shape in zip(grads[3:7], ctx.shapes, strict=True)
             ]
             return None, *map(ctx.ring.gather, grads[:3]), *sums
 
@@ -91,17 +96,61 @@ def test_dropout_draws_anew_in_each_block_and_alike_in_the_backward():
 def test_a_causal_mask_leaves_every_rank_and_step_the_same_work():
     ring = SimulatedRing(4, *CPU.qkv(64), is_causal=True)
     for place, inputs in zip(ring.places, ring.inputs, strict=True):
-        for source in range(4):
-            (block,) = Blocks(place, inputs).against(source, inputs.key, inputs.value)
-            assert block.queries.length * block.keys.length == 16 * 16 // (1 if source == place.rank else 2)
+        for step in range(4):
+            (block,) = Blocks(place, inputs, None).at(step, inputs.key, inputs.value)
+            assert block.queries.length * block.keys.length == 16 * 16 // (2 if step else 1)
 
 
 def test_every_band_survives_the_joining_of_blocks():
-    inputs = [x.detach() for x in CPU.qkv(12, 18, lead=(1, 1), dim=4)]
+    inputs = CPU.qkv(12, 18, lead=(1, 1), dim=4)
     for left, right, align in itertools.product(range(0, 18, 2), (0, 1, 4, 7, None), ("top_left", "bottom_right")):
         options = {"window_left": left, "window_right": right, "align": align}
-        ring = SimulatedRing(3, *inputs, **options)
-        torch.testing.assert_close(ring.gather(ring.forward()), oracle(*inputs, **options))
+        torch.testing.assert_close(*(outputs_and_gradients(f, inputs, options) for f in (through_ring(3), oracle)))
+
+
+@pytest.mark.parametrize(
+    ("options", "sent_rows"),
+    [
+        ({"balanced": False, "window_left": 5}, [[5], [5], [5], [0]]),
+        ({"window_left": 5}, [[5, 5, 5], [10, 0, 5], [10, 5, 0], [5, 5, 5]]),
+        ({"balanced": False, "cu_seqlens": torch.tensor([0, 13, 20, 32, 40])}, [[3], [0], [0], [0]]),
+    ],
+)
+def test_keys_go_only_as_far_as_they_are_seen(options, sent_rows):
+    ring = SimulatedRing(4, *CPU.qkv(64), is_causal=True, **options)
+    ring.forward()
+    assert [place.sent_rows for place in ring.places] == sent_rows
+
+
+@pytest.mark.parametrize("is_known_to_the_host", [True, False])
+@pytest.mark.parametrize(
+    "backend", ["reference-cpu-float32", pytest.param("hopper-cuda-bfloat16", marks=pytest.mark.gpu)], indirect=True
+)
+def test_random_documents(backend, is_known_to_the_host, monkeypatch):
+    if not is_known_to_the_host:
+        monkeypatch.setattr(Route, "__init__", functools.partialmethod(without_starts, Route.__init__))
+    draw, length = random.Random(0), 96 if backend.device == "cpu" else 960
+    for _ in range(20):
+        starts = torch.tensor(sorted(draw.choices(range(0, length + 1, 3), k=draw.randint(1, 7))))
+        options = draw.choice([{}, {"is_causal": True}, {"window_left": 20, "window_right": 3}])
+        documents = torch.searchsorted(starts, torch.arange(length), right=True)
+        mask = (documents[:, None] == documents) & (documents > 0) & (documents < len(starts))
+        attend = through_ring(draw.choice([1, 3, 4]), balanced=draw.random() < 0.5, cu_seqlens=starts)
+        inputs = backend.qkv(length, lead=(1, 2), key_lead=(1, 1))
+        assert_matches(attend, functools.partial(oracle, attn_mask=backend.put(mask)), *inputs, **options)
+
+
+@pytest.mark.gpu
+def test_falling_starts_on_a_gpu_give_nan_and_then_raise(default_settings):
+    x, starts = torch.ones(2, 32, 16, device="cuda"), torch.tensor([0, 20, 10, 32], device="cuda")
+    labels = read_documents(starts, composite.read(x, x, x), ranks=1).labels
+    assert without_padding(x, labels).isnan().all()
+    with pytest.raises(ValueError, match="cu_seqlens must stay within the whole sequence"):
+        flash(x, x, x)
+
+
+def without_starts(route, initialise, place, inputs, starts):
+    initialise(route, place, inputs, None)
 
 
 def test_one_rank_is_flash():

@@ -1,6 +1,7 @@
 """Makes a tile map. It looks at single scores only in the blocks that `tile_bounds.py` leaves open."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -60,7 +61,7 @@ def describe_tile_map(scores: Scores) -> Program:
         **{name: None if x is None else jit_expression(x, scores.device.is_nvidia) for name, x in roots.items()},
     )
     heads, enough = math.prod(layout.shape[:-2]), _PROGRAMS_PER_MULTIPROCESSOR * scores.device.multiprocessors
-    each = torch.sym_min(ceil_div(rows * layout.shape[-1], enough), _MOST_BLOCKS_EACH)
+    each: Any = torch.sym_min(ceil_div(rows * layout.shape[-1], enough), _MOST_BLOCKS_EACH)
     blocks = heads * ceil_div(math.prod(layout.shape[-2:]), each)
     program.launch(TritonKernel(triton_tile_map, warps=8), blocks, states, each, call, Constant(spec))
     return program

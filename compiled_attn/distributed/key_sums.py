@@ -1,0 +1,69 @@
+"""The gradients of a ring's keys and values, which follow those round the ranks and then go straight home."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from compiled_attn.distributed.blocks import Blocks
+from compiled_attn.distributed.place import Arrival, Chunk
+from compiled_attn.distributed.route import overlaps, rows_in
+from compiled_attn.kernels.steps import run
+from compiled_attn.ops.transforms import is_differentiated
+from compiled_attn.problem.records import statistic_dtype
+from compiled_attn.torch_internals import eager
+
+
+class KeySums:
+    """A rank keeps its own terms. The sums that travel have only the rows that its keys had when they left."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._place, self._route, self._inputs = blocks.place, blocks.route, blocks.inputs
+        self._own = self._zeros(self._route.held(self._place.rank, 0))
+        self._arrival: Arrival = lambda: self._zeros(self._travelling(self._place.rank - 1))
+
+    def add(self, step: int, terms: Sequence[tuple[Chunk, Sequence[Tensor]]]) -> None:
+        """Each term is for some of the rows that this rank holds at that step."""
+        source = self._place.rank - step
+        held = self._route.held(source, step)
+        sums, rows = (self._arrival(), self._travelling(source)) if step else (self._own, held)
+        for keys, grads in terms:
+            _add(sums, rows, grads, _parts_of(keys, held))
+        if step == self._route.last_step > 0:
+            self._arrival = self._place.pass_on(sums, rows_in(self._travelling(self._place.rank)), -step)
+        elif step:
+            self._arrival = self._place.pass_on(sums, rows_in(self._travelling(source - 1)))
+
+    def totals(self) -> Sequence[Tensor]:
+        if self._route.last_step:
+            rank = self._place.rank
+            _add(self._own, self._route.held(rank, 0), self._arrival(), self._travelling(rank))
+        return self._own
+
+    def _travelling(self, source: int) -> list[Chunk]:
+        return self._route.held(source, 1)
+
+    def _zeros(self, chunks: Sequence[Chunk]) -> list[Tensor]:
+        dtype, pair = statistic_dtype(self._inputs.key.dtype), (self._inputs.key, self._inputs.value)
+        return [x.new_zeros((*x.shape[:-2], rows_in(chunks), x.shape[-1]), dtype=dtype) for x in pair]
+
+
+def _parts_of(keys: Chunk, held: Sequence[Chunk]) -> list[Chunk]:
+    """A block's keys, which may join two chunks, by their true positions."""
+    parts = (
+        x.between(x.position + keys.start - x.start, x.position + keys.start + keys.length - x.start) for x in held
+    )
+    return [part._replace(start=part.start - keys.start) for part in parts if part]
+
+
+def _add(totals: Sequence[Tensor], rows: Sequence[Chunk], terms: Sequence[Tensor], term_rows: Sequence[Chunk]) -> None:
+    for in_total, in_term in overlaps(rows, term_rows):
+        for total, term in zip(totals, terms, strict=True):
+            accumulate(in_total.of(total), in_term.of(term))
+
+
+def accumulate(total: Tensor, term: Tensor) -> None:
+    """A compiler does better with torch's own op, which it can fuse."""
+    is_direct = eager.are_ordinary([total, term]) and not is_differentiated([total, term])
+    (run.accumulate if is_direct else Tensor.add_)(total, term)
