@@ -19,6 +19,11 @@ def forward_of(task: Task) -> Problem:
     return task if isinstance(task, Problem) else task.forward
 
 
+def after_its_forward(problem: Problem) -> Problem:
+    """For a kernel that computes the scores again. Decoding may have permuted the columns."""
+    return problem._replace(sums_differently=has_few_queries(problem) and problem.dtype.itemsize == 2)
+
+
 class Requirement(NamedTuple):
     need: str  # completes "the kernel needs ..."
     holds: Callable[[Problem], bool]
@@ -71,6 +76,4 @@ class GpuBackend(Backend):
     def describe(self, task: Task) -> Program:
         if isinstance(task, Problem):
             return self.describe_forward(task)
-        if has_few_queries(task.forward) and task.forward.dtype.itemsize == 2:  # decoding may permute the columns
-            task = task._replace(forward=task.forward._replace(sums_differently=True))
-        return self.describe_backward(task)
+        return self.describe_backward(task._replace(forward=after_its_forward(task.forward)))

@@ -18,13 +18,14 @@ _has_seen_forward_mode = False
 class Derivatives(NamedTuple):
     """`plain` gives the op's results in differentiable PyTorch, with None for those that count as constants.
 
-    Forward mode differentiates that, and so does the backward unless `save` and `backward` are given. That may leave
-    out the last gradients.
+    The backward differentiates that unless `save` and `backward` are given, which may leave out the last gradients.
+    So does forward mode, unless `push` gives the results' tangents from the results, the arguments and their tangents.
     """
 
     plain: Callable[..., Sequence[Tensor | None]]
     save: Callable[[Any, tuple[Any, ...], Any], None] | None = None
     backward: Callable[..., Sequence[Any]] | None = None
+    push: Callable[..., tuple[Tensor | None, ...] | None] | None = None
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if self.save:
@@ -34,7 +35,7 @@ class Derivatives(NamedTuple):
         ctx.are_tensors = [isinstance(arg, Tensor) for arg in inputs]
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in inputs]
         tensors = [arg for arg in inputs if isinstance(arg, Tensor)]
-        ctx.save_for_forward(*tensors)
+        ctx.save_for_forward(*tensors, *(output if self.push else ()))
         if not self.save:
             ctx.save_for_backward(*tensors)
 
@@ -43,13 +44,21 @@ class Derivatives(NamedTuple):
         count = len(ctx.needs_input_grad)
         return (*found, *[None] * (count - len(found)))[:count]
 
-    def tangents(self, ctx: Any, *_: Any) -> tuple[Tensor | None, ...]:
+    def tangents(self, ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
+        def primal_of(arg: Any) -> Any:
+            return forward_ad.unpack_dual(arg, level=0).primal if isinstance(arg, Tensor) else arg
+
         def tangent_of(result: Tensor) -> Tensor:
             primal, tangent = forward_ad.unpack_dual(result, level=0)
             return torch.zeros_like(primal) if tangent is None else tangent
 
         with eager.set_forward_grad_enabled(True):  # the saved arguments still carry their tangents
-            return tuple(None if x is None else tangent_of(x) for x in self.plain(*_arguments(ctx)))
+            args = _arguments(ctx)
+            if self.push:
+                results = [x.detach() for x in ctx.saved_tensors[sum(ctx.are_tensors) :]]
+                if pushed := self.push(results, list(map(primal_of, args)), [*given, *[None] * len(args)]):
+                    return pushed
+            return tuple(None if x is None else tangent_of(x) for x in self.plain(*args))
 
     def _pulled_back(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Any]:
         args = _arguments(ctx)

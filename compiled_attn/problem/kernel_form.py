@@ -10,6 +10,7 @@ import torch
 from compiled_attn.problem.call import Append, Call, Saved, Sequences, map_tensors
 from compiled_attn.problem.layout import MAX_ROW_STRIDE, Layout
 from compiled_attn.problem.records import statistic_dtype
+from compiled_attn.problem.tangents import Tangents
 
 
 def contiguous_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -43,6 +44,11 @@ class KernelForm:
             grad_out = self._copy(grad_out, grad_out.dtype)
         grad_lse, row_max, log_sum = map(self.contiguous, (saved.grad_lse, saved.row_max, saved.log_sum))
         return Saved(grad_out, grad_lse, self.rows(saved.out), row_max, log_sum, operator.index(saved.grad_slots))
+
+    def tangents(self, given: Tangents[Any]) -> Tangents[Any]:
+        out, query, key, value = map_tensors(self.rows, (given.out, given.query, given.key, given.value))
+        row_max, log_sum, sinks = (self.contiguous(x, given.row_max.dtype) for x in (*given[1:3], given.sinks))
+        return Tangents(out, row_max, log_sum, query, key, value, sinks, given.tensors)
 
     def append(self, append: Append[Any]) -> Append[Any]:
         if rotary := append.rotary:

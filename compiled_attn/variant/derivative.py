@@ -1,11 +1,11 @@
-"""Reverse-mode differentiation of an expression."""
+"""Differentiation of an expression."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from compiled_attn.variant.expression import GRAD, Expr, constant, walk
+from compiled_attn.variant.expression import GRAD, SCORE, Expr, constant, load, substitute, walk
 from compiled_attn.variant.primitives import PRIMITIVES, Kind
 
 
@@ -39,6 +39,15 @@ def gradient(root: Expr, source: Expr) -> Expr:
                 if grad is not None and source in arg.sources:
                     grads[arg] = grads[arg].plus(grad) if arg in grads else grad
     return grads[source].applied() if source in grads else constant(0.0, Kind.FLOAT)
+
+
+def tangent(root: Expr, tangent_slots: Mapping[int, int]) -> Expr:
+    """That of `root`, where `GRAD` is the score's. Some tensors have a tangent, in the slot that is given for theirs."""
+    total = gradient(root, SCORE)
+    for node in walk(root):
+        if node.op == "load" and node.value in tangent_slots:
+            total += substitute(gradient(root, node), {GRAD: load(tangent_slots[node.value], node.kind, node.args)})
+    return total
 
 
 def _of_arguments(node: Expr, grad: _Gradient) -> list[_Gradient | None]:

@@ -1,4 +1,4 @@
-"""Attention, forward and backward, one block of whole rows at a time."""
+"""Attention, its gradients and its tangents, one block of whole rows at a time."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from compiled_attn.problem.call import (
 )
 from compiled_attn.problem.layout import Layout
 from compiled_attn.problem.records import Problem, statistic_dtype
+from compiled_attn.problem.tangents import Tangents
 from compiled_attn.problem.tile_map import MIXED
 from compiled_attn.torch_internals import eager
 from compiled_attn.variant.derivative import gradient
@@ -27,7 +28,7 @@ _NEG_INF = float("-inf")
 
 
 class _Blocks:
-    """What both directions do to a block. Arithmetic is in float32, or float64 for float64 inputs."""
+    """What each direction does to a block. Arithmetic is in float32, or float64 for float64 inputs."""
 
     def __init__(self, problem: Problem, call: Call[Tensor]) -> None:
         self.problem, self.device = problem, call.query.device
@@ -162,3 +163,32 @@ def backward(problem: Problem, call: Call[Tensor], saved: Saved[Tensor]) -> tupl
     delta -= grad_lse
     of_operands = {slot: operand_sums[slot].to(x.dtype) for slot, x in operands.items()}
     return *(total.to(problem.dtype) for total in sums), row_delta, *map(of_operands.get, range(TENSOR_SLOTS))
+
+
+def tangents(problem: Problem, call: Call[Tensor], given: Tangents[Tensor]) -> tuple[Tensor, Tensor]:
+    """Those of the output and of the log-sum."""
+    blocks = _Blocks(problem, call._replace(tensors=given.beside(call.tensors)))
+    root, row_max = given.of_variant(blocks.variant.mixed_score), padded(given.row_max[..., None])
+    log_sum = padded(given.log_sum[..., None]).nan_to_num(math.nan, math.inf, math.inf)  # an empty row weighs 0
+    query, key, value = (None if x is None else padded(x).to(blocks.dtype) for x in given[3:6])
+    results = problem.out.empty(blocks.device).zero_(), problem.row_statistic.empty(blocks.device).zero_()
+    out, mean = padded(results[0]), padded(results[1][..., None])
+    if call.sinks is not None and given.sinks is not None:
+        mean += (call.sinks[:, None, None] - row_max - log_sum).exp() * given.sinks[:, None, None]
+
+    with eager.without_autocast():
+        for block, edges in blocks:
+            rows, key_rows, raw = block.rows, blocks.key_rows(block), blocks.raw_scores(block)
+            weights = _exp_(blocks.scores(block, edges, raw.clone()).sub_(row_max[rows]).sub_(log_sum[rows]))
+            of_raw = torch.zeros_like(raw)
+            if query is not None:
+                of_raw += blocks.product(query[rows] * problem.call.scale, blocks.key[key_rows].mT)
+            if key is not None:
+                of_raw += blocks.product(blocks.query[rows], key[key_rows].mT)
+            of_scores = blocks.apply(root, root, 0, block, edges, {SCORE: raw, GRAD: of_raw})
+            mean[rows] += (weights * of_scores).sum(-1, keepdim=True)
+            if problem.call.dropout_p:
+                weights.masked_fill_(dropped(problem, call.seed, block), 0).mul_(keep_scale(call.dropout_p))
+            total = blocks.product(weights * (of_scores - mean[rows]), blocks.value[key_rows])
+            out[rows] = total if value is None else total + blocks.product(weights, value[key_rows])
+    return results

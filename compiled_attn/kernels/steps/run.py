@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels import choice, table_values
-from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
+from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM, after_its_forward
+from compiled_attn.kernels.plan import why_no_gpu_kernel
 from compiled_attn.kernels.reference import append as reference_append
+from compiled_attn.kernels.reference import attention as reference_attention
 from compiled_attn.kernels.reference import merge as reference_merge
 from compiled_attn.kernels.reference.tile_map import tile_map_of
 from compiled_attn.kernels.triton_common.support import converts_fp8, runs_triton
-from compiled_attn.problem.call import Append, Masks, tensors_in
+from compiled_attn.problem.call import Append, Call, Masks, tensors_in
 from compiled_attn.problem.device import Device, describe_device
 from compiled_attn.problem.kernel_form import KernelForm, contiguous_as, with_known_width
 from compiled_attn.problem.layout import FP8, Layout
-from compiled_attn.problem.pose import make_scores
+from compiled_attn.problem.pose import allows_tf32, checked_problem, make_scores, problem_of
 from compiled_attn.problem.ragged_validation import check_append, check_packed_masks
+from compiled_attn.problem.tangents import Tangents, check_tangents
 from compiled_attn.problem.validation import check_devices, check_scores
 from compiled_attn.runtime import faults
 from compiled_attn.runtime.fallback import CompileError, warn_once
@@ -45,6 +48,12 @@ def append(given: Append[Tensor]) -> tuple[Tensor, Tensor]:
 def merge(outs: Tensor, lses: Tensor, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     faults.raise_reported(outs.device)
     return _merge(outs.contiguous(), lses.contiguous(), out_dtype, choice.forced_kernel())
+
+
+def tangents(given: Tangents[Tensor], call: Call[Tensor]) -> tuple[Tensor, Tensor]:
+    """Those of the output and of the log-sum."""
+    faults.raise_reported(call.query.device)
+    return _tangents(given, call, choice.forced_kernel(), allows_tf32(call.query.dtype))
 
 
 def accumulate(total: Tensor, term: Tensor) -> None:
@@ -123,6 +132,26 @@ def _merge(outs: Layout, lses: Layout, out_dtype: torch.dtype, kernel: str | Non
     return _bound(
         Program.on_host(reference_merge.merge, outs, lses, out_dtype), describe if has_kernel else None, kernel
     )
+
+
+@Launchers
+def _tangents(given: Tangents[Layout], call: Call[Layout], kernel: str | None, allow_tf32: bool) -> BoundProgram:
+    check_devices((given, call), call.query.device)
+    device, form = describe_device(call.query.device), KernelForm()
+    problem, given = checked_problem(form.call(call), device, allow_tf32), form.tangents(given)
+    check_tangents(given, problem)
+
+    def describe() -> Program:
+        from compiled_attn.kernels.steps.tangent import describe_tangent
+
+        return describe_tangent(after_its_forward(problem), given)
+
+    def plain(given: Tangents[Tensor], call: Call[Tensor]) -> tuple[Tensor, Tensor]:
+        return reference_attention.tangents(problem_of(call), call, given)
+
+    is_taken = all((*problem.scores.shape, problem.head_dim, problem.value_dim)) and not why_no_gpu_kernel(problem)
+    has_kernel = helps_with_triton(device, kernel, problem.dtype) and is_taken
+    return _bound(Program.on_host(plain, given, problem.call), describe if has_kernel else None, kernel, form)
 
 
 @Launchers

@@ -89,7 +89,7 @@ def _cancelling_product(rows: tl.tensor, columns: tl.tensor, spec: tl.constexpr)
 
 
 @triton.jit
-def _weights(
+def weights_of(
     products: tl.tensor, normaliser: Normaliser, at: Position, scoring: Scoring, MIXED: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
     lowered = apply_variant(products, at, scoring, MIXED, spec) - normaliser.row_max
@@ -117,7 +117,7 @@ def backward_tile(
     `stationary` gives the rows and `streamed` the columns. One holds keys and values, the other queries and `grad_out`.
     """
     products = products_of(stationary[0], streamed[0], spec, KEYS_ARE_ROWS=at.i.shape[1] > 1)
-    weights = _weights(products, normaliser, at, scoring, MIXED, spec)
+    weights = weights_of(products, normaliser, at, scoring, MIXED, spec)
     grad_weights = _cancelling_product(stationary[1], streamed[1], spec)
     kept = weights
     if scoring.dropout.seed is not None:

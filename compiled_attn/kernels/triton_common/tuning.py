@@ -27,5 +27,13 @@ def config_for(problem: Problem) -> TritonConfig:
     return tuned.CONFIGS[size, next_width(width, 32), "heavy" if workload(problem) in ("heavy", "biased") else "plain"]
 
 
+def tangent_tiles(problem: Problem) -> TritonTiles:
+    """It streams twice as many tiles as the queries' gradient does."""
+    width = max(problem.head_dim, problem.value_dim)
+    if problem.scores.device.arch == "sm90" and problem.dtype.itemsize == 2 and width <= 128:
+        return TritonTiles(128, 64, 8, 2)
+    return config_for(problem).query_gradient._replace(stages=1)
+
+
 def next_width(width: int, least: int) -> int:
     return max(1 << (width - 1).bit_length(), least)

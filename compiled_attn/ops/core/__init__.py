@@ -124,12 +124,20 @@ attention_backward = KernelOp(
     gradients.OF_BACKWARD,
     batching_rules.backward,
 )
+attention_tangent = KernelOp(
+    "attention_tangent",
+    signature.TANGENT_SCHEMA,
+    lambda *args: run.tangents(*signature.unflatten_tangents(args)),
+    lambda *args: empty_results(unflatten(args[signature.TANGENTS :]))[::2],
+    gradients.OF_TANGENTS,
+    batching_rules.tangent,
+)
 attention_forward = KernelOp(
     "attention_forward",
     f"({signature.CALL}) -> {signature.RESULTS}",
     _forward,
     lambda *args: empty_results(unflatten(args)),
-    gradients.of_forward(_differentiate),
+    gradients.of_forward(_differentiate, attention_tangent),
     batching_rules.forward,
 )
 cache_append = KernelOp(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from compiled_attn.ops.batching import batch_operands, first_dims, free_axis, one_by_one, samples_at
-from compiled_attn.ops.core.signature import SAVED, flatten, unflatten, unflatten_masks
+from compiled_attn.ops.core.signature import SAVED, TANGENTS, flatten, unflatten, unflatten_masks, unflatten_tangents
 from compiled_attn.problem.call import Call, slots_in
 from compiled_attn.problem.tile_map import tile_map_shape
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
@@ -33,6 +33,18 @@ def backward(op: Any, count: int, dims: Sequence[Any], args: Sequence[Any]) -> t
         return one_by_one(op, count, dims, args)
     saved = [None if x is None else samples_at(0, x, dim, count) for x, dim in zip(saved, dims, strict=False)]
     return first_dims(op(*saved, grad_slots, *flatten(call)))
+
+
+def tangent(op: Any, count: int, dims: Sequence[Any], args: Sequence[Any]) -> tuple[Any, Any]:
+    given, call = unflatten_tangents(args)
+    given_dims, call_dims = unflatten_tangents(dims)
+    slots = [slot for slot, x in enumerate(given.tensors) if x is not None]
+    batched = None if given_dims.sinks is not None else _batched(call, call_dims, count, slots)
+    if batched is None:
+        return one_by_one(op, count, dims, args)
+    first = [None if x is None else samples_at(0, x, dim, count) for x, dim in zip(args[:TANGENTS], dims, strict=False)]
+    first[given._fields.index("sinks")] = given.sinks
+    return first_dims(op(*first, *flatten(batched)))
 
 
 def _batched(call: Call[Any], dims: Any, count: int, differentiated: Collection[int] = ()) -> Call[Any] | None:

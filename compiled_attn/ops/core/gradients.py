@@ -1,4 +1,4 @@
-"""How the forward op and the backward op make up attention's derivatives."""
+"""How the ops for the forward, the backward and the tangents make up attention's derivatives."""
 
 from __future__ import annotations
 
@@ -12,15 +12,16 @@ from torch import Tensor
 from compiled_attn.kernels.reference import differentiable, ragged
 from compiled_attn.kernels.reference.summed import among, linearised
 from compiled_attn.ops.core import forward_only
-from compiled_attn.ops.core.signature import END_OF_SLOTS, FIRST_SLOT, SAVED, SEQUENCE_TENSORS, unflatten
+from compiled_attn.ops.core.signature import END_OF_SLOTS, FIRST_SLOT, SAVED, SEQUENCE_TENSORS, TANGENTS, flatten, unflatten
 from compiled_attn.ops.transforms import Derivatives
 from compiled_attn.problem.call import Saved
 from compiled_attn.problem.pose import problem_of
 
 _SINKS = 3  # their place among the forward's arguments
+_WITH_TANGENTS = *range(_SINKS + 1), *range(FIRST_SLOT, END_OF_SLOTS)
 
 
-def of_forward(backward_op: Callable[..., Any]) -> Derivatives:
+def of_forward(backward_op: Callable[..., Any], tangent_op: Callable[..., Any]) -> Derivatives:
     def backward(ctx: Any, grad_out: Tensor | None, _: Tensor | None, grad_lse: Tensor | None) -> Sequence[Any]:
         if not ctx.has_backward:  # the op has no result for `qv` or a descale, so a compiler might drop its refusal
             return forward_only.refused_gradients(ctx, (grad_out, grad_lse))
@@ -34,7 +35,14 @@ def of_forward(backward_op: Callable[..., Any]) -> Derivatives:
         grad_sinks = sink_gradient(args[_SINKS], row_max, log_sum, results[3]) if needed[_SINKS] else None
         return *results[:3], grad_sinks, *[None] * (FIRST_SLOT - 4), *results[4:]
 
-    return Derivatives(_plain_forward, _save, backward)
+    def push(results: Sequence[Tensor], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        if (call := unflatten(args)).sequences is not None:
+            return None
+        given = (None if tangents[at] is None else tangents[at].to(args[at].dtype) for at in _WITH_TANGENTS)
+        out, log_sum = tangent_op(*results, *given, *flatten(call))
+        return out, None, log_sum
+
+    return Derivatives(_plain_forward, _save, backward, push)
 
 
 def _save(ctx: Any, args: tuple[Any, ...], results: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -71,7 +79,16 @@ def _plain_backward(*given: Any) -> list[Tensor | None]:
     return [*grads[:3], delta, *grads[FIRST_SLOT:END_OF_SLOTS]]
 
 
-OF_BACKWARD = Derivatives(_plain_backward)
+def _plain_tangents(*given: Any) -> Sequence[Tensor]:
+    """As the backward of the backward, since torch cannot always nest forward mode."""
+    args = given[TANGENTS:]
+    tangents = {at: x for at, x in zip(_WITH_TANGENTS, given[3:TANGENTS], strict=True) if x is not None}
+    results, pull_back = linearised(_plain, args, [place in tangents for place in range(len(args))])
+    _, push_forward = torch.func.vjp(pull_back, tuple(map(torch.zeros_like, results)))
+    return push_forward(tuple(tangents.values()))[0]
+
+
+OF_BACKWARD, OF_TANGENTS = Derivatives(_plain_backward), Derivatives(_plain_tangents)
 
 
 def as_bits(needed: Sequence[bool]) -> int:

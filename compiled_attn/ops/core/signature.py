@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiled_attn.problem.call import Append, Cache, Call, Descales, Masks, Packed, Rotary, Saved, Sequences
+from compiled_attn.problem.tangents import Tangents
 from compiled_attn.variant.bounds import MAX_SIZE
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
@@ -50,6 +51,12 @@ CALL = (
     f"SymInt max_queries={MAX_SIZE}, SymInt max_keys={MAX_SIZE}, bool aligns_ends=False, int num_splits=0, "
     "int sm_margin=0, bool deterministic=False, bool has_no_gradient=False"
 )
+_TANGENTS = [f"tangent_{name}" for name in (*Call._fields[:4], *(f"tensor{slot}" for slot in range(TENSOR_SLOTS)))]
+TANGENT_SCHEMA = (
+    f"(Tensor out, Tensor row_max, Tensor log_sum, {optional_tensors(_TANGENTS)}, {DENSE_CALL}) -> (Tensor, Tensor)"
+)
+# That op takes so many arguments before the forward's.
+TANGENTS = 3 + len(_TANGENTS)
 RESULTS = "(Tensor out, Tensor row_max, Tensor log_sum)"
 MASKS = (
     f"{_OPERANDS}, SymInt[] shape, Device device, str variant, {optional_tensors(_PACKING, '=None')}, "
@@ -87,6 +94,11 @@ def unflatten(args: Sequence[Any]) -> Call[Any]:
 
 def unflatten_backward(args: Sequence[Any]) -> tuple[Saved[Any], Call[Any]]:
     return Saved._make(args[:SAVED]), unflatten(args[SAVED:])
+
+
+def unflatten_tangents(args: Sequence[Any]) -> tuple[Tangents[Any], Call[Any]]:
+    first_slot = TANGENTS - TENSOR_SLOTS
+    return Tangents._make([*args[:first_slot], args[first_slot:TANGENTS]]), unflatten(args[TANGENTS:])
 
 
 def flatten_masks(masks: Masks[Any]) -> tuple[Any, ...]:
