@@ -16,6 +16,7 @@ from compiled_attn.kernels.peers import Peer, why_peer_wins
 from compiled_attn.kernels.plan import plan
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.duals import has_bare_duals, unwrapped_examples
 from compiled_attn.lowering.graph.modules import OpenedModules, is_module
 from compiled_attn.lowering.graph.read import PRODUCTS, SDPA, example_of, name_of
 from compiled_attn.lowering.graph.sizes import Size
@@ -36,7 +37,6 @@ from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.layout import Layout
 from compiled_attn.problem.pose import allows_tf32, pose_problem, scores_shape
 from compiled_attn.problem.records import Problem, Scores
-from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.attention import flex_attention
 from compiled_attn.variant.bounds import MAX_SIZE
 
@@ -65,6 +65,11 @@ def graph_modules(module: Module) -> Iterator[GraphModule]:
 def fuse_attention(graph: Graph, objection: Objection = why_no_gain) -> list[SiteReport]:
     if not any(_is_anchor(node) or is_module(node) for node in graph.nodes):
         return []
+    with unwrapped_examples(graph):
+        return _fuse_anchors(graph, objection)
+
+
+def _fuse_anchors(graph: Graph, objection: Objection) -> list[SiteReport]:
     modules, rewriter = OpenedModules(graph), None
     try:
         modules.open_all()
@@ -99,6 +104,7 @@ class _Pass:
     def __init__(self, rewriter: Rewriter, objection: Objection) -> None:
         self.rewriter, self.flow, self.objection = rewriter, rewriter.flow, objection
         self._fused: dict[Node, SiteReport] = {}  # a sum of softmaxes is fused at its first anchor
+        self._has_bare_duals = has_bare_duals(self.flow.nodes)
 
     def prepare(self, anchor: Node) -> SiteReport | None:
         if anchor in self._fused or anchor in self.flow.unused:
@@ -127,8 +133,8 @@ class _Pass:
 
     def _weigh(self, peer: Peer, problem: Problem, output: Tensor) -> str:
         """The kernel that will run, unless there is an objection."""
-        if eager.is_in_dual_level() or "_enter_dual_level" in self.flow.names:
-            raise Decline("forward-mode differentiation is in use")
+        if self._has_bare_duals:
+            raise Decline("forward-mode differentiation is in use", "use `torch.func.jvp`")
         is_alone = self.flow.names.isdisjoint(_LAYERS)
         if decline := self.objection(peer.alone(output.requires_grad) if is_alone else peer, problem):
             raise decline

@@ -41,6 +41,7 @@ is_torch_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 profiled = torch._C._profiler._RecordFunctionFast
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+unwrapped = torch._C._functorch.get_unwrapped
 without_autocast = torch._C._DisableAutocast
 # A build of torch without CUDA lacks these two.
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -75,6 +76,11 @@ def are_ordinary(values: Iterable[Any]) -> bool:
 
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_wrapped_for_derivative(value: Any) -> bool:
+    """By `torch.func.jvp` or `grad`."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_gradtrackingtensor(value)
 
 
 def under_functionalize(op: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -42,7 +42,7 @@ def gradient(root: Expr, source: Expr) -> Expr:
 
 
 def tangent(root: Expr, tangent_slots: Mapping[int, int]) -> Expr:
-    """That of `root`, where `GRAD` is the score's. Some tensors have a tangent, in the slot that is given for theirs."""
+    """That of `root`, where `GRAD` is the score's. `tangent_slots` say where some tensors have theirs."""
     total = gradient(root, SCORE)
     for node in walk(root):
         if node.op == "load" and node.value in tangent_slots:

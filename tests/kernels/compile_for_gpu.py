@@ -18,6 +18,7 @@ import triton
 from compiled_attn.kernels.cuda.compiler import compile_cuda
 from compiled_attn.kernels.cuda.kernel import CudaKernel
 from compiled_attn.kernels.plan import plan
+from compiled_attn.kernels.steps.tangent import describe_tangent
 from compiled_attn.kernels.steps.tile_map import describe_tile_map
 from compiled_attn.kernels.triton_common.compiler import compile_triton
 from compiled_attn.problem.call import Cache, Call, Packed, Saved, Sequences
@@ -25,6 +26,7 @@ from compiled_attn.problem.device import Device
 from compiled_attn.problem.layout import FP8, Layout
 from compiled_attn.problem.pose import pose_problem
 from compiled_attn.problem.records import BackwardProblem
+from compiled_attn.problem.tangents import Tangents
 from compiled_attn.problem.tile_map import CLEAR, MIXED
 from compiled_attn.runtime.launch import Launch
 from compiled_attn.runtime.packing import format_of
@@ -121,6 +123,10 @@ def programs_for(problem, kernel, deterministic):
     task = backward_of(problem, slots, deterministic)
     if (backend := plan(task, kernel)).name == kernel:
         yield backend.describe(task)
+    if kernel == "triton" and not problem.is_ragged:
+        call, rows = problem.call, problem.row_statistic
+        of_slots = [x if x and x.dtype.is_floating_point else None for x in problem.scores.tensors]
+        yield describe_tangent(problem, Tangents(problem.out, rows, rows, *call[:4], of_slots))
     if kernel == "triton" and problem.scores.variant.masking:
         yield describe_tile_map(problem.scores)
 

@@ -15,7 +15,7 @@ import compiled_attn
 from compiled_attn import flash, flash_with_lse
 from compiled_attn.kernels.reference import blocks
 from tests.ops.ragged import eager_varlen, starts
-from tests.support import Backend, assert_as_accurate, eager_attention, widened
+from tests.support import Backend, assert_as_accurate, assert_matches, eager_attention, widened
 
 pytestmark = pytest.mark.interpreted_once
 
@@ -158,6 +158,29 @@ def backward_thrice(attend, tensors, weights, mask):
 @pytest.mark.parametrize("transform", [pushed, penalty])
 def test_other_derivatives_on_every_kernel(backend, transform):
     assert_transforms_alike(transform, inputs(backend), inputs(backend), mask_for(backend))
+
+
+@pytest.mark.parametrize("varying", ["query", "key", "value", "attn_mask", "sinks"])
+def test_one_tangent_alone_with_dropout_and_clear_tiles(backend, varying):
+    tensors = dict(zip(("query", "key", "value"), backend.qkv(70, 200, (1, 2), (1, 1), 16), strict=True))
+    mask = torch.zeros(70, 200).masked_fill(torch.arange(200) > 150, -torch.inf)
+    tensors |= {"attn_mask": backend.put(mask), "sinks": backend.randn(2)}
+    ones = backend.put(torch.ones(1, 2, 200, 1))
+    torch.manual_seed(0)
+    kept = flash(ones[:, :, :70], ones, backend.put(torch.eye(200))[None], dropout_p=0.25) != 0
+
+    def ours(tangent, **tensors):
+        torch.manual_seed(0)
+        return push(functools.partial(flash_with_lse, dropout_p=0.25), tangent, tensors)
+
+    def oracle(tangent, **tensors):
+        return push(functools.partial(eager_attention, dropout_scale=kept.to(tangent) / 0.75), tangent, tensors)
+
+    def push(attend, tangent, tensors):
+        return jvp(lambda x: attend(**tensors | {varying: x}, softcap=9.0), (tensors[varying],), (tangent,))[1]
+
+    tensors = {name: x.detach() for name, x in tensors.items()}
+    assert_matches(ours, oracle, torch.randn_like(tensors[varying]), **tensors)
 
 
 @pytest.mark.parametrize(

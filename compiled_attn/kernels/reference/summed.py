@@ -35,7 +35,7 @@ def among(values: Sequence[Any], places: Sequence[bool], others: Sequence[Any] |
     return [next(remaining) if is_place else others and others[index] for index, is_place in enumerate(places)]
 
 
-def _pushed_forward(function: Term, given: Sequence[bool]) -> Term:
+def pushed_forward(function: Term, given: Sequence[bool]) -> Term:
     """Like `pulled_back`, from the `given` arguments' tangents to the results'.
 
     It transposes the backward, because torch has only one level of forward mode, which the caller may hold.
@@ -83,7 +83,7 @@ class _Sum(torch.autograd.Function):
             duals = [forward_ad.unpack_dual(x, level=0) for x in ctx.saved_tensors]
             given = [dual.tangent is not None for dual in duals]
             chosen = [dual.tangent for dual in duals if dual.tangent is not None]
-            return summed([_pushed_forward(x, given) for x in ctx.terms], *(dual.primal for dual in duals), *chosen)
+            return summed([pushed_forward(x, given) for x in ctx.terms], *(dual.primal for dual in duals), *chosen)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, terms: Sequence[Term], *tensors: Tensor) -> Any:

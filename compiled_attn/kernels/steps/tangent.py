@@ -45,7 +45,7 @@ def describe_tangent(problem: Problem, given: Tangents[Layout]) -> Program:
     scores, tiles = problem.scores, tuning.tangent_tiles(problem)
     program = Program(scores.device)
     program.results = out, lse = program.allocate("out", problem.out), program.allocate("lse", problem.row_statistic)
-    primals, tangents = (Inputs(*map(matrix, each[:3]), Pointer(each[3])) for each in (problem.call, given[3:]))
+    primals, tangents = (Inputs._make([*map(matrix, each[:3]), Pointer(each[3])]) for each in (problem.call, given[3:]))
     results = Results._make([matrix(given.out), Pointer(given.row_max), Pointer(given.log_sum)])
     args = primals, tangents, results, matrix(out), Pointer(lse), add_tile_lists(program, problem, *tiles[:2])
     # An additive mask may have a tangent where it is clear, and so no part of the clear score.
@@ -81,7 +81,9 @@ def triton_attention_tangent(
     i = first_query + tl.arange(0, spec.queries)[:, None]
     row, exists = flat_index(head, sizes) * sizes.queries + i, i < sizes.queries
     log_sum = tl.load(results.log_sum + row, exists, -INF)
-    normaliser = Normaliser(tl.load(results.row_max + row, exists, 0.0), tl.where(log_sum == -INF, INF, log_sum * LOG2_E))
+    normaliser = Normaliser(
+        tl.load(results.row_max + row, exists, 0.0), tl.where(log_sum == -INF, INF, log_sum * LOG2_E)
+    )
     q = load_tile(primals.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
     if tangents.query.data is not None:
         tangent_q = load_tile(tangents.query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
@@ -102,7 +104,9 @@ def triton_attention_tangent(
             if tangents.query.data is not None:
                 of_products = tl.dot(tangent_q, k.T, of_products, input_precision=spec.precision)
             if tangents.key.data is not None:
-                tangent_k = load_tile(tangents.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR)
+                tangent_k = load_tile(
+                    tangents.key, key_head, first_key, sizes.keys, spec.keys, spec.head_dim, not CLEAR
+                )
                 of_products = tl.dot(q, tangent_k.T, of_products, input_precision=spec.precision)
 
             weights = weights_of(products, normaliser, at, scoring, not CLEAR, spec)

@@ -110,7 +110,7 @@ def triton_tile_map(states: Matrix, each: tl.tensor, call: Scoring, spec: tl.con
         if spec.has_bounds:
             state = tl.load(address, block < end, HIDDEN).to(tl.int32)
         else:
-            state = within_band(OPEN, first_row + block // columns, block % columns, sizes)
+            state = within_band(tl.full([], OPEN, tl.int32), first_row + block // columns, block % columns, sizes)
             state = tl.where(block < end, state, HIDDEN)
         found, is_open = _first_unsettled(state, block, end)
         while found < end:

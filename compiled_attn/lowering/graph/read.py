@@ -74,6 +74,12 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").split(".")[0]
 
 
+def is_in_place(node: Node) -> bool:
+    """As far as its name says."""
+    name = name_of(node)
+    return name.strip("_") in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
 def read_node(node: Node, known_ops: Container[str]) -> AtenCall:
     """The call that gives the node's result. It is not read unless its calls are `known_ops` or decompose into them."""
     result = example_of(node)

@@ -11,6 +11,7 @@ from compiled_attn.kernels.peers import SDPA_BACKENDS, is_backend_chosen
 from compiled_attn.lowering.graph.coordinates import Coordinates, broadcast
 from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.duals import is_inside_jvp
 from compiled_attn.lowering.graph.read import SDPA, name_of
 from compiled_attn.lowering.graph.sizes import as_number
 from compiled_attn.lowering.sites.calls import match_call
@@ -23,7 +24,10 @@ from compiled_attn.variant.primitives import Kind
 def match_sdpa(call: Value) -> Site:
     if call.op != SDPA:
         raise Decline("the call's arguments cannot be read")
-    obey_chosen_backend(call.maker, call.flow)
+    # Only its math backend, which stores the scores, has a forward mode. So to choose that one there is no preference.
+    stores_scores = "_jvp_increment_nesting" in call.flow.names and is_inside_jvp(call.maker)
+    if not stores_scores:
+        obey_chosen_backend(call.maker, call.flow)
     *inputs, mask = (call.args[name] for name in ("query", "key", "value", "attn_mask"))
     if mask is not None and mask.dtype not in (torch.bool, call.dtype) and not _is_autocast(call):
         raise Decline("the mask has a dtype of its own", "pass a boolean mask")
@@ -36,7 +40,8 @@ def match_sdpa(call: Value) -> Site:
             score = _masked(score, lifter, Located(mask, broadcast(scores, mask.shape)), call.dtype)
         return (KEY <= QUERY).where(score, HIDDEN) if call.args["is_causal"] else score
 
-    site = match_call(peers.SDPA if mask is None else peers.MASKED_SDPA, inputs, call, build)
+    peer = peers.WRITTEN_OUT if stores_scores else peers.SDPA if mask is None else peers.MASKED_SDPA
+    site = match_call(peer, inputs, call, build)
     site.dropout_p, site.dropout = call.args["dropout_p"], call
     return site
 

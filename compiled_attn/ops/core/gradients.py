@@ -10,9 +10,17 @@ import torch
 from torch import Tensor
 
 from compiled_attn.kernels.reference import differentiable, ragged
-from compiled_attn.kernels.reference.summed import among, linearised
+from compiled_attn.kernels.reference.summed import among, linearised, pushed_forward
 from compiled_attn.ops.core import forward_only
-from compiled_attn.ops.core.signature import END_OF_SLOTS, FIRST_SLOT, SAVED, SEQUENCE_TENSORS, TANGENTS, flatten, unflatten
+from compiled_attn.ops.core.signature import (
+    END_OF_SLOTS,
+    FIRST_SLOT,
+    SAVED,
+    SEQUENCE_TENSORS,
+    TANGENTS,
+    flatten,
+    unflatten,
+)
 from compiled_attn.ops.transforms import Derivatives
 from compiled_attn.problem.call import Saved
 from compiled_attn.problem.pose import problem_of
@@ -80,12 +88,9 @@ def _plain_backward(*given: Any) -> list[Tensor | None]:
 
 
 def _plain_tangents(*given: Any) -> Sequence[Tensor]:
-    """As the backward of the backward, since torch cannot always nest forward mode."""
     args = given[TANGENTS:]
     tangents = {at: x for at, x in zip(_WITH_TANGENTS, given[3:TANGENTS], strict=True) if x is not None}
-    results, pull_back = linearised(_plain, args, [place in tangents for place in range(len(args))])
-    _, push_forward = torch.func.vjp(pull_back, tuple(map(torch.zeros_like, results)))
-    return push_forward(tuple(tangents.values()))[0]
+    return pushed_forward(_plain, [place in tangents for place in range(len(args))])(*args, *tangents.values())
 
 
 OF_BACKWARD, OF_TANGENTS = Derivatives(_plain_backward), Derivatives(_plain_tangents)
