@@ -1,5 +1,6 @@
 import re
 import runpy
+import types
 
 import pytest
 import torch
@@ -39,12 +40,18 @@ def test_runs_as_a_script(command, expected, tmp_path, monkeypatch):
     assert re.search(expected, run_python(ROOT / "examples" / script, *args, **settings))
 
 
-def test_paged_generation_gives_the_models_own_tokens():
-    generate = runpy.run_path(str(ROOT / "examples" / "paged_generation.py"))["generate"]
-    config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=32, vocab_size=99, initializer_range=0.5)
-    model, prompts = transformers.GPT2LMHeadModel(config).eval(), [[5, 6, 7], list(range(20)), [1]]
-    for prompt, text in zip(prompts, generate(model, prompts), strict=True):
-        assert text[len(prompt) :] == model(torch.tensor([text[:-1]])).logits[0, len(prompt) - 1 :].argmax(-1).tolist()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_continuous_batching_gives_the_tokens_of_generate(device):
+    example = types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "continuous_batching.py")))
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=30, initializer_range=0.5)
+    model = transformers.LlamaForCausalLM(config).eval().to(device)
+    prompts = [torch.randint(3, 30, (length,)).tolist() for length in (3, 70, 1, 33, 16, 40)]
+    requests, server = [example.Request(list(x), len(x) + 12) for x in prompts], example.Server(model, pages=9)
+    server.caches.fill_(torch.nan)
+    assert max(example.serve(server, requests)) > 1
+    assert sum(len(request.pages) for request in requests) > 9 == len(server.free_pages)
+    assert [x.tokens for x in requests] == [example.generated_alone(model, x, len(x) + 12) for x in prompts]
 
 
 def test_the_report_for_bugs():
