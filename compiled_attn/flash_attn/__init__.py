@@ -21,7 +21,7 @@ from compiled_attn.flash_attn.conventions import (
     window_limit,
 )
 from compiled_attn.kernels.arguments import SCHEDULE_BITS
-from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
+from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
 from compiled_attn.ops.public.probabilities import varlen_with_probabilities
 
 __all__ = [
@@ -65,7 +65,7 @@ def flash_attn_func(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.ndim != 4 or tensor.shape[0] != q.shape[0]:
             raise ValueError(f"{name} must have shape (q's batch, length, heads, dim), got {tuple(tensor.shape)}")
-    is_ordinary = qv is None and k.itemsize > 1 and v.shape[-1] <= MAX_GPU_HEAD_DIM
+    is_ordinary = qv is None and k.itemsize > 1 and v.shape[-1] <= MAX_NARROW_HEAD_DIM
     if is_ordinary and not (deterministic or return_attn_probs or num_splits > 1 or sm_margin):
         scoring = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk, s_aux)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

@@ -10,7 +10,9 @@ from compiled_attn.kernels.decoding import has_few_queries
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
-MAX_GPU_HEAD_DIM = 256
+MAX_GPU_HEAD_DIM = 512
+# Wider heads leave room only for small tiles, and their scores are computed more than once.
+MAX_NARROW_HEAD_DIM = 256
 
 Task = Problem | BackwardProblem
 
@@ -29,9 +31,9 @@ class Requirement(NamedTuple):
     holds: Callable[[Problem], bool]
 
 
-NARROW_HEADS = Requirement(
-    f"head dims up to {MAX_GPU_HEAD_DIM}", lambda p: max(p.head_dim, p.value_dim) <= MAX_GPU_HEAD_DIM
-)
+def heads_fit(problem: Problem) -> bool:
+    """In float32, even the smallest tiles of wide heads would spill."""
+    return problem.width <= (MAX_GPU_HEAD_DIM if problem.dtype.itemsize == 2 else MAX_NARROW_HEAD_DIM)
 
 
 class Backend(abc.ABC):
@@ -71,7 +73,7 @@ class GpuBackend(Backend):
     def describe_backward(self, task: BackwardProblem) -> Program: ...
 
     def differentiates(self, problem: Problem) -> bool:
-        return NARROW_HEADS.holds(problem)
+        return heads_fit(problem)
 
     def describe(self, task: Task) -> Program:
         if isinstance(task, Problem):

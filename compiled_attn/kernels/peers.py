@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
 from compiled_attn.kernels.decoding import MIN_QUERIES, has_few_queries
 from compiled_attn.kernels.plan import BACKENDS, why_no_gpu_kernel
 from compiled_attn.problem.records import Problem
@@ -92,4 +93,6 @@ def _why_unfused_wins(problem: Problem) -> str | None:
         skips_tiles = scores.variant.limits or {QUERY, KEY} <= scores.variant.mask_sources
         needed = _MIN_CPU_SCORES_IF_SKIPPING if skips_tiles else _MIN_CPU_SCORES
         return f"on a CPU, fewer than {needed:,} scores are faster stored" if math.prod(scores.shape) < needed else None
+    if problem.width > MAX_NARROW_HEAD_DIM:
+        return f"with head dims over {MAX_NARROW_HEAD_DIM}, storing the scores costs less than computing them again"
     return why_no_gpu_kernel(problem)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from compiled_attn.problem.layout import ceil_div
@@ -11,6 +13,27 @@ from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
 # A band is narrow if its average query sees no more keys than this.
 _NARROW_KEYS = {"forward": 1024, "backward": 768}
+_TINY_LENGTH, _MANY_PER_MULTIPROCESSOR = 64, 8
+
+
+def has_many_tiny_sequences(problem: Problem) -> bool:
+    """Such as an image's windows. Small tiles then pay, several to a multiprocessor."""
+    scores, reads_cache = problem.scores, problem.is_ragged and not problem.sequences.packed_keys
+    if reads_cache or torch.sym_max(*problem.expected_lengths) > _TINY_LENGTH:
+        return False
+    return math.prod(scores.shape[:-2]) >= _MANY_PER_MULTIPROCESSOR * scores.device.multiprocessors
+
+
+def has_few_keys(problem: Problem) -> bool:
+    """Whether one block's registers hold the gradients of all keys and values, so that it needs no other's sums."""
+    if problem.is_ragged or problem.dtype.itemsize != 2 or problem.width > 256:
+        return False
+    most = 128 if problem.scores.device.arch == "sm90" else 64
+    return problem.key.shape[-2] <= most * 64 // next_width(problem.width, 64)
+
+
+def next_width(width: int, least: int) -> int:
+    return max(1 << (width - 1).bit_length(), least)
 
 
 def workload(problem: Problem, direction: str = "forward") -> str:

@@ -121,6 +121,10 @@ class Problem(NamedTuple):
         return self.value.shape[-1]
 
     @property
+    def width(self) -> int:
+        return max(self.head_dim, self.value_dim)
+
+    @property
     def group_size(self) -> int:
         """Query heads per key head."""
         return self.query.shape[-3] // max(self.key.shape[-3], 1)

@@ -25,6 +25,7 @@ class Pointer:
 
     tensor: Layout | None
     aligned: bool = False  # a promise to the compiler, and so part of the kernel's identity
+    byte_offset: int = 0  # only for kernels that NVIDIA's driver launches
 
 
 NULL = Pointer(None)

@@ -165,7 +165,7 @@ class Printer:
             if (variable := value.tensor.variable) not in self._addresses:
                 self._addresses.add(variable)
                 body.append(f"{variable}_address = {variable}.data_ptr()")
-            return f"{variable}_address"
+            return f"{variable}_address + {value.byte_offset}" if value.byte_offset else f"{variable}_address"
         if isinstance(value, HostCall):
             return f"{spell(value.function)}({', '.join(self._spell(arg, body) for arg in value.args)})"
         if not isinstance(value, tuple | list) or _is_constant(value):

@@ -328,7 +328,7 @@ def test_wide_heads_on_a_gpu(monkeypatch, head_dim, is_fused):
     monkeypatch.delenv("COMPILED_ATTN_FUSE")
     monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda", 0, "sm80", 108, 166912, 40 << 20))
     report = report_on(queries=(2, 24, head_dim), dtype=torch.float16)
-    assert report.fused if is_fused else "head dims up to 256" in report.reason
+    assert report.fused if is_fused else "head dims over 256" in report.reason
 
 
 def test_a_dynamic_integer_of_any_size():

@@ -6,31 +6,31 @@ import torch
 
 from compiled_attn.kernels.backend import (
     MAX_GPU_HEAD_DIM,
-    NARROW_HEADS,
+    MAX_NARROW_HEAD_DIM,
     GpuBackend,
     Requirement,
     Task,
     forward_of,
+    heads_fit,
 )
 from compiled_attn.kernels.decoding import has_few_queries
 from compiled_attn.kernels.triton_common import tuning
 from compiled_attn.kernels.triton_common.support import HAS_TRITON, converts_fp8
+from compiled_attn.kernels.workload import has_few_keys
 from compiled_attn.problem.layout import FP8
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
-_MAX_LATENT_DIM = 512
-
 
 def _has_room_for_qv(problem: Problem) -> bool:
     device = problem.scores.device
-    is_large = problem.sequences.qv and problem.dtype == torch.float32 and problem.value_dim > MAX_GPU_HEAD_DIM
+    is_large = problem.sequences.qv and problem.dtype == torch.float32 and problem.value_dim > MAX_NARROW_HEAD_DIM
     return not (is_large and device.is_nvidia) or device.shared_memory >= 128 << 10
 
 
 def _is_latent(problem: Problem) -> bool:
     is_offered = problem.is_ragged and not problem.call.dropout_p
-    return is_offered and problem.head_dim <= MAX_GPU_HEAD_DIM and problem.value_dim <= _MAX_LATENT_DIM
+    return is_offered and problem.head_dim <= MAX_NARROW_HEAD_DIM and problem.value_dim <= MAX_GPU_HEAD_DIM
 
 
 def _forward_reads(problem: Problem) -> bool:
@@ -38,7 +38,7 @@ def _forward_reads(problem: Problem) -> bool:
     cache = problem.sequences.cache
     if cache.pages or cache.rows or problem.sequences.qv or problem.key.dtype != problem.dtype or problem.dtype == FP8:
         return False
-    return NARROW_HEADS.holds(problem) and problem.key.has_plain_rows and problem.value.has_plain_rows
+    return heads_fit(problem) and problem.key.has_plain_rows and problem.value.has_plain_rows
 
 
 class TritonBackend(GpuBackend):
@@ -50,10 +50,11 @@ class TritonBackend(GpuBackend):
         Requirement("float16, bfloat16 or float32", lambda p: p.dtype != torch.float64),
         Requirement("sm89 or later for FP8", lambda p: p.key.dtype != FP8 or converts_fp8(p.scores.device)),
         Requirement(
-            f"head dims up to {MAX_GPU_HEAD_DIM}, or {_MAX_LATENT_DIM} for packed or cached values without dropout",
-            lambda p: NARROW_HEADS.holds(p) or _is_latent(p),
+            f"head dims up to {MAX_GPU_HEAD_DIM} in 16 bits, and otherwise up to {MAX_NARROW_HEAD_DIM}, except for "
+            "packed or cached values without dropout",
+            lambda p: heads_fit(p) or _is_latent(p),
         ),
-        Requirement(f"128 KiB of shared memory for a float32 qv wider than {MAX_GPU_HEAD_DIM}", _has_room_for_qv),
+        Requirement(f"128 KiB of shared memory for a float32 qv wider than {MAX_NARROW_HEAD_DIM}", _has_room_for_qv),
     )
 
     def expected_speed(self, task: Task) -> float:
@@ -70,4 +71,6 @@ class TritonBackend(GpuBackend):
     def describe_backward(self, task: BackwardProblem) -> Program:
         from compiled_attn.kernels.triton import describe
 
+        if has_few_keys(task.forward):
+            return describe.single_pass(task, tuning.single_pass_tiles(task.forward))
         return describe.backward(task, tuning.config_for(task.forward))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from compiled_attn.kernels.arguments import (
 )
 from compiled_attn.kernels.decoding import DecodeTiles, decode_rows
 from compiled_attn.kernels.steps.finish import finish_results
+from compiled_attn.kernels.steps.partial_sums import add_partial, add_totals
 from compiled_attn.kernels.steps.post_pass import add_post_pass
 from compiled_attn.kernels.steps.pre_pass import Backward
 from compiled_attn.kernels.steps.split_kv import NO_PARTIAL, Decoding
@@ -21,12 +23,17 @@ from compiled_attn.kernels.steps.tile_lists import add_tile_lists
 from compiled_attn.kernels.triton.backward import triton_attention_key_gradient, triton_attention_query_gradient
 from compiled_attn.kernels.triton.decode import triton_attention_decode
 from compiled_attn.kernels.triton.forward import triton_attention_forward
+from compiled_attn.kernels.triton.single_pass import triton_attention_single_pass
 from compiled_attn.kernels.triton_common.config import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton_common.launch import launch_on_scores
-from compiled_attn.kernels.triton_common.tuning import next_width
+from compiled_attn.kernels.workload import next_width
+from compiled_attn.problem.layout import ceil_div
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import NULL, Pointer, Program
 from compiled_attn.variant.expression import SCORE
+
+# A shorter share of the queries saves less than the launches that add up the shares take.
+_FEWEST_STEPS = 8
 
 
 def forward(problem: Problem, tiles: TritonTiles) -> Program:
@@ -89,10 +96,27 @@ def backward(task: BackwardProblem, config: TritonConfig) -> Program:
     return add_post_pass(shared)
 
 
+def single_pass(task: BackwardProblem, tiles: TritonTiles) -> Program:
+    shared = Backward(task, [tiles.queries])
+    program, problem = shared.program, task.forward
+    key_heads = math.prod(problem.key.shape[:-2])
+    steps = problem.group_size * ceil_div(problem.query.shape[-2], tiles.queries)
+    shares = torch.sym_max(torch.sym_min(program.device.multiprocessors // key_heads, steps // _FEWEST_STEPS), 1)
+    gradients = shared.grad_key, shared.grad_value
+    targets = [add_partial(program, x, shares) if shares > 1 else x for x in gradients]
+    args = shared.inputs, shared.forward_results, *map(matrix, (shared.grad_query, *targets)), shares
+    launch_on_scores(
+        program, triton_attention_single_pass, problem, tiles, key_heads * shares, args, SCORE, stages=tiles.stages
+    )
+    if shares > 1:
+        add_totals(program, targets, gradients)
+    return add_post_pass(shared)
+
+
 def _decode_tiles(problem: Problem) -> DecodeTiles:
     """Only Hopper has the shared memory for high tiles of wide heads, and nothing else was timed."""
     is_hopper = problem.scores.device.arch == "sm90"
-    row_bytes = max(problem.dtype.itemsize, 2) * next_width(max(problem.head_dim, problem.value_dim), 64)
+    row_bytes = max(problem.dtype.itemsize, 2) * next_width(problem.width, 64)
     copies = 2 if problem.dtype == torch.float32 else 1  # Hopper's high products stage float32 as two TF32 terms
     rows = 64 if decode_rows(problem) > 16 and row_bytes <= (1024 // copies if is_hopper else 256) else 16
     keys = max(min((max(1024 * rows, 32768) if is_hopper else 8192) // row_bytes, 64), 16)

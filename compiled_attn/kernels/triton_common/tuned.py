@@ -14,6 +14,8 @@ CONFIGS: dict[tuple[int, int, str], TritonConfig] = {
     (2, 128, "heavy"): TritonConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3), Tiles(128, 64, 8, 3)),
     (2, 256, "plain"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2), Tiles(32, 32, 4, 1)),
     (2, 256, "heavy"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2), Tiles(32, 32, 4, 1)),
+    (2, 512, "plain"): TritonConfig(Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 4, 1)),
+    (2, 512, "heavy"): TritonConfig(Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 4, 1)),
     (4, 32, "plain"): TritonConfig(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2), Tiles(32, 32, 4, 1)),
     (4, 32, "heavy"): TritonConfig(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2), Tiles(32, 32, 4, 1)),
     (4, 64, "plain"): TritonConfig(Tiles(128, 64, 8, 2), Tiles(128, 64, 8, 2), Tiles(64, 128, 8, 2), Tiles(32, 32, 4, 1)),

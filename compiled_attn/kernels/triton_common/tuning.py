@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
 from compiled_attn.kernels.triton_common import tuned
 from compiled_attn.kernels.triton_common.config import TritonConfig, TritonTiles
-from compiled_attn.kernels.workload import workload
+from compiled_attn.kernels.workload import has_many_tiny_sequences, next_width, workload
 from compiled_attn.problem.records import Problem
 
 _T = TritonTiles
@@ -14,6 +16,7 @@ UNTUNED = {
     (2, 64): TritonConfig(_T(128, 64, 4, 2), _T(64, 64, 4, 2), _T(64, 64, 4, 2), _T(64, 64, 4, 2)),
     (2, 128): TritonConfig(_T(64, 64, 4, 2), _T(64, 32, 4, 2), _T(32, 64, 4, 2), _T(64, 64, 4, 2)),
     (2, 256): TritonConfig(_T(64, 32, 4, 2), _T(32, 16, 4, 1), _T(16, 32, 4, 1), _T(32, 32, 4, 1)),
+    (2, 512): TritonConfig(_T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 8, 1), _T(16, 16, 4, 1)),
     (4, 64): TritonConfig(_T(64, 32, 4, 2), _T(32, 32, 4, 1), _T(32, 32, 4, 1), _T(32, 32, 4, 1)),
     (4, 128): TritonConfig(_T(32, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
     (4, 256): TritonConfig(_T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1), _T(16, 16, 4, 1)),
@@ -21,19 +24,35 @@ UNTUNED = {
 
 
 def config_for(problem: Problem) -> TritonConfig:
-    size, width = max(problem.dtype.itemsize, 2), min(max(problem.head_dim, problem.value_dim), 256)
+    size, width = max(problem.dtype.itemsize, 2), next_width(problem.width, 32)
     if problem.scores.device.arch != "sm90":
-        return UNTUNED[size, next_width(width, 64)]
-    return tuned.CONFIGS[size, next_width(width, 32), "heavy" if workload(problem) in ("heavy", "biased") else "plain"]
+        config = UNTUNED[size, max(width, 64)]
+    else:
+        config = tuned.CONFIGS[size, width, "heavy" if workload(problem) in ("heavy", "biased") else "plain"]
+    if not has_many_tiny_sequences(problem):
+        return config
+    side = _side_for(torch.sym_max(*problem.expected_lengths))
+    return TritonConfig._make(_fitted(min(x.queries, side), min(x.keys, side), width) for x in config)
 
 
 def tangent_tiles(problem: Problem) -> TritonTiles:
     """It streams twice as many tiles as the queries' gradient does."""
-    width = max(problem.head_dim, problem.value_dim)
-    if problem.scores.device.arch == "sm90" and problem.dtype.itemsize == 2 and width <= 128:
+    if problem.scores.device.arch == "sm90" and problem.dtype.itemsize == 2 and problem.width <= 128:
         return TritonTiles(128, 64, 8, 2)
     return config_for(problem).query_gradient._replace(stages=1)
 
 
-def next_width(width: int, least: int) -> int:
-    return max(1 << (width - 1).bit_length(), least)
+def single_pass_tiles(problem: Problem) -> TritonTiles:
+    """For a backward whose problem `has_few_keys`."""
+    width, (queries, keys) = problem.width, map(_side_for, problem.scores.shape[-2:])
+    tiles = _fitted(min(queries, 64 if width <= 64 else 32 if width <= 128 else 16), keys, width)
+    is_pipelined = problem.scores.device.arch == "sm90" and queries > tiles.queries
+    return tiles._replace(stages=2 if is_pipelined else 1)
+
+
+def _side_for(length: int) -> int:
+    return next((side for side in (16, 32, 64) if length <= side), 128)
+
+
+def _fitted(queries: int, keys: int, width: int) -> TritonTiles:
+    return TritonTiles(queries, keys, min(max(queries, keys) // 16 * next_width(width, 64) // 64, 8), 1)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from compiled_attn.kernels import peers
-from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM
+from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
 from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.coordinates import FEATURE, axes_of, whole
 from compiled_attn.lowering.graph.dataflow import Value
@@ -156,7 +156,7 @@ class _Candidate:
         if others is not None:
             score, weights = as_one_product(score, others, lifter.operands)
             self.products += [(Located(*others[name]), weight) for name, weight in weights.items()]
-            if sum(self.flow.estimate(read_product(x.value).depth) for x, _ in self.products) > MAX_GPU_HEAD_DIM:
+            if sum(self.flow.estimate(read_product(x.value).depth) for x, _ in self.products) > MAX_NARROW_HEAD_DIM:
                 raise Decline("the products' heads are too wide to join")
         score, self.changes = absorb_masks(score, self.all_changes, lifter, has_statistics=bool(self.statistics))
         for mask in late_masks:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from compiled_attn.kernels.backend import NARROW_HEADS, GpuBackend, Requirement, Task
+from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM, MAX_NARROW_HEAD_DIM, GpuBackend, Requirement, Task, heads_fit
 from compiled_attn.kernels.cuda.hopper import tuning
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE
 from compiled_attn.kernels.decoding import decode_rows, has_few_queries
 from compiled_attn.kernels.triton_common.support import HAS_TRITON
+from compiled_attn.kernels.workload import has_few_keys, has_many_tiny_sequences
 from compiled_attn.problem.device import is_installed
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
@@ -21,12 +22,15 @@ def _has_nvrtc() -> bool:
     return has_nvrtc(ARCHITECTURE)
 
 
-def _decodes(problem: Problem) -> bool:
-    """The kernel for decoding also takes the pages that TMA cannot read, whose boxes must fill swizzle patterns."""
-    if has_few_queries(problem) or problem.key.dtype != problem.dtype:
-        return True
+def _tma_reads(problem: Problem) -> bool:
+    """Its boxes must fill swizzle patterns, and it converts nothing. The kernel for decoding takes the other caches."""
     cache = problem.sequences.cache
-    return cache.pages is not None and (problem.key.shape[-2] % 8 != 0 or cache.left_padding is not None)
+    has_aligned_pages = cache.pages is None or (problem.key.shape[-2] % 8 == 0 and cache.left_padding is None)
+    return problem.key.dtype == problem.dtype and has_aligned_pages
+
+
+def _decodes(problem: Problem) -> bool:
+    return has_few_queries(problem) or not _tma_reads(problem)
 
 
 class HopperBackend(GpuBackend):
@@ -38,7 +42,10 @@ class HopperBackend(GpuBackend):
         HAS_TRITON,
         Requirement("float16, bfloat16 or FP8", lambda p: p.dtype.itemsize <= 2),
         Requirement("a call without qv", lambda p: p.sequences.qv is None),
-        NARROW_HEADS,
+        Requirement(
+            f"head dims up to {MAX_GPU_HEAD_DIM}, or up to {MAX_NARROW_HEAD_DIM} in eight bits or in unaligned pages",
+            lambda p: heads_fit(p) and (p.width <= MAX_NARROW_HEAD_DIM or _tma_reads(p)),
+        ),
         Requirement(
             "head dims that are multiples of 8, or of 16 in eight bits",
             lambda p: p.head_dim * p.key.dtype.itemsize % 16 == p.value_dim * p.key.dtype.itemsize % 16 == 0,
@@ -51,13 +58,16 @@ class HopperBackend(GpuBackend):
     )
 
     def expected_speed(self, task: Task) -> float:
-        rereads_keys = isinstance(task, Problem) and _decodes(task) and decode_rows(task) > _DECODE_ROWS
-        return 0.5 if rereads_keys else 1
+        if isinstance(task, BackwardProblem):
+            return 0.5 if has_few_keys(task.forward) or has_many_tiny_sequences(task.forward) else 1
+        if _decodes(task):
+            return 0.5 if decode_rows(task) > _DECODE_ROWS or task.width > MAX_NARROW_HEAD_DIM else 1
+        return 0.5 if has_many_tiny_sequences(task) else 1
 
     def describe_forward(self, problem: Problem) -> Program:
         from compiled_attn.kernels.cuda.hopper import describe
 
-        if _decodes(problem):
+        if _decodes(problem) and problem.width <= MAX_NARROW_HEAD_DIM:
             return describe.decode(problem, tuning.decode_tiles(problem))
         return describe.forward(problem, tuning.forward_tiles(problem))
 

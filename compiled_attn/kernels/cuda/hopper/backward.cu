@@ -3,10 +3,11 @@
 //
 // With KV_STATIONARY, scores are transposed, and the pass gives the gradients of keys, of values, or of both; with
 // SUMS_QUERIES it also adds up the queries' in global memory, and with SUMS_BIAS a bias's. Otherwise it gives the
-// queries' alone.
+// queries' alone. With SHARES_ROWS, for the widest heads, both consumers have the same rows and half the columns each.
 #include "bias_sums.cuh"
 #include "gradients.cuh"
 #include "query_sums.cuh"
+#include "trade.cuh"
 
 constexpr int GRADIENT_STAGES = 2;
 
@@ -71,6 +72,7 @@ struct Shared {
   ChannelBarriers<GRADIENT_STAGES> gradient_barriers;
   ChannelBarriers<1> work_barriers;
   // Last, so that an empty array's byte falls among the barriers and costs no padding.
+  Array<Trade, SHARES_ROWS * 2> trades;
   Array<ScoreGradients, SUMS_QUERIES * GRADIENT_STAGES> gradients;
   Array<SumPiece, SUMS_QUERIES * CONSUMERS> pieces;
 
@@ -175,7 +177,7 @@ class QuerySummer {
 class Consumer {
  public:
   INLINE Consumer(const Arguments& args, Shared& shared, int consumer)
-      : args_(args), channels_(shared), summer_(args, shared, consumer), consumer_(consumer) {}
+      : args_(args), channels_(shared), summer_(args, shared, consumer), trades_(shared.trades.data()), consumer_(consumer) {}
 
   INLINE void run() {
     while ((work_ = take_work(channels_.work)).iterations != Work::NONE_LEFT) {
@@ -220,12 +222,12 @@ class Consumer {
     if (SUMS_QUERIES && iteration > 0 && summer_.takes_piece()) {
       SumPiece::Registers piece;
       summer_.start(piece, stationary);
-      start_accumulation(grad_scored_, grad_scores, streamed.scored());
+      start_scored_gradient(grad_scores, streamed);
       finish<1>(piece);
       summer_.add(piece, work_, work_.first_row_of(iteration - 1));
       finish<0>(grad_scored_);
     } else if constexpr (DIFFERENTIATES_SCORES) {
-      start_accumulation(grad_scored_, grad_scores, streamed.scored());
+      start_scored_gradient(grad_scores, streamed);
       finish<0>(grad_scored_);
     } else {
       finish<0>(grad_values_);
@@ -238,8 +240,12 @@ class Consumer {
   INLINE void score(const StationarySide& stationary, const StreamedSide& streamed, int first_streamed,
                     PackedScores& weights, PackedScores& grad_scores) {
     Scores scores, grads;
-    start_product(scores, stationary.scored(), first_row(), streamed.scored());
-    if constexpr (DIFFERENTIATES_SCORES) start_product(grads, stationary.paired(), first_row(), streamed.paired());
+    if constexpr (SHARES_ROWS) {
+      trade_products(stationary, streamed, scores, grads);
+    } else {
+      start_product(scores, stationary.scored(), first_row(), streamed.scored());
+      if constexpr (DIFFERENTIATES_SCORES) start_product(grads, stationary.paired(), first_row(), streamed.paired());
+    }
 
     const auto& scoring = localised(args_.scoring, work_.sequence);
     ScoreTile<MIXED> tile(scoring, work_, first_row(), first_streamed, channels_.staged);
@@ -263,6 +269,24 @@ class Consumer {
     if constexpr (DIFFERENTIATES_SCORES) grad_scores.assign(grads);
   }
 
+  INLINE void start_scored_gradient(const PackedScores& grad_scores, const StreamedSide& streamed) {
+    if constexpr (DIFFERENTIATES_SCORES)
+      start_accumulation(grad_scored_, grad_scores, streamed.scored(), first_column());
+  }
+
+  INLINE void trade_products(const StationarySide& stationary, const StreamedSide& streamed, Scores& scores,
+                             Scores& grads) {
+    Scores own;
+    if (consumer_ == 0) {
+      start_product(own, stationary.scored(), 0, streamed.scored());
+      finish<0>(own);
+    } else {
+      start_product(own, stationary.paired(), 0, streamed.paired());
+      finish<0>(own);
+    }
+    trades_[channels_.streamed.passed() % 2].exchange(consumer_, own, scores, grads);
+  }
+
   INLINE void store() {
     const auto& scoring = localised(args_.scoring, work_.sequence);
     const Head head = {work_.head.outer, work_.head.batch, work_.head.head / args_.schedule.heads_per_block};
@@ -271,7 +295,8 @@ class Consumer {
       const int row = KV_STATIONARY ? work_.sequence.key_row(stationary) : work_.sequence.query_row(stationary);
       const bool exists = stationary < (KV_STATIONARY ? scoring.sizes.keys : scoring.sizes.queries);
       if constexpr (DIFFERENTIATES_SCORES) {
-        grad_scored_.store_row(r, scoring.scale, row_address(args_.grad_scored, head, row), HEAD_DIM, exists);
+        Element* const start = row_address(args_.grad_scored, head, row) + first_column();
+        grad_scored_.store_row(r, scoring.scale, start, HEAD_DIM - first_column(), exists);
       }
       if constexpr (DIFFERENTIATES_VALUES) {
         grad_values_.store_row(r, scoring.dropout.keep_scale, row_address(args_.grad_values, head, row), VALUE_DIM,
@@ -280,15 +305,17 @@ class Consumer {
     }
   }
 
-  INLINE int first_row() const { return consumer_ * WARPGROUP_ROWS; }
+  INLINE int first_row() const { return SHARES_ROWS ? 0 : consumer_ * WARPGROUP_ROWS; }
+  INLINE int first_column() const { return SHARES_ROWS ? consumer_ * OWN_COLUMNS : 0; }
 
   const Arguments& args_;
   Channels channels_;
   QuerySummer summer_;
+  Trade* const trades_;
   const int consumer_;
   Work work_;
   bool has_large_maximum_ = false;  // among the queries of the scores at hand
-  Fragment<HEAD_COLUMNS> grad_scored_;
+  Fragment<OWN_COLUMNS> grad_scored_;
   Fragment<VALUE_COLUMNS> grad_values_;
 };
 

@@ -22,6 +22,7 @@ class HopperPass(NamedTuple):
     streamed_rows: int
     stages: int = 2
     stationary_rows: int = 128
+    shares_rows: bool = False  # whether two consumers have the same 64 rows, and half of the gradient's columns each
 
     @property
     def kv_stationary(self) -> bool:

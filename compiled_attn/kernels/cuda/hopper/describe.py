@@ -10,6 +10,7 @@ import torch
 
 from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import (
+    Results,
     matrix,
 )
 from compiled_attn.kernels.cuda.hopper import kernels
@@ -27,8 +28,10 @@ from compiled_attn.kernels.cuda.hopper.bias_sums import add_bias_gradient, add_b
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS, WINDOW_ROWS
 from compiled_attn.kernels.cuda.hopper.staging import Staging, add_tensor_maps
+from compiled_attn.kernels.cuda.hopper.value_pieces import ValuePiece, value_pieces
 from compiled_attn.kernels.decoding import DecodeTiles
 from compiled_attn.kernels.steps.finish import finish_results
+from compiled_attn.kernels.steps.partial_sums import add_partial, add_totals
 from compiled_attn.kernels.steps.post_pass import add_post_pass
 from compiled_attn.kernels.steps.pre_pass import Backward, add_pre_pass
 from compiled_attn.kernels.steps.split_kv import Decoding
@@ -36,7 +39,7 @@ from compiled_attn.kernels.steps.tile_lists import add_tile_lists
 from compiled_attn.problem.layout import FP8, Layout, ceil_div, round_up
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.driver import Clear
-from compiled_attn.runtime.launch import NULL, HostCall, Pointer, Program, TensorMap
+from compiled_attn.runtime.launch import NULL, Pointer, Program, TensorMap
 from compiled_attn.variant.expression import BATCH, HEAD
 
 # With fewer, blocks stand idle while the longest items finish.
@@ -48,24 +51,30 @@ _SELF_SCHEDULED = 32
 
 
 def forward(problem: Problem, tiles: HopperTiles) -> Program:
-    scores, tiles = problem.scores, kernels.fit_forward(problem, tiles)
-    program = Program(scores.device)
+    program = Program(problem.scores.device)
+    results = arguments.add_results(program, problem)
+    for piece in value_pieces(problem):
+        _add_forward(program, piece.of_problem(problem), tiles, piece, results)
+    finish_results(program, problem)
+    return program
+
+
+def _add_forward(program: Program, problem: Problem, tiles: HopperTiles, piece: ValuePiece, results: Results) -> None:
+    tiles = kernels.fit_forward(problem, tiles)
     kernel, staging = kernels.forward_kernel(problem, tiles)
     blocks, schedule = _add_schedule(program, problem, staging, tiles.queries, tiles.keys)
     key_rows = kernels.paged_rows(problem, tiles) or tiles.keys
     args = ForwardArguments(
         query=_tensor_map(problem, problem.query, WARPGROUP_ROWS, is_keys=False),
         key=_tensor_map(problem, problem.key, key_rows, is_keys=True),
-        value=_tensor_map(problem, problem.value, key_rows, is_keys=True),
-        results=arguments.add_results(program, problem),
+        value=piece.move_map(_tensor_map(problem, problem.value, key_rows, is_keys=True)),
+        results=results._replace(out=piece.move_matrix(results.out)),
         sinks=Pointer(problem.call.sinks),
         schedule=schedule,
         scoring=arguments.scoring(problem),
-        staged=add_tensor_maps(program, scores, staging),
+        staged=add_tensor_maps(program, problem.scores, staging),
     )
     program.launch(kernel, blocks, args)
-    finish_results(program, problem)
-    return program
 
 
 def decode(problem: Problem, tiles: DecodeTiles) -> Program:
@@ -92,7 +101,7 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
 
 def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     problem, scores = task.forward, task.forward.scores
-    passes = [kernels.fit_backward(problem, each) for each in passes]
+    passes = [kernels.fit_backward(_pieces(problem, each)[0].of_problem(problem), each) for each in passes]
     shared = Backward(task, [each.streamed_rows if each.kv_stationary else each.stationary_rows for each in passes])
     program, (*leading, _, padded_queries) = shared.program, shared.rows.shape
 
@@ -120,46 +129,48 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     return add_post_pass(shared, {bias.value: add_bias_gradient(program, scores, bias, bias_sums)})
 
 
+def _pieces(problem: Problem, config: HopperPass) -> list[ValuePiece]:
+    """The scores' gradients need all the values at once."""
+    return [ValuePiece(0, problem.value_dim)] if config.differentiates_scores else value_pieces(problem)
+
+
 def _add_pass(shared: Backward, config: HopperPass, query_sums: Layout | None, bias_sums: Layout | None) -> None:
-    program, problem, kv_stationary = shared.program, shared.problem, config.kv_stationary
-    kernel, staging = kernels.backward_kernel(problem, config, bias_sums is not None)
-    heads_per_block = _heads_per_block(problem, config.stationary_rows) if kv_stationary else 1
-    blocks, schedule = _add_schedule(
-        program, problem, staging, config.stationary_rows, config.streamed_rows, kv_stationary, heads_per_block
-    )
-
-    def side_maps(is_keys: bool, rows: int) -> SideMaps:
-        pair = (problem.key, problem.value) if is_keys else (problem.query, shared.task.saved.grad_out)
-        return SideMaps._make(_tensor_map(problem, layout, rows, is_keys) for layout in pair)
-
+    program, kv_stationary = shared.program, config.kv_stationary
+    heads_per_block = _heads_per_block(shared.problem, config.stationary_rows) if kv_stationary else 1
     gradients = (
         (shared.grad_key if kv_stationary else shared.grad_query) if config.differentiates_scores else None,
         shared.grad_value if config.differentiates_values else None,
     )
-    is_shared_out = kv_stationary and heads_per_block < problem.group_size
-    targets = [_add_partial(program, problem, x, heads_per_block) if x and is_shared_out else x for x in gradients]
-    args = BackwardArguments(
-        stationary=side_maps(kv_stationary, config.stationary_rows),
-        streamed=side_maps(not kv_stationary, config.streamed_rows),
-        rows=shared.inputs.rows,
-        grad_scored=matrix(targets[0]),
-        grad_values=matrix(targets[1]),
-        query_sums=Pointer(query_sums),
-        bias_sums=matrix(bias_sums),
-        schedule=schedule,
-        scoring=arguments.scoring(problem, shared.spare_slots),
-        staged=add_tensor_maps(program, problem.scores, staging),
-    )
-    program.launch(kernel, blocks, args)
-    if is_shared_out:
-        program.steps += [HostCall(_sum_heads, pair) for pair in zip(targets, gradients, strict=True) if pair[0]]
+    shares = shared.problem.group_size // heads_per_block if kv_stationary else 1
+    targets = [add_partial(program, x, shares) if x and shares > 1 else x for x in gradients]
+    for piece in _pieces(shared.problem, config):
+        problem = piece.of_problem(shared.problem)
+        kernel, staging = kernels.backward_kernel(problem, config, bias_sums is not None)
+        blocks, schedule = _add_schedule(
+            program, problem, staging, config.stationary_rows, config.streamed_rows, kv_stationary, heads_per_block
+        )
+        args = BackwardArguments(
+            stationary=_side_maps(shared, piece, kv_stationary, config.stationary_rows),
+            streamed=_side_maps(shared, piece, not kv_stationary, config.streamed_rows),
+            rows=shared.inputs.rows,
+            grad_scored=matrix(targets[0]),
+            grad_values=piece.move_matrix(matrix(targets[1])),
+            query_sums=Pointer(query_sums),
+            bias_sums=matrix(bias_sums),
+            schedule=schedule,
+            scoring=arguments.scoring(problem, shared.spare_slots),
+            staged=add_tensor_maps(program, problem.scores, staging),
+        )
+        program.launch(kernel, blocks, args)
+    if shares > 1:
+        add_totals(program, targets, gradients)
 
 
-def _add_partial(program: Program, problem: Problem, gradient: Layout, heads_per_block: int) -> Layout:
-    """Where blocks share out a group's query heads, each leaves a partial sum of the key head's gradient."""
-    *leading, _, keys, width = gradient.shape
-    shape = *leading, problem.scores.shape[-3] // heads_per_block, keys, width
-    return program.allocate(f"partial_{gradient.variable}", Layout.packed(problem.dtype, shape))
+def _side_maps(shared: Backward, piece: ValuePiece, is_keys: bool, rows: int) -> SideMaps:
+    problem = shared.problem
+    scored, paired = (problem.key, problem.value) if is_keys else (problem.query, shared.task.saved.grad_out)
+    paired_map = _tensor_map(problem, piece.of_layout(paired), rows, is_keys)
+    return SideMaps(_tensor_map(problem, scored, rows, is_keys), piece.move_map(paired_map))
 
 
 def _heads_per_block(problem: Problem, stationary_rows: int) -> int:
@@ -170,10 +181,6 @@ def _heads_per_block(problem: Problem, stationary_rows: int) -> int:
     if problem.expected_lengths[0] <= stationary_rows:  # partial sums would cost more to store than to compute
         return group
     return max(count for count in range(1, group + 1) if group % count == 0 and count <= max(most, 1))
-
-
-def _sum_heads(partial: torch.Tensor, total: torch.Tensor) -> None:
-    torch.sum(partial.unflatten(-3, (total.shape[-3], -1)), -3, out=total)
 
 
 def _add_schedule(

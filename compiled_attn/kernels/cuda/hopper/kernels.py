@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,6 +48,7 @@ class _Rings(NamedTuple):
     streamed_bytes: int
     streamed_stages: int
     other_bytes: int = 0
+    consumers_per_row: int = 1
 
 
 def fit_forward(problem: Problem, tiles: HopperTiles) -> HopperTiles:
@@ -77,7 +79,7 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
         "PAGED_ROWS": paged_rows(problem, tiles),
         "PIECE_COLUMNS": _output_piece_columns(problem),
     }
-    return _attention_kernel("fp8_forward" if is_fp8 else "forward", problem, rings, constants)
+    return _attention_kernel("fp8_forward" if is_fp8 else "forward", problem, rings, constants, [problem.value_dim])
 
 
 def _output_piece_columns(problem: Problem) -> int:
@@ -133,6 +135,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         2 * _tile_bytes(config.stationary_rows, config.streamed_rows)
         + config.stationary_rows * piece_columns(problem) * 4
     )
+    traded_bytes = 2 * 2 * WARPGROUP_ROWS * config.streamed_rows * 4
     rings = _Rings(
         config.kv_stationary,
         config.stationary_rows,
@@ -140,7 +143,8 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         config.streamed_rows,
         side_bytes(config.streamed_rows, not config.kv_stationary, True),
         config.stages,
-        sum_bytes if config.sums_queries else 0,
+        sum_bytes if config.sums_queries else traded_bytes if config.shares_rows else 0,
+        1 + config.shares_rows,
     )
     variant = problem.scores.variant
     constants = {
@@ -148,13 +152,23 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "DIFFERENTIATES_VALUES": config.differentiates_values,
         "SUMS_QUERIES": config.sums_queries,
         "SUMS_BIAS": sums_bias,
+        "SHARES_ROWS": config.shares_rows,
+        "OWN_COLUMNS": _own_columns(problem, config),
         "SUMS_DIFFERENTLY": problem.sums_differently,
         "PRODUCT_BITS": PRODUCT_BITS,
         "PIECE_COLUMNS": piece_columns(problem),
         "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
         "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
     }
-    return _attention_kernel("backward", problem, rings, constants)
+    widths = [constants["OWN_COLUMNS"]] * config.differentiates_scores + [problem.value_dim] * config.differentiates_values
+    return _attention_kernel("backward", problem, rings, constants, widths)
+
+
+def _own_columns(problem: Problem, config: HopperPass) -> int:
+    """Of the gradient of the keys or the queries, in one consumer."""
+    if config.shares_rows:
+        return round_up(problem.head_dim // 2, SLAB_COLUMNS)
+    return round_up(problem.head_dim, _MMA_DEPTH)
 
 
 def query_gradient_kernel(problem: Problem, config: HopperPass) -> CudaKernel:
@@ -169,8 +183,9 @@ def piece_columns(problem: Problem) -> int:
 
 
 def _attention_kernel(
-    direction: str, problem: Problem, rings: _Rings, constants: dict[str, int]
+    direction: str, problem: Problem, rings: _Rings, constants: dict[str, int], sum_widths: Sequence[int]
 ) -> tuple[CudaKernel, Staging]:
+    """`sum_widths` are the columns of a consumer's accumulators."""
     scores, variant = problem.scores, problem.scores.variant
     queries, keys = (
         (rings.streamed_rows, rings.stationary_rows)
@@ -183,7 +198,9 @@ def _attention_kernel(
     used += staging.stages * staging.stage_bytes
     stationary_stages = 2 if used + rings.stationary_bytes <= scores.device.shared_memory else 1
     used += (stationary_stages - 1) * rings.stationary_bytes
+    consumers = rings.stationary_rows // WARPGROUP_ROWS * rings.consumers_per_row
     common = {
+        "CONSUMERS": consumers,
         "KV_STATIONARY": rings.kv_stationary,
         "IS_FP8": problem.dtype == FP8,
         "TILE_QUERIES": queries,
@@ -204,7 +221,7 @@ def _attention_kernel(
     }
     mixed, clear = variant.mixed_score, variant.clear_score
     gradients = gradient(variant.shown_score, SCORE), gradient(clear, SCORE)
-    widths = rings.streamed_rows, problem.head_dim, problem.value_dim, constants["PIECE_COLUMNS"]
+    widths = rings.streamed_rows, *sum_widths, constants["PIECE_COLUMNS"]
     generated = header(
         problem.out.dtype,
         _call_constants(problem) | common | constants,
@@ -215,8 +232,7 @@ def _attention_kernel(
         variant_function("variant_gradient(float score, float grad", *gradients, scores, staging.loads),
         *(generate.mma_functions(problem.dtype, width) for width in sorted({round_up(x, _MMA_DEPTH) for x in widths})),
     )
-    threads = (1 + rings.stationary_rows // WARPGROUP_ROWS) * _WARPGROUP_THREADS
-    return _kernel(direction, generated, threads, used), staging
+    return _kernel(direction, generated, (1 + consumers) * _WARPGROUP_THREADS, used), staging
 
 
 def _kernel(name: str, generated: str, threads: int, shared_memory: int) -> CudaKernel:

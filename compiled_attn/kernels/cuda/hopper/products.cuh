@@ -44,11 +44,11 @@ INLINE void start_transposed_product(Fragment<COLUMNS>& result, const SharedTile
   commit_product();
 }
 
-// Starts sum += left · right.
-template <int COLUMNS, int DEPTH>
+// Starts sum += left · right, for the columns from `first_column` on.
+template <int COLUMNS, int DEPTH, int RIGHT_COLUMNS>
 INLINE void start_accumulation(Fragment<COLUMNS>& sum, const PackedFragment<DEPTH>& left,
-                               const SharedTile<DEPTH, COLUMNS>& right) {
-  const u64 b = right.descriptor();
+                               const SharedTile<DEPTH, RIGHT_COLUMNS>& right, int first_column = 0) {
+  const u64 b = right.descriptor(0, first_column);
   sum.pin();
   begin_product();
   UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH) {

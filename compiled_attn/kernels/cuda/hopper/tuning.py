@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from compiled_attn.kernels.arguments import tile_count
+from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
 from compiled_attn.kernels.cuda.hopper import tuned
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 from compiled_attn.kernels.decoding import DecodeTiles, decode_rows
 from compiled_attn.kernels.workload import workload
-from compiled_attn.problem.layout import FP8, ceil_div
+from compiled_attn.problem.layout import FP8, ceil_div, round_up
 from compiled_attn.problem.records import BackwardProblem, Problem
 
 # A row of a table serves head dims and value dims up to these.
@@ -19,14 +20,18 @@ _FP8_TILES = HopperTiles(192, 128), HopperTiles(128, 128)
 
 
 def _row(problem: Problem, direction: str = "forward") -> tuple[int, int, str]:
-    widths = next(pair for pair in WIDTHS if problem.head_dim <= pair[0] and problem.value_dim <= pair[1])
+    value_dim = min(problem.value_dim, MAX_NARROW_HEAD_DIM)  # at most, in one of the `value_pieces`
+    widths = next(pair for pair in WIDTHS if problem.head_dim <= pair[0] and value_dim <= pair[1])
     return *widths, workload(problem, direction)
 
 
 def forward_tiles(problem: Problem) -> HopperTiles:
     """The table's tiles, or lower ones where those would leave much of the GPU idle."""
-    scores, is_wide = problem.scores, max(problem.head_dim, problem.value_dim) > 128
-    tiles = _FP8_TILES[is_wide] if problem.dtype == FP8 else tuned.FORWARD[_row(problem)]
+    scores = problem.scores
+    if problem.head_dim > MAX_NARROW_HEAD_DIM:  # as many keys as fit
+        tiles = HopperTiles(128, 48 if problem.head_dim <= 384 else 32)
+    else:
+        tiles = _FP8_TILES[problem.width > 128] if problem.dtype == FP8 else tuned.FORWARD[_row(problem)]
 
     def cost(rows: int) -> int:
         waves = ceil_div(scores.shape[-3] * tile_count(problem, rows), scores.device.multiprocessors)
@@ -36,6 +41,10 @@ def forward_tiles(problem: Problem) -> HopperTiles:
 
 
 def backward_passes(task: BackwardProblem) -> tuple[HopperPass, ...]:
+    if task.forward.width > MAX_NARROW_HEAD_DIM:  # as many streamed rows as fit
+        columns = sum(round_up(dim, 64) for dim in (task.forward.head_dim, task.forward.value_dim))
+        halved = HopperPass("k", 32 if columns <= 768 else 16, stationary_rows=64, shares_rows=True)
+        return HopperPass("v", 32), halved, halved._replace(gradients="q")
     # With very few queries, the float32 sums of a single pass would be mostly padding.
     avoids_sums = task.deterministic or task.forward.query.shape[-2] <= 32
     return (tuned.DETERMINISTIC if avoids_sums else tuned.BACKWARD)[_row(task.forward, "backward")]
@@ -47,7 +56,7 @@ def decode_tiles(problem: Problem) -> DecodeTiles:
 
     They are one block if the call has so few, which saves splits. Otherwise one block starts while others read.
     """
-    width = max(problem.head_dim, problem.value_dim)
+    width = problem.width
     rows = 16 if decode_rows(problem) > 8 and width <= 128 else 8
     keys = 32 if width * problem.key.dtype.itemsize <= 128 else 16
     blocks = math.prod(problem.scores.shape[:-2]) // problem.group_size

@@ -5,7 +5,6 @@
 #include "products.cuh"
 #include "work.cuh"
 
-constexpr int CONSUMERS = STATIONARY_ROWS / WARPGROUP_ROWS;
 constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_THREADS / 32;
 constexpr int TRANSPOSERS = IS_FP8 ? 2 : 0;
 constexpr int BLOCK_THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;

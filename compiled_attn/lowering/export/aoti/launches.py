@@ -56,7 +56,7 @@ def _setter(offset: int, leaf: Any) -> str | None:
         address = f"{leaf.tensor.variable}.address() + {to_cpp(leaf.byte_offset)}"
         return f"parameters.set_tensor_map({offset}, {address}, {leaf.tensor.dtype.itemsize}, {shape});"
     if isinstance(leaf, Pointer):
-        return leaf.tensor and f"parameters.set_int64({offset}, {leaf.tensor.variable}.address());"
+        return leaf.tensor and f"parameters.set_int64({offset}, {leaf.tensor.variable}.address() + {leaf.byte_offset});"
     value = float_code(leaf) if isinstance(leaf, float) else to_cpp(number_in(leaf))
     return None if value == "0" else f"parameters.{_SETTERS[format_of(leaf)]}({offset}, {value});"
 
