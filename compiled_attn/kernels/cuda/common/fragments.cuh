@@ -23,6 +23,16 @@ struct Fragment {
 
   INLINE float& operator()(int r, int c) { return values[c / 2 * 4 + r * 2 + c % 2]; }
 
+  // A quad is the thread's four elements in 8 columns.
+  INLINE float4 quad(int index) const {
+    return make_float4(values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]);
+  }
+
+  INLINE void set_quad(int index, float4 given) {
+    float* const first = values + 4 * index;
+    first[0] = given.x, first[1] = given.y, first[2] = given.z, first[3] = given.w;
+  }
+
   INLINE void scale_rows(const float (&factors)[ROWS]) {
     UNROLL for (int r = 0; r < ROWS; ++r) {
       UNROLL for (int c = 0; c < PER_ROW; ++c) (*this)(r, c) *= factors[r];

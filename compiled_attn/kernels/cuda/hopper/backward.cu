@@ -5,55 +5,11 @@
 // SUMS_QUERIES it also adds up the queries' in global memory, and with SUMS_BIAS a bias's. Otherwise it gives the
 // queries' alone. With SHARES_ROWS, for the widest heads, both consumers have the same rows and half the columns each.
 #include "bias_sums.cuh"
-#include "gradients.cuh"
-#include "query_sums.cuh"
+#include "overlap.cuh"
+#include "sides.cuh"
 #include "trade.cuh"
 
 constexpr int GRADIENT_STAGES = 2;
-
-INLINE void load_statistics(RowStatistics& statistics, const Matrix<const float>& rows, Head at, int first_query,
-                            Barrier& loaded) {
-  UNROLL for (int vector = 0; vector < RowStatistics::VECTORS; ++vector) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(statistics.pairs[vector])),
-                 "l"(row_address(rows, at, vector) + first_query), "n"(sizeof(statistics.pairs[0])),
-                 "r"(shared_address(&loaded))
-                 : "memory");
-  }
-}
-
-// A side's tiles: the scored one, the paired one if the pass reads it, and for queries their statistics.
-template <int ROWS, bool IS_KEYS, bool HAS_PAIRED>
-struct alignas(1024) SideTiles {
-  using Scored = SharedTile<ROWS, HEAD_COLUMNS>;
-  using Paired = SharedTile<ROWS, VALUE_COLUMNS>;
-  static constexpr int TILE_BYTES = sizeof(Scored) + HAS_PAIRED * sizeof(Paired);
-
-  mutable char bytes[TILE_BYTES + !IS_KEYS * sizeof(RowStatistics)];
-
-  INLINE Scored& scored() const { return *reinterpret_cast<Scored*>(bytes); }
-  INLINE Paired& paired() const { return *reinterpret_cast<Paired*>(bytes + sizeof(Scored)); }
-  INLINE RowStatistics& statistics() const { return *reinterpret_cast<RowStatistics*>(bytes + TILE_BYTES); }
-
-  INLINE void load(const SideMaps& maps, const Arguments& args, const Work& work, int first_row, Barrier& loaded) {
-    const Corner at = corner(args.scoring, work, first_row);
-    loaded.arrive_expecting(sizeof(bytes));
-    scored().load(maps.scored, at, loaded);
-    if constexpr (HAS_PAIRED) paired().load(maps.paired, at, loaded);
-    if constexpr (!IS_KEYS)
-      load_statistics(statistics(), args.rows, work.head, work.sequence.padded_row(first_row), loaded);
-  }
-
-  static INLINE void prefetch(const SideMaps& maps, const Scoring& call, const Work& work) {
-    Scored::prefetch(maps.scored, corner(call, work, work.first_row));
-    if constexpr (HAS_PAIRED) Paired::prefetch(maps.paired, corner(call, work, work.first_row));
-  }
-
-  static INLINE Corner corner(const Scoring& call, const Work& work, int row) {
-    return IS_KEYS ? key_corner(work.sequence, key_head_of(call.sizes, work.head), row)
-                   : query_corner(work.sequence, work.head, row);
-  }
-};
 
 using StationarySide = SideTiles<STATIONARY_ROWS, KV_STATIONARY, DIFFERENTIATES_SCORES>;
 using StreamedSide = SideTiles<STREAMED_ROWS, !KV_STATIONARY, true>;
@@ -66,6 +22,7 @@ struct Shared {
   StreamedSide streamed[STREAMED_STAGES];
   StagedSlots staged;
   Work work[1];
+  Progress progress;
   ChannelBarriers<STATIONARY_STAGES> stationary_barriers;
   ChannelBarriers<STREAMED_STAGES> streamed_barriers;
   ChannelBarriers<STAGED_STAGES> staged_barriers;
@@ -82,6 +39,7 @@ struct Shared {
     staged_barriers.init(CONSUMER_WARPS);
     gradient_barriers.init(PIECES_PER_TILE * WARPGROUP_THREADS / 32, CONSUMER_WARPS);
     work_barriers.init(WORK_READERS);
+    progress.init();
   }
 };
 
@@ -99,8 +57,8 @@ struct Channels {
 };
 
 INLINE void schedule(const Arguments& args, Shared& shared) {
-  send_work(args.schedule, args.scoring, Channels(shared).work,
-            [&](const Work& work) { StationarySide::prefetch(args.stationary, args.scoring, work); });
+  const auto prefetch = [&](const Work& work) { StationarySide::prefetch(args.stationary, args.scoring, work); };
+  send_work(args.schedule, args.scoring, Channels(shared).work, prefetch, Gate(args, shared.progress));
 }
 
 INLINE void load(const Arguments& args, Shared& shared) {
@@ -156,10 +114,7 @@ class QuerySummer {
 
   INLINE void add(const SumPiece::Registers& piece, const Work& work, int first_query) {
     read_.release(leads_warp());
-    const u64 head_start =
-        stored_index(args_.scoring.addressing, args_.scoring.sizes, work.head) * args_.rows.row_stride;
-    const u64 first_piece = (head_start + work.sequence.padded_row(first_query)) / WARPGROUP_ROWS * PIECES_ACROSS;
-    staging_.add_to(args_.query_sums[first_piece + index()], piece);
+    staging_.add_to(sums_from(args_, work, first_query)[index()], piece);
   }
 
  private:
@@ -187,11 +142,13 @@ class Consumer {
       for (int query_head = 1;; ++query_head) {
         stream_tiles(stationary);
         if (!KV_STATIONARY || query_head == args_.schedule.heads_per_block) break;
+        if (overlaps(args_)) SumPiece::wait_until_added();
         work_ = take_work(channels_.work);
       }
       __syncwarp();
       channels_.stationary.release(leads_warp());
       store();
+      if (overlaps(args_)) SumPiece::wait_until_added();
     }
     if constexpr (SUMS_QUERIES) SumPiece::wait_until_read();
   }
@@ -288,21 +245,11 @@ class Consumer {
   }
 
   INLINE void store() {
-    const auto& scoring = localised(args_.scoring, work_.sequence);
-    const Head head = {work_.head.outer, work_.head.batch, work_.head.head / args_.schedule.heads_per_block};
-    UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-      const int stationary = work_.first_row + first_row() + Scores::thread_row() + Scores::row_offset(r);
-      const int row = KV_STATIONARY ? work_.sequence.key_row(stationary) : work_.sequence.query_row(stationary);
-      const bool exists = stationary < (KV_STATIONARY ? scoring.sizes.keys : scoring.sizes.queries);
-      if constexpr (DIFFERENTIATES_SCORES) {
-        Element* const start = row_address(args_.grad_scored, head, row) + first_column();
-        grad_scored_.store_row(r, scoring.scale, start, HEAD_DIM - first_column(), exists);
-      }
-      if constexpr (DIFFERENTIATES_VALUES) {
-        grad_values_.store_row(r, scoring.dropout.keep_scale, row_address(args_.grad_values, head, row), VALUE_DIM,
-                               exists);
-      }
-    }
+    const Scoring& call = args_.scoring;
+    if constexpr (DIFFERENTIATES_SCORES)
+      store_gradient(grad_scored_, call.scale, args_.grad_scored, HEAD_DIM, args_, work_, first_row(), first_column());
+    if constexpr (DIFFERENTIATES_VALUES)
+      store_gradient(grad_values_, call.dropout.keep_scale, args_.grad_values, VALUE_DIM, args_, work_, first_row());
   }
 
   INLINE int first_row() const { return SHARES_ROWS ? 0 : consumer_ * WARPGROUP_ROWS; }
@@ -323,6 +270,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_backward(const __grid_constant__ Arguments args) {
   run_roles<Shared>(
       [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-      [&](Shared& shared, int) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
+      [&](Shared& shared, int helper) { help(args, shared.progress, Channels(shared), helper); },
       [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

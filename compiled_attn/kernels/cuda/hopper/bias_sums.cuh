@@ -6,9 +6,5 @@
 
 INLINE void add_to_bias_sums(const Matrix<float>& sums, Head head, Position corner, const Scores& grads) {
   float* const first = row_address(sums, head, corner.j / 16) + corner.i / 8 * 128 + threadIdx.x % 32 * 4;
-  UNROLL for (int quad = 0; quad < STREAMED_ROWS / 8; ++quad) {
-    const float* const values = grads.values + 4 * quad;
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + quad * 128), "f"(values[0]),
-                 "f"(values[1]), "f"(values[2]), "f"(values[3]));
-  }
+  UNROLL for (int quad = 0; quad < STREAMED_ROWS / 8; ++quad) add_atomically(first + quad * 128, grads.quad(quad));
 }

@@ -16,9 +16,9 @@ class HopperTiles(NamedTuple):
 
 
 class HopperPass(NamedTuple):
-    """One kernel of the backward. "qkv" does everything; the others each score anew, and use no atomics."""
+    """One kernel of the backward. "qkv" does everything, and "qk" all but the values. The others use no atomics."""
 
-    gradients: Literal["qkv", "kv", "k", "v", "q"]
+    gradients: Literal["qkv", "qk", "kv", "k", "v", "q"]
     streamed_rows: int
     stages: int = 2
     stationary_rows: int = 128
@@ -38,4 +38,4 @@ class HopperPass(NamedTuple):
 
     @property
     def sums_queries(self) -> bool:
-        return self.gradients == "qkv"
+        return self.gradients in ("qkv", "qk")

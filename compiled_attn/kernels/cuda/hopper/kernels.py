@@ -28,7 +28,7 @@ from compiled_attn.problem.layout import FP8, ceil_div, round_up
 from compiled_attn.problem.records import Problem
 from compiled_attn.runtime.faults import FAULT_BITS, REPORTED_LENGTH, Fault
 from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import GRAD, SCORE
+from compiled_attn.variant.expression import GRAD, KEY, SCORE
 
 SLAB_COLUMNS = SLAB_ROW_BYTES // 2
 WARPGROUP_ROWS = 64
@@ -75,6 +75,7 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
         False, tiles.queries, _tile_bytes(tiles.queries, key_columns), tiles.keys, streamed_bytes, streamed_stages=2
     )
     constants = {
+        "HAS_HELPER_WARPS": is_fp8,
         "HOLDS_QUERIES": tiles.holds_queries,
         "PAGED_ROWS": paged_rows(problem, tiles),
         "PIECE_COLUMNS": _output_piece_columns(problem),
@@ -131,11 +132,6 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
         return _tile_bytes(rows, problem.head_dim) + has_paired * _tile_bytes(rows, problem.value_dim) + statistics
 
-    sum_bytes = (
-        2 * _tile_bytes(config.stationary_rows, config.streamed_rows)
-        + config.stationary_rows * piece_columns(problem) * 4
-    )
-    traded_bytes = 2 * 2 * WARPGROUP_ROWS * config.streamed_rows * 4
     rings = _Rings(
         config.kv_stationary,
         config.stationary_rows,
@@ -143,7 +139,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         config.streamed_rows,
         side_bytes(config.streamed_rows, not config.kv_stationary, True),
         config.stages,
-        sum_bytes if config.sums_queries else traded_bytes if config.shares_rows else 0,
+        _exchanged_bytes(problem, config),
         1 + config.shares_rows,
     )
     variant = problem.scores.variant
@@ -152,6 +148,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "DIFFERENTIATES_VALUES": config.differentiates_values,
         "SUMS_QUERIES": config.sums_queries,
         "SUMS_BIAS": sums_bias,
+        "HAS_HELPER_WARPS": may_overlap(problem, config),
         "SHARES_ROWS": config.shares_rows,
         "OWN_COLUMNS": _own_columns(problem, config),
         "SUMS_DIFFERENTLY": problem.sums_differently,
@@ -161,7 +158,23 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
     }
     widths = [constants["OWN_COLUMNS"]] * config.differentiates_scores + [problem.value_dim] * config.differentiates_values
-    return _attention_kernel("backward", problem, rings, constants, widths)
+    return _attention_kernel("wide_backward" if config.gradients == "qk" else "backward", problem, rings, constants, widths)
+
+
+def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
+    """What a pass's consumers hand to each other, and to TMA."""
+    score_gradients = _tile_bytes(config.stationary_rows, config.streamed_rows)
+    if config.gradients == "qkv":
+        return 2 * score_gradients + config.stationary_rows * piece_columns(problem) * 4
+    trades = 2 * 2 * WARPGROUP_ROWS * config.streamed_rows * 4
+    return score_gradients if config.sums_queries else trades * config.shares_rows
+
+
+def may_overlap(problem: Problem, config: HopperPass) -> bool:
+    """Whether the pass has two warps to spare, and takes dense heads in their order. Staging would need one of them."""
+    variant = problem.scores.variant
+    reads_keys = any(KEY in node.args for node in variant.loads)
+    return config.sums_queries and not (problem.is_ragged or variant.masking or reads_keys)
 
 
 def _own_columns(problem: Problem, config: HopperPass) -> int:
@@ -226,7 +239,7 @@ def _attention_kernel(
         problem.out.dtype,
         _call_constants(problem) | common | constants,
         operands_struct(arguments.operands(scores)),
-        arguments_struct(BackwardArguments if direction == "backward" else ForwardArguments),
+        arguments_struct(BackwardArguments if direction.endswith("backward") else ForwardArguments),
         generate.staged_loads(staging),
         variant_function("variant_score(float score", mixed, clear, scores, staging.loads),
         variant_function("variant_gradient(float score, float grad", *gradients, scores, staging.loads),

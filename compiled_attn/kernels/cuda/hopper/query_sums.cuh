@@ -18,10 +18,7 @@ struct SumPiece {
   INLINE void add_to(SumPiece& total, const Registers& piece) {
     const int warp = uniform(threadIdx.x / 32 % 4), lane = threadIdx.x % 32;
     wait_until_read();
-    UNROLL for (int quad = 0; quad < QUADS; ++quad) {
-      const float* const values = piece.values + 4 * quad;
-      quads[warp][quad][lane] = make_float4(values[0], values[1], values[2], values[3]);
-    }
+    UNROLL for (int quad = 0; quad < QUADS; ++quad) quads[warp][quad][lane] = piece.quad(quad);
     share_with_async_units();
     asm volatile(
         "{ .reg .pred leads; elect.sync _|leads, 0xffffffff;"
@@ -36,13 +33,29 @@ struct SumPiece {
     __syncwarp();
   }
 
+  static INLINE void wait_until_added() {
+    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+  }
+
+  // Adds `piece` to this one, in global memory, straight from the registers.
+  INLINE void add(const Registers& piece) {
+    UNROLL for (int quad = 0; quad < QUADS; ++quad)
+      add_atomically(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32], piece.quad(quad));
+  }
+
+  // The part of one of the four warps, from a multiple of 8 columns on.
+  template <int COLUMNS>
+  INLINE Fragment<COLUMNS> read(int warp, int first_column) const {
+    Fragment<COLUMNS> part;
+    UNROLL for (int quad = 0; quad < COLUMNS / 8; ++quad)
+      part.set_quad(quad, __ldcg(&quads[warp][first_column / 8 + quad][threadIdx.x % 32]));
+    return part;
+  }
+
   INLINE Registers read() const {
     Registers piece;
-    UNROLL for (int quad = 0; quad < QUADS; ++quad) {
-      const float4 loaded = __ldcs(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32]);
-      float* const values = piece.values + 4 * quad;
-      values[0] = loaded.x, values[1] = loaded.y, values[2] = loaded.z, values[3] = loaded.w;
-    }
+    UNROLL for (int quad = 0; quad < QUADS; ++quad)
+      piece.set_quad(quad, __ldcs(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32]));
     return piece;
   }
 };

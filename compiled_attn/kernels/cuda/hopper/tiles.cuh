@@ -15,6 +15,12 @@ INLINE void load_box(void* target, const TensorMap& tensor, Head at, int row, in
       : "memory");
 }
 
+INLINE void add_atomically(void* total, float4 terms) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(total), "f"(terms.x), "f"(terms.y), "f"(terms.z),
+               "f"(terms.w)
+               : "memory");
+}
+
 // The swizzle repeats every 8 rows of a slab, and must start on such a boundary.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) SharedTile {
