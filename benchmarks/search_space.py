@@ -80,14 +80,16 @@ def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]
             (HopperPass("kv", 64, 3), HopperPass("q", 128)),
             (HopperPass("kv", 64), HopperPass("q", 64, 3)),
         ]
+    with_sums = [(HopperPass("qk", 64, stages), HopperPass("v", 64)) for stages in ((1, 2) if dim <= 192 else (1,))]
     if value_dim <= 128:
         return [
+            *with_sums,
             (HopperPass("kv", 32, 3), HopperPass("q", 64)),
             (HopperPass("kv", 48, 3), HopperPass("q", 64, 3)),
             (HopperPass("v", 96), HopperPass("k", 96), HopperPass("q", 96)),
         ]
     sizes = ((96, 80), (64, 64)) if dim <= 192 else ((64, 48), (64, 32))
-    return [(HopperPass("v", wide), HopperPass("k", rows), HopperPass("q", rows)) for wide, rows in sizes]
+    return with_sums + [(HopperPass("v", wide), HopperPass("k", rows), HopperPass("q", rows)) for wide, rows in sizes]
 
 
 def triton_candidates(kernel: str, element_bytes: int, dim: int) -> list[TritonTiles]:

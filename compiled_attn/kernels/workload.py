@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -61,5 +62,5 @@ def mean_visible_keys(problem: Problem) -> int:
 
 
 def _mean_width(band: Band, keys: int) -> int:
-    width = torch.sym_min(keys, band.high - band.low)
+    width: Any = torch.sym_min(keys, band.high - band.low)
     return width - width * width // (2 * keys)  # the band is cut off in a corner

@@ -39,6 +39,8 @@ class Family:
         dims = range(8, 257, 8) if backend.kernel == "hopper" else range(1, 257 if backend.device == "cuda" else 41)
         self.dim = choose([32, 64, choose(dims), choose(dims)])
         self.value_dim = choose([self.dim, self.dim, choose(dims)])
+        if self.is_trained and backend.device == "cuda" and backend.dtype.itemsize == 2 and seed % 4 == 3:
+            self.dim, self.value_dim = self.random.sample([choose(range(264, 513, 8)), choose([512, self.dim])], 2)
         self.present = [name for name in OPTIONS if self.random.random() < 0.35]
         self.fill = choose([None, NEG_INF, -8.0])
         self.bias_dtype = choose([backend.dtype, torch.float32])

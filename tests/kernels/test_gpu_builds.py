@@ -34,6 +34,7 @@ def build(*args):
         (64, "bias", 0, 0),
         (128, "mask", 0, 32),
         (64, "bare+blocks+maxima", 0, 32),
+        (512, "causal", 0, 0),
     ],
 )
 def test_hopper_spills_little_and_never_serialises(dim, case, forward_spill, backward_spill):
@@ -84,6 +85,7 @@ def test_triton_spills_only_in_the_key_gradient():
         ("sm89", "bfloat16", "64/512", "paged+decode+fp8"),
         ("sm89", "float16", 64, "window"),
         ("sm100", "bfloat16", 128, "causal"),
+        ("sm86", "bfloat16", 512, "causal"),
         ("sm120", "bfloat16", 256, "causal"),
         ("gfx942", "float16", 256, "causal+softcap+dropout"),
     ],

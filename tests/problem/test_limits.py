@@ -32,8 +32,9 @@ def test_a_length_past_the_limit_is_refused_at_once():
             call()
 
 
-def test_heads_too_wide_for_the_gpu_kernels_go_to_the_reference():
-    assert plan(problem_for("causal", "sm90", torch.bfloat16, [264])).name == "reference"
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 520), (torch.float32, 264)])
+def test_heads_too_wide_for_the_gpu_kernels_go_to_the_reference(dtype, dim):
+    assert plan(problem_for("causal", "sm90", dtype, [dim])).name == "reference"
 
 
 def programs_for(case, arch, length):

@@ -101,7 +101,7 @@ def single_pass(task: BackwardProblem, tiles: TritonTiles) -> Program:
     program, problem = shared.program, task.forward
     key_heads = math.prod(problem.key.shape[:-2])
     steps = problem.group_size * ceil_div(problem.query.shape[-2], tiles.queries)
-    shares = torch.sym_max(torch.sym_min(program.device.multiprocessors // key_heads, steps // _FEWEST_STEPS), 1)
+    shares: Any = torch.sym_max(torch.sym_min(program.device.multiprocessors // key_heads, steps // _FEWEST_STEPS), 1)
     gradients = shared.grad_key, shared.grad_value
     targets = [add_partial(program, x, shares) if shares > 1 else x for x in gradients]
     args = shared.inputs, shared.forward_results, *map(matrix, (shared.grad_query, *targets)), shares

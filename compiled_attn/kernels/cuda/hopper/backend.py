@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from compiled_attn.kernels.backend import MAX_GPU_HEAD_DIM, MAX_NARROW_HEAD_DIM, GpuBackend, Requirement, Task, heads_fit
+from compiled_attn.kernels.backend import (
+    MAX_GPU_HEAD_DIM,
+    MAX_NARROW_HEAD_DIM,
+    GpuBackend,
+    Requirement,
+    Task,
+    heads_fit,
+)
 from compiled_attn.kernels.cuda.hopper import tuning
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE
 from compiled_attn.kernels.decoding import decode_rows, has_few_queries

@@ -125,7 +125,14 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     if query_sums:
         call = arguments.scoring(problem, shared.spare_slots)
         args = QueryGradientArguments(
-            Pointer(query_sums), matrix(shared.grad_query), call.sizes, call.addressing, padded_queries, call.scale, overlap.counts, scores.device.multiprocessors
+            Pointer(query_sums),
+            matrix(shared.grad_query),
+            call.sizes,
+            call.addressing,
+            padded_queries,
+            call.scale,
+            overlap.counts,
+            scores.device.multiprocessors,
         )
         pieces = math.prod(query_sums.shape) // (WARPGROUP_ROWS * columns)
         program.launch(kernels.query_gradient_kernel(problem, passes[0]), pieces, args)
@@ -139,7 +146,9 @@ def _pieces(problem: Problem, config: HopperPass) -> list[ValuePiece]:
     return [ValuePiece(0, problem.value_dim)] if config.differentiates_scores else value_pieces(problem)
 
 
-def _add_pass(shared: Backward, config: HopperPass, query_sums: Layout | None, bias_sums: Layout | None, overlap: Overlap) -> None:
+def _add_pass(
+    shared: Backward, config: HopperPass, query_sums: Layout | None, bias_sums: Layout | None, overlap: Overlap
+) -> None:
     program, kv_stationary = shared.program, config.kv_stationary
     heads_per_block = _heads_per_block(shared.problem, config.stationary_rows) if kv_stationary else 1
     gradients = (

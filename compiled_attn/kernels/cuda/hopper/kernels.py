@@ -157,8 +157,12 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
         "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
     }
-    widths = [constants["OWN_COLUMNS"]] * config.differentiates_scores + [problem.value_dim] * config.differentiates_values
-    return _attention_kernel("wide_backward" if config.gradients == "qk" else "backward", problem, rings, constants, widths)
+    widths = [constants["OWN_COLUMNS"]] * config.differentiates_scores + [
+        problem.value_dim
+    ] * config.differentiates_values
+    return _attention_kernel(
+        "wide_backward" if config.gradients == "qk" else "backward", problem, rings, constants, widths
+    )
 
 
 def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
