@@ -26,7 +26,7 @@ def measure(name: str) -> dict[str, Any]:
     attend = functools.partial(flex_attention, score_mod=score_mod, block_mask=blocks)
     inputs = contest.random_inputs(SIZES.batch, SIZES.length, *[(SIZES.heads, DIM)] * 3, dtype=torch.bfloat16)
     contenders = {OURS: contest.compiled(attend, is_fused=True), "Flex": contest.compiled(attend, is_fused=False)}
-    forward, backward = contest.run(contenders, inputs, learned)
+    forward, backward = contest.run(contenders, inputs, learned[-1:])  # a gate for each query has only noise
     totals = {contender: forward[contender] + backward[contender] for contender in forward}
     if "Flex" not in totals:  # its kernel does not fit for every table
         return {"variant": name} | totals

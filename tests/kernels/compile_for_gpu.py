@@ -70,11 +70,15 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
 
 
 def as_the_pass_makes_it(variant, tensors, features, length):
-    """With what no option of `flash` gives: a causal `BlockMask`, documents, a learned table, padding, exact maxima."""
+    """With what no option of `flash` gives, such as a causal `BlockMask`, documents or a learned table."""
     score, tensors = variant.score, list(tensors)
     if "table" in features:
         tensors[2] = Layout.packed(torch.float32, (8, 2 * length))
         score += load(2, Kind.FLOAT, (HEAD, QUERY - KEY + length))
+    if "slopes" in features:
+        tensors[2] = Layout.packed(torch.float32, (8,))
+        slope, distance = load(2, Kind.FLOAT, (HEAD,)).apply("sigmoid"), (QUERY - KEY).apply("abs").to(Kind.FLOAT)
+        score -= slope * distance / (slope.apply("sqrt") + 1.0)
     if "padding" in features:
         tensors[0] = Layout.packed(torch.float32, (2, length))
         score += load(0, Kind.FLOAT, (BATCH, KEY)).apply("mask")

@@ -44,6 +44,19 @@ INLINE float within_a_turn(float angle) {
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));  // 2π as the sum of two floats
 }
 
+// Good to 2 ulp. The exact ones branch to a subroutine, so the compiler repeats them for each score of a tile.
+INLINE float fast_divide(float a, float b) {
+  float y;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+INLINE float fast_sqrt(float x) {
+  float y;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Good to 11 bits, which is all that a 16-bit score has.
 INLINE float fast_tanh(float x) {
   float y;

@@ -95,9 +95,9 @@ class BackwardArguments(NamedTuple):
     query_sums: Annotated[Any, "struct SumPiece*"]
     bias_sums: Annotated[Any, "Matrix<float>"]
     schedule: Schedule
+    overlap: Overlap
     scoring: Scoring
     staged: StagedMaps
-    overlap: Overlap
 
 
 class QueryGradientArguments(NamedTuple):
