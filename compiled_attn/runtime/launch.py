@@ -26,6 +26,7 @@ class Pointer:
     tensor: Layout | None
     aligned: bool = False  # a promise to the compiler, and so part of the kernel's identity
     byte_offset: int = 0  # only for kernels that NVIDIA's driver launches
+    is_optional: bool = False  # the kernel takes null instead, so a buffer that nothing else uses need not exist
 
 
 NULL = Pointer(None)
@@ -168,7 +169,7 @@ def tensors_used(value: Any, by_address: bool) -> Iterator[Layout]:
     """In calls and their results. Without `by_address`, only those that must exist as tensors."""
     if isinstance(value, Layout):
         yield value
-    elif isinstance(value, Pointer) and by_address:
+    elif isinstance(value, Pointer) and by_address and not value.is_optional:
         yield from tensors_used(value.tensor, by_address)
     elif isinstance(value, HostCall | tuple | list):
         for item in value.args if isinstance(value, HostCall) else value:

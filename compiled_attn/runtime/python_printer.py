@@ -141,6 +141,9 @@ class Printer:
         for buffer in program.buffers:
             if buffer.variable in as_tensors:
                 allocate(buffer)
+            elif not program.reads(buffer):
+                body.append(f"{buffer.variable}_address = 0")
+                self._addresses.add(buffer.variable)
             else:
                 offsets[buffer.variable] = end
                 end += round_up(math.prod(buffer.shape) * buffer.dtype.itemsize, _SCRATCH_ALIGNMENT)

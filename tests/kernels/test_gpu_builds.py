@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from compiled_attn.kernels.cuda.compiler import compile_cuda
 from compiled_attn.kernels.cuda.hopper import kernels, tuned, tuning
 from compiled_attn.kernels.plan import plan
 from tests.kernels.compile_for_gpu import SHARED_MEMORY, problem_for
@@ -47,6 +48,13 @@ def test_hopper_serves_without_serialising():
     """What spills here is the loader's, or a few registers of FP8's."""
     for report in build("hopper", "sm90", "bfloat16", 128, "packed+causal", "paged+fp8", "paged+decode+int8+alibi"):
         assert report["stack"] <= 64 and not report["warnings"], report
+
+
+def test_hopper_divides_without_a_subroutine():
+    """It would be called for each score, even where a whole tile has one quotient."""
+    problem = problem_for("bare+slopes", "sm90", torch.bfloat16, [64])
+    kernel, _ = kernels.forward_kernel(problem, tuning.forward_tiles(problem))
+    assert b"slowpath" not in compile_cuda(kernel.source, kernel.generated).cubin
 
 
 def test_hopper_takes_every_option_at_once():

@@ -36,10 +36,26 @@ def test_many_queries_on_few_keys(backend_name, name, monkeypatch):
     assert_matches(backend_name, name, 600, 45, (1, 4), (1, 2), (40, 64))
 
 
-@pytest.mark.parametrize(("length", "name"), [(9, "everything"), (20, "plain"), (49, "bias")])
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "dim"), [("plain", 64), ("bias", 40), ("everything", 128)])
+def test_hopper_stores_the_gradient_of_queries_that_see_one_tile_of_keys(name, dim):
+    assert_matches("hopper-cuda-bfloat16", name, 1100, 77, (3, 4), (3, 2), (dim, dim))
+
+
+@pytest.mark.gpu
+def test_few_queries_on_many_keys():
+    assert_matches("hopper-cuda-bfloat16", "plain", 24, 3000, (2, 4))
+
+
+@pytest.mark.parametrize(
+    ("length", "name", "key_heads"), [(9, "everything", 4), (20, "plain", 4), (49, "bias", 4), (20, "bias", 2)]
+)
 @pytest.mark.parametrize("backend_name", TRITON)
-def test_many_tiny_sequences(backend_name, length, name):
-    assert_matches(backend_name, name, length, length, (3 if "cpu" in backend_name else 300, 4), dims=(32, 32))
+def test_many_tiny_sequences(backend_name, length, name, key_heads, monkeypatch):
+    """Each program takes several."""
+    monkeypatch.setattr("compiled_attn.kernels.triton.describe._TINY_WARPS_PER_MULTIPROCESSOR", 8)
+    batch = 3 if "cpu" in backend_name else 700
+    assert_matches(backend_name, name, length, length + 3, (batch, 4), (batch, key_heads), (32, 32))
 
 
 @pytest.mark.parametrize(("dims", "name"), [((512, 512), "bias"), ((264, 64), "everything"), ((40, 328), "plain")])

@@ -127,7 +127,7 @@ def test_parts_follow_the_lengths_and_metadata_never_changes_the_result(backend,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [2, 31, 32, 33, 300])
-@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize("window", [None, 800])
 def test_hopper_shares_out_few_sequences_and_many(batch, window):
     lengths = [4000, *torch.randint(300, (batch - 2,)).tolist(), 2500]
     with Backend.named("hopper-cuda-bfloat16").forced() as hopper:
@@ -145,8 +145,8 @@ def test_a_row_of_fills_averages_across_splits(backend):
 
 
 def test_flash_decodes_too(backend):
-    q, k, v = backend.qkv(2, 600, (2, 1, 4), (2, 1, 1))
-    assert_flash_matches(q, k, v, backend.put(torch.rand(2, 1, 1, 1, 600) > 0.5), sinks=backend.randn(4))
+    q, k, v = backend.qkv(2, 800, (2, 1, 4), (2, 1, 1))
+    assert_flash_matches(q, k, v, backend.put(torch.rand(2, 1, 1, 1, 800) > 0.5), sinks=backend.randn(4))
 
 
 def test_any_strides(backend):

@@ -107,7 +107,7 @@ def test_a_wrong_descale(backend, queries):
 
 
 def test_a_schedule_that_falls(backend):
-    query, cache = backend.randn(3, 1, 1, 16, grad=False), backend.randn(3, 1, 600, 16, grad=False)
+    query, cache = backend.randn(3, 1, 1, 16, grad=False), backend.randn(3, 1, 800, 16, grad=False)
     with reported(backend, "scheduler_metadata"):
         out = flash_kvcache(query, cache, cache, 600, scheduler_metadata=ints(backend, [9, -1, 2**30, 0]))
     assert out.isnan().all()

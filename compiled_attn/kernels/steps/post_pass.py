@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -11,9 +11,20 @@ from compiled_attn.kernels.steps.finish import finish_gradients
 from compiled_attn.kernels.steps.operand_gradient import add_operand_sums
 from compiled_attn.kernels.steps.pre_pass import Backward
 from compiled_attn.problem.layout import Layout
+from compiled_attn.problem.records import BackwardProblem
 from compiled_attn.runtime.launch import HostCall, Program
-from compiled_attn.variant.expression import AXES, ZERO, Expr, is_direct
+from compiled_attn.variant.derivative import gradient
+from compiled_attn.variant.expression import AXES, KEY, QUERY, SCORE, ZERO, Expr, is_direct
 from compiled_attn.variant.variant import TENSOR_SLOTS
+
+
+def added_matrices(task: BackwardProblem) -> Iterator[Expr]:
+    """The loads that need a gradient which is the products' own, so that a kernel can add it up on its way."""
+    variant = task.forward.scores.variant
+    for node in map(variant.differentiable_load, task.saved.slots):
+        is_added = gradient(variant.shown_score, node) is gradient(variant.shown_score, SCORE)
+        if is_added and is_direct(node) and QUERY in node.args and KEY in node.args:
+            yield node
 
 
 def add_post_pass(backward: Backward, known_sums: Mapping[int, Layout] | None = None) -> Program:

@@ -32,6 +32,8 @@ SCHEDULE_BITS, ALL_CLAIMS = tl.constexpr(arguments.SCHEDULE_BITS), tl.constexpr(
 
 # A shorter split costs more to start and to merge than it gains.
 _FEWEST_KEYS_IN_SPLIT = 256
+# The merge's launch takes as long as one block needs for 400 keys, so fewer than these are not split at all.
+_FEWEST_KEYS_TO_SPLIT = 768
 NO_PARTIAL = Results(NULL, NULL, NULL)
 
 
@@ -63,7 +65,8 @@ class Decoding:
         if sequences.splits > 0:
             return SplitKV(NULL, sequences.splits, 0, queries)
         side, count = self.scoring.addressing.key, math.prod(self.problem.scores.shape[:-3])
-        most = _visible_keys(self.scoring.sizes._replace(queries=queries, keys=keys)) // _FEWEST_KEYS_IN_SPLIT
+        visible = _visible_keys(self.scoring.sizes._replace(queries=queries, keys=keys))
+        most = torch.sym_min(visible // _FEWEST_KEYS_IN_SPLIT, visible // _FEWEST_KEYS_TO_SPLIT * _FEWEST_KEYS_TO_SPLIT)
         each = torch.sym_max(torch.sym_min(wanted // count, most), 1)
         if not (side.starts.tensor or side.lengths.tensor) or count < 2 or most < 2:
             return SplitKV(NULL, each, 0, queries)

@@ -16,7 +16,7 @@ from compiled_attn.kernels.backend import (
 from compiled_attn.kernels.decoding import has_few_queries
 from compiled_attn.kernels.triton_common import tuning
 from compiled_attn.kernels.triton_common.support import HAS_TRITON, converts_fp8
-from compiled_attn.kernels.workload import has_few_keys
+from compiled_attn.kernels.workload import has_few_keys, has_many_tiny_sequences
 from compiled_attn.problem.layout import FP8
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
@@ -39,6 +39,13 @@ def _forward_reads(problem: Problem) -> bool:
     if cache.pages or cache.rows or problem.sequences.qv or problem.key.dtype != problem.dtype or problem.dtype == FP8:
         return False
     return heads_fit(problem) and problem.key.has_plain_rows and problem.value.has_plain_rows
+
+
+def _suits_tiny_kernels(problem: Problem) -> bool:
+    """Other tiny sequences take the ordinary kernels, with small tiles."""
+    return (
+        has_many_tiny_sequences(problem) and has_few_keys(problem) and problem.group_size == 1 and problem.width <= 64
+    )
 
 
 class TritonBackend(GpuBackend):
@@ -64,6 +71,8 @@ class TritonBackend(GpuBackend):
     def describe_forward(self, problem: Problem) -> Program:
         from compiled_attn.kernels.triton import describe
 
+        if _suits_tiny_kernels(problem):
+            return describe.tiny_forward(problem, tuning.tiny_tiles(problem))
         if has_few_queries(problem) or not _forward_reads(problem):
             return describe.decode(problem)
         return describe.forward(problem, tuning.config_for(problem).forward)
@@ -71,6 +80,8 @@ class TritonBackend(GpuBackend):
     def describe_backward(self, task: BackwardProblem) -> Program:
         from compiled_attn.kernels.triton import describe
 
+        if _suits_tiny_kernels(task.forward):
+            return describe.tiny_backward(task, tuning.tiny_tiles(task.forward))
         if has_few_keys(task.forward):
             return describe.single_pass(task, tuning.single_pass_tiles(task.forward))
         return describe.backward(task, tuning.config_for(task.forward))

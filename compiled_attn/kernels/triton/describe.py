@@ -16,7 +16,7 @@ from compiled_attn.kernels.arguments import (
 from compiled_attn.kernels.decoding import DecodeTiles, decode_rows
 from compiled_attn.kernels.steps.finish import finish_results
 from compiled_attn.kernels.steps.partial_sums import add_partial, add_totals
-from compiled_attn.kernels.steps.post_pass import add_post_pass
+from compiled_attn.kernels.steps.post_pass import add_post_pass, added_matrices
 from compiled_attn.kernels.steps.pre_pass import Backward
 from compiled_attn.kernels.steps.split_kv import NO_PARTIAL, Decoding
 from compiled_attn.kernels.steps.tile_lists import add_tile_lists
@@ -24,16 +24,18 @@ from compiled_attn.kernels.triton.backward import triton_attention_key_gradient,
 from compiled_attn.kernels.triton.decode import triton_attention_decode
 from compiled_attn.kernels.triton.forward import triton_attention_forward
 from compiled_attn.kernels.triton.single_pass import triton_attention_single_pass
+from compiled_attn.kernels.triton.tiny import triton_attention_tiny_backward, triton_attention_tiny_forward
 from compiled_attn.kernels.triton_common.config import TritonConfig, TritonTiles
 from compiled_attn.kernels.triton_common.launch import launch_on_scores
 from compiled_attn.kernels.workload import next_width
-from compiled_attn.problem.layout import ceil_div
+from compiled_attn.problem.layout import Layout, ceil_div
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import NULL, Pointer, Program
-from compiled_attn.variant.expression import SCORE
+from compiled_attn.variant.expression import AXES, KEY, QUERY, SCORE
 
 # A shorter share of the queries saves less than the launches that add up the shares take.
 _FEWEST_STEPS = 8
+_TINY_WARPS_PER_MULTIPROCESSOR = 96
 
 
 def forward(problem: Problem, tiles: TritonTiles) -> Program:
@@ -111,6 +113,45 @@ def single_pass(task: BackwardProblem, tiles: TritonTiles) -> Program:
     if shares > 1:
         add_totals(program, targets, gradients)
     return add_post_pass(shared)
+
+
+def tiny_forward(problem: Problem, tiles: TritonTiles) -> Program:
+    program = Program(problem.scores.device)
+    inputs = map(matrix, (problem.query, problem.key, problem.value))
+    args = *inputs, arguments.add_results(program, problem), Pointer(problem.call.sinks)
+    blocks = problem.query.shape[-3] * _batch_shares(problem, tiles)
+    reads_matrix = any({QUERY, KEY} <= node.sources for node in problem.scores.variant.loads)
+    launch_on_scores(
+        program,
+        triton_attention_tiny_forward,
+        problem,
+        tiles,
+        blocks,
+        args,
+        stages=tiles.stages,
+        reads_matrix=reads_matrix,
+    )
+    finish_results(program, problem)
+    return program
+
+
+def tiny_backward(task: BackwardProblem, tiles: TritonTiles) -> Program:
+    shared = Backward(task, [tiles.queries])
+    program, problem, shares = shared.program, task.forward, _batch_shares(task.forward, tiles)
+    bias = next((node for node in added_matrices(task) if node.sources.isdisjoint(AXES[:2])), None)
+    shape = 1, shares, *problem.scores.shape[-3:]
+    sums = None if bias is None else program.allocate("bias_sums", Layout.packed(torch.float32, shape))
+    gradients = map(matrix, (shared.grad_query, shared.grad_key, shared.grad_value))
+    args = shared.inputs, shared.forward_results, *gradients, matrix(sums, aligned=False)
+    blocks = problem.query.shape[-3] * shares
+    launch_on_scores(program, triton_attention_tiny_backward, problem, tiles, blocks, args, SCORE, stages=tiles.stages)
+    return add_post_pass(shared, None if bias is None or sums is None else {bias.value: sums})
+
+
+def _batch_shares(problem: Problem, tiles: TritonTiles) -> Any:
+    *batch, heads, _, _ = problem.scores.shape
+    programs = _TINY_WARPS_PER_MULTIPROCESSOR // tiles.warps * problem.scores.device.multiprocessors
+    return torch.sym_max(torch.sym_min(programs // heads, math.prod(batch)), 1)
 
 
 def _decode_tiles(problem: Problem) -> DecodeTiles:

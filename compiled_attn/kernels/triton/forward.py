@@ -8,6 +8,7 @@ from compiled_attn.kernels.arguments import Matrix, Results, Scoring
 from compiled_attn.kernels.triton_common.dropout import keep_mask
 from compiled_attn.kernels.triton_common.scores import INF, LOG2_E, apply_variant, products_of
 from compiled_attn.kernels.triton_common.sequences import (
+    Sequence,
     first_seen_key,
     first_statistic,
     from_row,
@@ -17,6 +18,7 @@ from compiled_attn.kernels.triton_common.sequences import (
     stationary_tile,
 )
 from compiled_attn.kernels.triton_common.tiles import (
+    Head,
     Position,
     key_head_of,
     load_tile,
@@ -46,15 +48,12 @@ def triton_attention_forward(
         return
     scoring = Scoring(local_sizes(call, sequence), call.scale, call.dropout, call.addressing, call.operands)
     sizes, key_head = scoring.sizes, key_head_of(head, call.sizes)
-    query, out = from_row(query, sequence.query_start), from_row(results.out, sequence.query_start)
+    query = from_row(query, sequence.query_start)
     key, value = from_row(key, sequence.key_start), from_row(value, sequence.key_start)
     i = first_query + tl.arange(0, spec.queries)
     q = load_tile(query, head, first_query, sizes.queries, spec.queries, spec.head_dim)
 
-    row_max = tl.full([spec.queries], -INF, tl.float32)
-    if sinks is not None:
-        row_max = tl.zeros_like(row_max) + tl.load(sinks + head.head)
-    row_sum = tl.where(row_max == -INF, 0.0, 1.0)
+    row_max, row_sum = start_softmax(sinks, head.head, spec)
     total = tl.zeros([spec.queries, padded_width(spec.value_dim)], tl.float32)
 
     streamed = streamed_keys(tile_lists, head, tile, sizes, spec)
@@ -76,11 +75,36 @@ def triton_attention_forward(
                 v = tl.where(first_seen_key(call.addressing, sizes) > at.j.T, tl.zeros_like(v), v)
             total = tl.dot(weights.to(v.dtype), v, total * correction[:, None], input_precision=spec.precision)
 
-    factor = scoring.dropout.keep_scale / tl.where(row_sum == 0, 1.0, row_sum)
-    store_tile(out, head, first_query, sizes.queries, total * factor[:, None], spec.value_dim)
+    store_results(results, total, row_max, row_sum, head, first_query, call, sequence, spec)
+
+
+@triton.jit
+def start_softmax(sinks: tl.tensor, head: tl.tensor, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows' maxima and sums before any key."""
+    row_max = tl.full([spec.queries], -INF, tl.float32)
+    if sinks is not None:
+        row_max = tl.zeros_like(row_max) + tl.load(sinks + head)
+    return row_max, tl.where(row_max == -INF, 0.0, 1.0)
+
+
+@triton.jit
+def store_results(
+    results: Results,
+    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    head: Head,
+    first_query: tl.tensor,
+    call: Scoring,
+    sequence: Sequence,
+    spec: tl.constexpr,
+) -> None:
+    factor = call.dropout.keep_scale / tl.where(row_sum == 0, 1.0, row_sum)
+    out, i = from_row(results.out, sequence.query_start), first_query + tl.arange(0, spec.queries)
+    store_tile(out, head, first_query, sequence.queries, total * factor[:, None], spec.value_dim)
     row = first_statistic(call, head, sequence) + i
-    tl.store(results.row_max + row, tl.where(row_max == -INF, 0.0, row_max), i < sizes.queries)
-    tl.store(results.log_sum + row, tl.log(row_sum), i < sizes.queries)
+    tl.store(results.row_max + row, tl.where(row_max == -INF, 0.0, row_max), i < sequence.queries)
+    tl.store(results.log_sum + row, tl.log(row_sum), i < sequence.queries)
 
 
 @triton.jit

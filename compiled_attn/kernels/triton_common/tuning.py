@@ -50,6 +50,12 @@ def single_pass_tiles(problem: Problem) -> TritonTiles:
     return tiles._replace(stages=2 if is_pipelined else 1)
 
 
+def tiny_tiles(problem: Problem) -> TritonTiles:
+    """One holds a whole sequence."""
+    queries, keys = map(_side_for, problem.scores.shape[-2:])
+    return _fitted(queries, keys, problem.width)._replace(stages=2 if problem.scores.device.is_nvidia else 1)
+
+
 def _side_for(length: int) -> int:
     return next((side for side in (16, 32, 64) if length <= side), 128)
 

@@ -83,7 +83,6 @@ class Overlap(NamedTuple):
     grad_lse: Annotated[Any, "const float*"]
     delta: Annotated[Any, "float*"]
     grad_out: Annotated[Any, "Matrix<const Element>"]
-    grad_query: Gradient
 
 
 class BackwardArguments(NamedTuple):
@@ -92,6 +91,7 @@ class BackwardArguments(NamedTuple):
     rows: Annotated[Any, "Matrix<float>"]  # per head, the vectors of `RowStatistics`, padded to whole tiles
     grad_scored: Gradient
     grad_values: Gradient
+    grad_query: Gradient  # for a pass that sums it
     query_sums: Annotated[Any, "struct SumPiece*"]
     bias_sums: Annotated[Any, "Matrix<float>"]
     schedule: Schedule

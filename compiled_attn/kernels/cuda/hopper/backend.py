@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from compiled_attn.kernels.backend import (
     MAX_GPU_HEAD_DIM,
     MAX_NARROW_HEAD_DIM,
@@ -66,7 +68,12 @@ class HopperBackend(GpuBackend):
 
     def expected_speed(self, task: Task) -> float:
         if isinstance(task, BackwardProblem):
-            return 0.5 if has_few_keys(task.forward) or has_many_tiny_sequences(task.forward) else 1
+            problem = task.forward  # with few keys, each key head is one block's work
+            leaves_idle = (
+                has_few_keys(problem)
+                and 4 * math.prod(problem.key.shape[:-2]) < 3 * problem.scores.device.multiprocessors
+            )
+            return 0.5 if leaves_idle or has_many_tiny_sequences(problem) else 1
         if _decodes(task):
             return 0.5 if decode_rows(task) > _DECODE_ROWS or task.width > MAX_NARROW_HEAD_DIM else 1
         return 0.5 if has_many_tiny_sequences(task) else 1

@@ -1,9 +1,10 @@
 // One pass of the attention backward. A block stays on its multiprocessor, takes one stationary tile after another,
 // and keeps its gradients in registers.
 //
-// With KV_STATIONARY, scores are transposed, and the pass gives the gradients of keys, of values, or of both; with
-// SUMS_QUERIES it also adds up the queries' in global memory, and with SUMS_BIAS a bias's. Otherwise it gives the
-// queries' alone. With SHARES_ROWS, for the widest heads, both consumers have the same rows and half the columns each.
+// With KV_STATIONARY, scores are transposed, and the pass gives the gradients of keys, of values, or of both. With
+// SUMS_QUERIES it also adds up the queries' in global memory, or stores it if a tile HAS_ALL_KEYS, and with SUMS_BIAS
+// it adds up a bias's. Without KV_STATIONARY it gives the queries' alone. With SHARES_ROWS, for the widest heads, both
+// consumers have the same rows and half the columns each.
 #include "bias_sums.cuh"
 #include "overlap.cuh"
 #include "sides.cuh"
@@ -112,9 +113,15 @@ class QuerySummer {
     start_transposed_product(piece, read_.receive(), piece_row(index()), stationary.scored(), piece_column(index()));
   }
 
-  INLINE void add(const SumPiece::Registers& piece, const Work& work, int first_query) {
+  INLINE void add(SumPiece::Registers& piece, const Work& work, int first_query) {
     read_.release(leads_warp());
-    staging_.add_to(sums_from(args_, work, first_query)[index()], piece);
+    if constexpr (HAS_ALL_KEYS) {
+      const int first_row = first_query + piece_row(index());
+      store_piece(piece, args_.scoring.scale, row_address(args_.grad_query, work.head, first_row),
+                  args_.grad_query.row_stride, args_.scoring.sizes.queries - first_row, piece_column(index()));
+    } else {
+      staging_.add_to(sums_from(args_, work, first_query)[index()], piece);
+    }
   }
 
  private:
@@ -132,7 +139,11 @@ class QuerySummer {
 class Consumer {
  public:
   INLINE Consumer(const Arguments& args, Shared& shared, int consumer)
-      : args_(args), channels_(shared), summer_(args, shared, consumer), trades_(shared.trades.data()), consumer_(consumer) {}
+      : args_(args),
+        channels_(shared),
+        summer_(args, shared, consumer),
+        trades_(shared.trades.data()),
+        consumer_(consumer) {}
 
   INLINE void run() {
     while ((work_ = take_work(channels_.work)).iterations != Work::NONE_LEFT) {
@@ -211,7 +222,8 @@ class Consumer {
     constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
     if constexpr (KV_STATIONARY && SCALE_IS_PENDING) has_large_maximum_ = streamed.statistics().has_large_maximum();
     finish<DIFFERENTIATES_SCORES>(scores);
-    if (SCALE_IS_PENDING && has_large_maximum_) [[unlikely]] backward.subtract_large_maxima(scores);
+    if (SCALE_IS_PENDING && has_large_maximum_) [[unlikely]]
+      backward.subtract_large_maxima(scores);
     backward.prepare(scores);
     if constexpr (SUMS_QUERIES && STREAMED_ROWS > WARPGROUP_ROWS) {
       // Any branch keeps ptxas from moving the next wait ahead of the exponentials. That pays only in wide tiles.
@@ -268,8 +280,7 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_backward(const __grid_constant__ Arguments args) {
-  run_roles<Shared>(
-      [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-      [&](Shared& shared, int helper) { help(args, shared.progress, Channels(shared), helper); },
-      [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+                    [&](Shared& shared, int helper) { help(args, shared.progress, Channels(shared), helper); },
+                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

@@ -12,6 +12,7 @@ from compiled_attn.kernels.arguments import (
     Sizes,
     matrix,
 )
+from compiled_attn.kernels.steps.post_pass import added_matrices
 from compiled_attn.kernels.triton_common.kernel import TritonKernel
 from compiled_attn.kernels.triton_common.spec import Spec
 from compiled_attn.kernels.triton_common.tiles import head_at, row_address
@@ -19,8 +20,7 @@ from compiled_attn.problem.layout import Layout, ceil_div, padded_shape
 from compiled_attn.problem.records import BackwardProblem, Scores
 from compiled_attn.runtime.driver import Clear
 from compiled_attn.runtime.launch import Constant, Program
-from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import AXES, KEY, QUERY, SCORE, Expr, is_direct
+from compiled_attn.variant.expression import AXES, Expr
 
 _KEYS_PER_ROW = 16
 _TILE_QUERIES, _TILE_KEYS = 32, 64
@@ -30,15 +30,11 @@ _WIDEST_HEAD, _FEWEST_SHARERS, _MOST_PADDING = 64, 16, 1.4
 
 def shared_bias(task: BackwardProblem, padded_queries: int, padded_keys: int) -> Expr | None:
     """A load whose gradient is the products', if adding that up is faster than computing the scores again."""
-    problem, scores, variant = task.forward, task.forward.scores, task.forward.scores.variant
+    problem, scores = task.forward, task.forward.scores
     if problem.head_dim > _WIDEST_HEAD or padded_queries * padded_keys > _MOST_PADDING * math.prod(scores.shape[-2:]):
         return None
-    for node in map(variant.differentiable_load, task.saved.slots):
-        is_added = gradient(variant.shown_score, node) is gradient(variant.shown_score, SCORE)
-        is_shared = math.prod(_shape(scores, node)) * _FEWEST_SHARERS <= math.prod(scores.shape)
-        if is_added and is_shared and is_direct(node) and QUERY in node.args and KEY in node.args:
-            return node
-    return None
+    most_elements = math.prod(scores.shape) // _FEWEST_SHARERS
+    return next((node for node in added_matrices(task) if math.prod(_shape(scores, node)) <= most_elements), None)
 
 
 def add_bias_sums(program: Program, scores: Scores, bias: Expr, padded_queries: int, padded_keys: int) -> Layout:

@@ -247,7 +247,8 @@ INLINE void store(const Arguments& args, const Work& work, Position at, int colu
     const int row = work.sequence.query_row(at.i);
     const i64 index = stored_index(call.addressing, call.sizes, head) * call.addressing.query.rows + row;
     *reinterpret_cast<u32*>(row_address(args.results.out, head, row) + column) = Element::pack(out.x, out.y);
-    if (column == 0) args.results.row_max[index] = row_max, args.results.log_sum[index] = log_sum;
+    if (column == 0 && args.results.row_max) args.results.row_max[index] = row_max;
+    if (column == 0 && args.results.log_sum) args.results.log_sum[index] = log_sum;
   } else {
     const i64 index = (i64(work.flat_split) * call.sizes.heads + at.head) * args.split_kv.queries + at.i;
     *reinterpret_cast<float2*>(args.partial.out + index * VALUE_DIM + column) = out;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -83,11 +84,12 @@ def decode(problem: Problem, tiles: DecodeTiles) -> Program:
     decoding = Decoding(problem, tiles)
     if decoding.is_unscheduled and problem.scores.shape[0] > _SELF_SCHEDULED:
         decoding.add_schedule()
+    out, *statistics = decoding.results
     args = DecodeArguments(
         query=matrix(problem.query),
         key=matrix(problem.key),
         value=matrix(problem.value),
-        results=decoding.results,
+        results=Results(out, *(dataclasses.replace(each, is_optional=True) for each in statistics)),
         partial=PartialResults._make(decoding.partial),
         sinks=Pointer(problem.call.sinks),
         split_kv=decoding.split_kv,
@@ -108,7 +110,10 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     program, (*leading, _, padded_queries) = shared.program, shared.rows.shape
 
     query_sums, columns = None, kernels.piece_columns(problem)
-    if passes[0].sums_queries:
+    if kernels.has_all_keys(problem, passes[0]):
+        if scores.variant.limits or scores.variant.masking:  # a hidden tile is not stored
+            program.steps.append(Clear(shared.grad_query))
+    elif passes[0].sums_queries:
         shape = *leading, padded_queries, round_up(problem.head_dim, columns)
         query_sums = program.allocate("query_sums", Layout.packed(torch.float32, shape))
     overlap = no_overlap(shared)
@@ -169,6 +174,7 @@ def _add_pass(
             rows=shared.inputs.rows,
             grad_scored=matrix(targets[0]),
             grad_values=piece.move_matrix(matrix(targets[1])),
+            grad_query=matrix(shared.grad_query),
             query_sums=Pointer(query_sums),
             bias_sums=matrix(bias_sums),
             schedule=schedule,

@@ -147,6 +147,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "DIFFERENTIATES_SCORES": config.differentiates_scores,
         "DIFFERENTIATES_VALUES": config.differentiates_values,
         "SUMS_QUERIES": config.sums_queries,
+        "HAS_ALL_KEYS": has_all_keys(problem, config),
         "SUMS_BIAS": sums_bias,
         "HAS_HELPER_WARPS": may_overlap(problem, config),
         "SHARES_ROWS": config.shares_rows,
@@ -157,12 +158,10 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
         "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
     }
-    widths = [constants["OWN_COLUMNS"]] * config.differentiates_scores + [
-        problem.value_dim
-    ] * config.differentiates_values
-    return _attention_kernel(
-        "wide_backward" if config.gradients == "qk" else "backward", problem, rings, constants, widths
-    )
+    widths = [_own_columns(problem, config)] * config.differentiates_scores
+    widths += [problem.value_dim] * config.differentiates_values
+    name = "wide_backward" if config.gradients == "qk" else "backward"
+    return _attention_kernel(name, problem, rings, constants, widths)
 
 
 def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
@@ -174,11 +173,18 @@ def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
     return score_gradients if config.sums_queries else trades * config.shares_rows
 
 
+def has_all_keys(problem: Problem, config: HopperPass) -> bool:
+    """Whether the pass has the whole of the queries' gradient in one block, and so needs no sums."""
+    return config.gradients == "qkv" and not problem.is_ragged and bool(problem.key.shape[-2] <= config.stationary_rows)
+
+
 def may_overlap(problem: Problem, config: HopperPass) -> bool:
     """Whether the pass has two warps to spare, and takes dense heads in their order. Staging would need one of them."""
     variant = problem.scores.variant
     reads_keys = any(KEY in node.args for node in variant.loads)
-    return config.sums_queries and not (problem.is_ragged or variant.masking or reads_keys)
+    return config.sums_queries and not (
+        problem.is_ragged or variant.masking or reads_keys or has_all_keys(problem, config)
+    )
 
 
 def _own_columns(problem: Problem, config: HopperPass) -> int:

@@ -95,7 +95,8 @@ INLINE float output_products(const Element* out, const Element* grad_out, const 
       const int column = first + lane % 8 * 8;
       if (VALUE_DIM % SLAB_COLUMNS != 0 && column >= VALUE_DIM) continue;
       const uint4 left = __ldcs(reinterpret_cast<const uint4*>(out + (row * overlap.out.row_stride + column)));
-      const uint4 right = __ldcg(reinterpret_cast<const uint4*>(grad_out + (row * overlap.grad_out.row_stride + column)));
+      const uint4 right =
+          __ldcg(reinterpret_cast<const uint4*>(grad_out + (row * overlap.grad_out.row_stride + column)));
       sum = add_products(add_products(sum, left.x, right.x), left.y, right.y);
       sum = add_products(add_products(sum, left.z, right.z), left.w, right.w);
     }
@@ -170,12 +171,13 @@ INLINE void round_slice(const Arguments& args, const SumPiece* pieces, Head head
   if (is_elected()) prefetch_bytes(pieces, PIECES_ACROSS * sizeof(SumPiece));
   NO_UNROLL for (int warp = 0; warp < 4; ++warp) {
     const int i = first_query + 16 * warp + threadIdx.x % 32 / 4;
-    Element* const row = row_address(args.overlap.grad_query, head, i);
+    Element* const row = row_address(args.grad_query, head, i);
     NO_UNROLL for (int column = 0; column < HEAD_DIM; column += COLUMNS) {
       Fragment<COLUMNS> sums = pieces[column / PIECE_COLUMNS].read<COLUMNS>(warp, column % PIECE_COLUMNS);
       UNROLL for (int r = 0; r < sums.ROWS; ++r) {
-        sums.store_row(r, args.scoring.scale, row + (sums.row_offset(r) * args.overlap.grad_query.row_stride + column),
-                       HEAD_DIM % COLUMNS ? HEAD_DIM - column : COLUMNS, i + sums.row_offset(r) < args.scoring.sizes.queries);
+        sums.store_row(r, args.scoring.scale, row + (sums.row_offset(r) * args.grad_query.row_stride + column),
+                       HEAD_DIM % COLUMNS ? HEAD_DIM - column : COLUMNS,
+                       i + sums.row_offset(r) < args.scoring.sizes.queries);
       }
     }
   }

@@ -6,7 +6,6 @@ import math
 
 import torch
 
-from compiled_attn.kernels.arguments import matrix
 from compiled_attn.kernels.cuda.hopper.arguments import Overlap
 from compiled_attn.kernels.steps.pre_pass import Backward
 from compiled_attn.kernels.workload import mean_visible_keys
@@ -14,8 +13,8 @@ from compiled_attn.problem.layout import Layout, ceil_div
 from compiled_attn.runtime.driver import Clear
 from compiled_attn.runtime.launch import NULL, Pointer
 
-# With fewer, the two warps cannot keep up with the products.
-_FEWEST_VISIBLE_KEYS = 512
+# With fewer queries or visible keys, the two warps cannot keep up with the products.
+_SHORTEST = 512
 # In items for each block: those that are prepared beforehand, how far the warps work ahead, and the fewest that pay.
 _FIRST_WAVES, _WAVES_AHEAD, _FEWEST_WAVES = 2, 3, 5
 
@@ -23,7 +22,7 @@ _FIRST_WAVES, _WAVES_AHEAD, _FEWEST_WAVES = 2, 3, 5
 def no_overlap(shared: Backward) -> Overlap:
     """It has all heads prepared beforehand."""
     heads = math.prod(shared.rows.shape[:-2])
-    return Overlap(NULL, heads, 0, *shared.forward_results, shared.inputs.grad_out, matrix(shared.grad_query))
+    return Overlap(NULL, heads, 0, *shared.forward_results, shared.inputs.grad_out)
 
 
 def add_overlap(shared: Backward, stationary_rows: int, heads_per_block: int) -> Overlap:
@@ -34,7 +33,8 @@ def add_overlap(shared: Backward, stationary_rows: int, heads_per_block: int) ->
     first_head, lookahead, fewest = (
         ceil_div(waves * blocks, tiles) * heads_per_block for waves in (_FIRST_WAVES, _WAVES_AHEAD, _FEWEST_WAVES)
     )
-    if heads < fewest or mean_visible_keys(problem) < _FEWEST_VISIBLE_KEYS or not shared.task.saved.out.suits_tma:
+    shortest = torch.sym_min(mean_visible_keys(problem), problem.query.shape[-2])
+    if heads < fewest or shortest < _SHORTEST or not shared.task.saved.out.suits_tma:
         return without
     counts = shared.program.allocate("counts", Layout.packed(torch.int32, (blocks + 1 + 2 * heads,)))
     shared.program.steps.append(Clear(counts))

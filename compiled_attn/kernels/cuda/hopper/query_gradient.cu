@@ -19,10 +19,6 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS)
     if (first_query < 0 || first_query >= queries.length) return;
   }
   SumPiece::Registers sums = args.query_sums[index].read();
-  UNROLL for (int r = 0; r < sums.ROWS; ++r) {
-    const int i = first_query + sums.thread_row() + sums.row_offset(r);
-    const int column = piece_column(piece);
-    Element* const row = row_address(args.grad_query, head, queries.start + i);
-    sums.store_row(r, args.scale, row + column, HEAD_DIM - column, i < queries.length);
-  }
+  store_piece(sums, args.scale, row_address(args.grad_query, head, queries.start + first_query),
+              args.grad_query.row_stride, queries.length - first_query, piece_column(piece));
 }

@@ -40,7 +40,7 @@ struct SumPiece {
   // Adds `piece` to this one, in global memory, straight from the registers.
   INLINE void add(const Registers& piece) {
     UNROLL for (int quad = 0; quad < QUADS; ++quad)
-      add_atomically(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32], piece.quad(quad));
+        add_atomically(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32], piece.quad(quad));
   }
 
   // The part of one of the four warps, from a multiple of 8 columns on.
@@ -48,14 +48,23 @@ struct SumPiece {
   INLINE Fragment<COLUMNS> read(int warp, int first_column) const {
     Fragment<COLUMNS> part;
     UNROLL for (int quad = 0; quad < COLUMNS / 8; ++quad)
-      part.set_quad(quad, __ldcg(&quads[warp][first_column / 8 + quad][threadIdx.x % 32]));
+        part.set_quad(quad, __ldcg(&quads[warp][first_column / 8 + quad][threadIdx.x % 32]));
     return part;
   }
 
   INLINE Registers read() const {
     Registers piece;
     UNROLL for (int quad = 0; quad < QUADS; ++quad)
-      piece.set_quad(quad, __ldcs(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32]));
+        piece.set_quad(quad, __ldcs(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32]));
     return piece;
   }
 };
+
+// Stores a finished piece, of whose rows so many exist.
+INLINE void store_piece(SumPiece::Registers& piece, float scale, Element* first_row, int row_stride, int rows,
+                        int column) {
+  UNROLL for (int r = 0; r < piece.ROWS; ++r) {
+    const int row = piece.thread_row() + piece.row_offset(r);
+    piece.store_row(r, scale, first_row + (row * row_stride + column), HEAD_DIM - column, row < rows);
+  }
+}

@@ -15,6 +15,7 @@ from compiled_attn.problem.records import BackwardProblem, Problem
 
 # A row of a table serves head dims and value dims up to these.
 WIDTHS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+_LOPSIDED = 16  # keys for each query
 # For heads up to 128, and wider ones.
 _FP8_TILES = HopperTiles(192, 128), HopperTiles(128, 128)
 
@@ -45,9 +46,12 @@ def backward_passes(task: BackwardProblem) -> tuple[HopperPass, ...]:
         columns = sum(round_up(dim, 64) for dim in (task.forward.head_dim, task.forward.value_dim))
         halved = HopperPass("k", 32 if columns <= 768 else 16, stationary_rows=64, shares_rows=True)
         return HopperPass("v", 32), halved, halved._replace(gradients="q")
-    # With very few queries, the float32 sums of a single pass would be mostly padding.
-    avoids_sums = task.deterministic or task.forward.query.shape[-2] <= 32
-    return (tuned.DETERMINISTIC if avoids_sums else tuned.BACKWARD)[_row(task.forward, "backward")]
+    (*widths, kind), (queries, keys) = _row(task.forward, "backward"), task.forward.expected_lengths
+    if kind == "short" and keys >= _LOPSIDED * queries:  # a pass of their own would give the queries too few blocks
+        kind = "masked"  # whose tiles are low
+    elif queries <= 32:  # the float32 sums of a single pass would be mostly padding
+        return tuned.DETERMINISTIC[widths[0], widths[1], kind]
+    return (tuned.DETERMINISTIC if task.deterministic else tuned.BACKWARD)[widths[0], widths[1], kind]
 
 
 def decode_tiles(problem: Problem) -> DecodeTiles:
