@@ -140,6 +140,7 @@ attention_forward = KernelOp(
     gradients.of_forward(_differentiate, attention_tangent),
     batching_rules.forward,
 )
+plain_output = gradients.of_plain_output(_differentiate)
 cache_append = KernelOp(
     "cache_append",
     f"({signature.APPEND}) -> (Tensor rotated, Tensor lengths)",

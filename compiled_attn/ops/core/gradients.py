@@ -53,6 +53,30 @@ def of_forward(backward_op: Callable[..., Any], tangent_op: Callable[..., Any]) 
     return Derivatives(_plain_forward, _save, backward, push)
 
 
+def of_plain_output(backward_op: Callable[..., Any]) -> Any:
+    """An `autograd.Function` for the commonest call, whose only tensors are query, key and value, and result the output.
+
+    It takes those, and a pair of the forward's results and arguments. Autograd runs a GPU's backward in another
+    thread, where each line of Python costs several times as much, so this leaves out all that it can.
+    """
+
+    class attention_forward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, computed: tuple[Any, Any]) -> Tensor:
+            results, args = computed
+            ctx.save_for_backward(*results, query, key, value)
+            ctx.options = args[3:]
+            return results[0]
+
+        @staticmethod
+        def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+            out, row_max, log_sum, query, key, value = ctx.saved_tensors
+            grads = backward_op(grad_out, None, out, row_max, log_sum, 0, query, key, value, *ctx.options)
+            return grads[0], grads[1], grads[2], None
+
+    return attention_forward
+
+
 def _save(ctx: Any, args: tuple[Any, ...], results: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(results[1])
     ctx.has_backward = len(args) <= SEQUENCE_TENSORS.start or unflatten(args).has_backward

@@ -63,6 +63,8 @@ class DirectPath:
             return None
         if not is_training:
             return results
+        if len(results[2]) == 3 and kernel is None and not self._with_lse:
+            return core.plain_output.apply(*results[2], results[:2])
         out, row_max, log_sum = core.attention_forward.differentiable(*results)
         if kernel is not None:
             choice.remember_choice(log_sum, kernel)
