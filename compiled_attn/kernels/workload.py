@@ -56,11 +56,6 @@ def workload(problem: Problem, direction: str = "forward") -> str:
     return "narrow" if is_banded and _mean_width(band, keys) <= _NARROW_KEYS[direction] else "plain"
 
 
-def mean_visible_keys(problem: Problem) -> int:
-    """For a dense call, as far as its band says."""
-    return _mean_width(problem.scores.band, problem.key.shape[-2])
-
-
 def _mean_width(band: Band, keys: int) -> int:
     width: Any = torch.sym_min(keys, band.high - band.low)
     return width - width * width // (2 * keys)  # the band is cut off in a corner

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from compiled_attn import flash, flash_with_lse, use_kernel
-from compiled_attn.kernels.cuda.hopper import overlap
 from compiled_attn.kernels.steps import post_pass
 from tests.support import NEG_INF, Backend, assert_flash_matches, outputs_and_gradients
 
@@ -38,15 +37,6 @@ def either_mode(request):
 def test_head_dims(hopper, dim, value_dim):
     inputs = hopper.qkv(L, S, LEAD, KEY_LEAD, dim, value_dim)
     assert_flash_matches(*inputs, is_causal=True, align="bottom_right")
-
-
-@pytest.mark.parametrize(("dims", "key_heads"), [((64, 64), 24), ((72, 40), 24), ((128, 128), 12), ((200, 256), 24)])
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_the_backward_overlaps_its_pre_pass_and_post_pass(hopper, dims, key_heads, is_causal):
-    inputs = hopper.qkv(1070, 1100, (4 * 24 // key_heads, 24), (4 * 24 // key_heads, key_heads), *dims)
-    with mock.patch.object(overlap, "Clear", wraps=overlap.Clear) as clears_counts:
-        assert_flash_matches(*inputs, is_causal=is_causal, sinks=hopper.randn(24, dtype=torch.float32))
-    assert clears_counts.called
 
 
 def blocky(*shape):

@@ -89,6 +89,13 @@ def test_leading_dims(backend, lead, key_lead):
     assert_flash_matches(*backend.qkv(20, 35, lead, key_lead), attn_mask=backend.put(torch.rand(20, 35) > 0.3))
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 70, 1), (70, 1), (2, 1, 1)], ids=str)
+def test_a_bias_that_a_row_shares(backend, shape):
+    """It moves the weights only against a sink, and the log-sum-exp."""
+    options = {"bias": backend.randn(*shape), "sinks": backend.randn(2, dtype=torch.float32), "is_causal": True}
+    assert_flash_matches(*backend.qkv(70, 90, (2, 2)), **options)
+
+
 @pytest.mark.parametrize("outer", [(2,), (2, 2)])
 def test_pair_bias(backend, outer):
     inputs = backend.qkv(32, lead=(*outer, 3, 2))

@@ -4,6 +4,7 @@ A row's score gradients add up to zero, and such a sum keeps whatever keeps them
 from which the backward takes dO·O. This takes that product from the weights instead.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -29,23 +30,34 @@ from compiled_attn.kernels.triton_common.tiles import (
     streamed_keys,
     streamed_tile,
 )
+from compiled_attn.problem.layout import Layout, padded_shape
 from compiled_attn.runtime.launch import Pointer
-from compiled_attn.variant.expression import GRAD, KEY, QUERY
+from compiled_attn.variant.derivative import gradient
+from compiled_attn.variant.expression import GRAD, KEY, QUERY, is_direct
 
 # With a smaller sum of weights, the call has only some of a row's keys, as a step of a ring does.
 _WHOLE_ROW = tl.constexpr(1 - 2**-12)
 
 
-def add_exact_delta(backward: Backward) -> None:
-    """If a tensor that needs a gradient is broadcast along the queries or the keys. A matrix would pay too much."""
+def add_exact_delta(backward: Backward) -> dict[int, Layout]:
+    """If a tensor that needs a gradient is broadcast along the queries or the keys. A matrix would pay too much.
+
+    It gives, by slot, what `add_operand_sums` would for a tensor that is added to all of a row's scores alike.
+    """
     program, problem, variant = backward.program, backward.problem, backward.problem.scores.variant
-    if all({QUERY, KEY} <= variant.differentiable_load(slot).sources for slot in backward.task.saved.slots):
-        return
+    loads = list(map(variant.differentiable_load, backward.task.saved.slots))
+    if all({QUERY, KEY} <= node.sources for node in loads):
+        return {}
+    of_rows = [node for node in loads if KEY not in node.sources and is_direct(node) and not problem.is_ragged]
+    slots = [node.value for node in of_rows if gradient(variant.shown_score, node) is GRAD]
+    layout = Layout.packed(torch.float32, (*padded_shape(problem.scores.shape)[:-1], 1))
+    row_sums = program.allocate("row_sums", layout) if slots else None
     tiles = tuning.config_for(problem).query_gradient
     lists = add_tile_lists(program, problem, tiles.queries, tiles.keys)
-    args = backward.inputs, backward.forward_results, Pointer(problem.call.sinks), lists
+    args = backward.inputs, backward.forward_results, Pointer(problem.call.sinks), Pointer(row_sums), lists
     blocks = problem.query.shape[-3] * arguments.tile_count(problem, tiles.queries)
     launch_on_scores(program, triton_attention_exact_delta, problem, tiles, blocks, args, GRAD, backward.spare_slots)
+    return dict.fromkeys(slots, row_sums) if row_sums else {}
 
 
 @triton.jit
@@ -53,6 +65,7 @@ def triton_attention_exact_delta(
     inputs: BackwardInputs,
     results: ForwardResults,
     sinks: tl.tensor,
+    row_sums: tl.tensor,
     tile_lists: Matrix,
     call: Scoring,
     spec: tl.constexpr,
@@ -69,10 +82,7 @@ def triton_attention_exact_delta(
     i = first_query + tl.arange(0, spec.queries)
     normaliser, delta = load_rows(inputs.rows, head, i, sizes.queries, 1, True)
 
-    total_weight, excess = tl.zeros_like(delta), tl.zeros_like(delta)
-    if sinks is not None:
-        total_weight = tl.exp2((tl.load(sinks + head.head) - normaliser.row_max) * LOG2_E - normaliser.log2_sum)
-        excess = -total_weight * delta
+    key_weight, row_sum = tl.zeros_like(delta), tl.zeros_like(delta)
     streamed = streamed_keys(tile_lists, head, tile, sizes, spec)
     for CLEAR in tl.static_range(2):
         for step in range(streamed.mixed if CLEAR else 0, streamed.total if CLEAR else streamed.mixed):
@@ -83,13 +93,20 @@ def triton_attention_exact_delta(
             weights, _, grad_scores = backward_tile(
                 (q, grad_o), (k, v), normaliser, delta, at, first_query, first_key, scoring, not CLEAR, spec
             )
-            total_weight += tl.sum(weights, 1, keep_dims=True)
-            excess += tl.sum(grad_scores, 1, keep_dims=True)
+            key_weight += tl.sum(weights, 1, keep_dims=True)
+            row_sum += tl.sum(grad_scores, 1, keep_dims=True)
 
     row, exists = first_statistic(call, head, sequence) + i[:, None], i[:, None] < sizes.queries
+    total_weight, excess = key_weight, row_sum
+    if sinks is not None:
+        sink_weight = tl.exp2((tl.load(sinks + head.head) - normaliser.row_max) * LOG2_E - normaliser.log2_sum)
+        total_weight, excess = key_weight + sink_weight, row_sum - sink_weight * delta
     if results.grad_lse is not None:
         excess -= tl.load(results.grad_lse + row, exists, 0.0)
     is_corrected = exists & (total_weight > _WHOLE_ROW)
-    delta += excess / tl.where(is_corrected, total_weight, 1.0)
+    correction = tl.where(is_corrected, excess, 0.0) / tl.where(is_corrected, total_weight, 1.0)
+    if row_sums is not None:
+        tl.store(row_sums + row, row_sum - key_weight * correction, exists)
+    delta += correction
     tl.store(row_address(inputs.rows, head, tl.full([], 3, tl.int32)) + i[:, None], delta, is_corrected)
     tl.store(results.delta + row, delta, is_corrected)

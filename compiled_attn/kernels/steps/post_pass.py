@@ -31,9 +31,9 @@ def add_post_pass(backward: Backward, known_sums: Mapping[int, Layout] | None = 
     """`known_sums` are those of `add_operand_sums` that the back end has made itself, by slot."""
     scores, gradients = backward.problem.scores, {}
     finish_gradients(backward)
-    add_exact_delta(backward)
+    known_sums = {**add_exact_delta(backward), **(known_sums or {})}
     for slot in backward.task.saved.slots:
-        sums = (known_sums or {}).get(slot) or add_operand_sums(backward, slot)
+        sums = known_sums.get(slot) or add_operand_sums(backward, slot)
         args = sums, scores.variant.differentiable_load(slot), scores.tensors[slot]
         gradients[slot] = HostCall(_sum_to_operand, args)
     of_inputs = backward.grad_query, backward.grad_key, backward.grad_value

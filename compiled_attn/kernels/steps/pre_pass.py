@@ -4,6 +4,7 @@ They are the `Normaliser`'s two numbers; both in one logarithm, unless the maxim
 left out; and delta, which is dO·O less grad_lse.
 """
 
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -90,13 +91,13 @@ class Backward:
         self.forward_results = ForwardResults._make([matrix(saved.out), *statistics, Pointer(self.delta, aligned=True)])
 
 
-def add_pre_pass(backward: Backward, query_sums: Layout | None, heads: int) -> None:
-    """For so many heads from the first. It also clears `query_sums`. A kernel may call `store_rows` itself instead."""
+def add_pre_pass(backward: Backward, query_sums: Layout | None) -> None:
+    """It also clears `query_sums`. A back end's kernel may call `store_rows` itself instead."""
     sum_columns = query_sums.shape[-1] if query_sums else 0
     spec = Spec(queries=_PREPARED_ROWS, value_dim=backward.problem.value_dim, sum_columns=sum_columns)
     call = arguments.scoring(backward.problem, backward.spare_slots)._replace(dropout=(), operands=())
     args = backward.inputs.rows, backward.forward_results, backward.inputs.grad_out, Pointer(query_sums, aligned=True)
-    blocks = heads * (backward.rows.shape[-1] // _PREPARED_ROWS)
+    blocks = math.prod(backward.rows.shape) // (ROW_VECTORS * _PREPARED_ROWS)
     backward.program.launch(TritonKernel(triton_attention_prepare_rows), blocks, *args, call, Constant(spec))
 
 

@@ -35,7 +35,7 @@ from compiled_attn.variant.expression import AXES, KEY, QUERY, SCORE
 
 # A shorter share of the queries saves less than the launches that add up the shares take.
 _FEWEST_STEPS = 8
-_TINY_WARPS_PER_MULTIPROCESSOR = 96
+_TINY_WARPS_PER_MULTIPROCESSOR = 48
 
 
 def forward(problem: Problem, tiles: TritonTiles) -> Program:

@@ -53,7 +53,7 @@ def single_pass_tiles(problem: Problem) -> TritonTiles:
 def tiny_tiles(problem: Problem) -> TritonTiles:
     """One holds a whole sequence."""
     queries, keys = map(_side_for, problem.scores.shape[-2:])
-    return _fitted(queries, keys, problem.width)._replace(stages=2 if problem.scores.device.is_nvidia else 1)
+    return _fitted(queries, keys, problem.width)._replace(stages=3 if problem.scores.device.is_nvidia else 1)
 
 
 def _side_for(length: int) -> int:

@@ -54,7 +54,7 @@ def of_forward(backward_op: Callable[..., Any], tangent_op: Callable[..., Any]) 
 
 
 def of_plain_output(backward_op: Callable[..., Any]) -> Any:
-    """An `autograd.Function` for the commonest call, whose only tensors are query, key and value, and result the output.
+    """An `autograd.Function` for the commonest call, from query, key and value alone to the output alone.
 
     It takes those, and a pair of the forward's results and arguments. Autograd runs a GPU's backward in another
     thread, where each line of Python costs several times as much, so this leaves out all that it can.

@@ -71,31 +71,16 @@ class SideMaps(NamedTuple):
     paired: TensorMap
 
 
-class Overlap(NamedTuple):
-    """What the pre-pass and the post-pass need; see overlap.cuh."""
-
-    counts: Annotated[Any, "u32*"]  # null if the kernel is to do neither
-    first_head: Unsigned  # those before it are prepared already
-    lookahead: Unsigned  # in heads
-    out: Annotated[Any, "Matrix<const Element>"]
-    row_max: Annotated[Any, "const float*"]
-    log_sum: Annotated[Any, "const float*"]
-    grad_lse: Annotated[Any, "const float*"]
-    delta: Annotated[Any, "float*"]
-    grad_out: Annotated[Any, "Matrix<const Element>"]
-
-
 class BackwardArguments(NamedTuple):
     stationary: SideMaps
     streamed: SideMaps
-    rows: Annotated[Any, "Matrix<float>"]  # per head, the vectors of `RowStatistics`, padded to whole tiles
+    rows: Annotated[Any, "Matrix<const float>"]  # per head, the vectors of `RowStatistics`, padded to whole tiles
     grad_scored: Gradient
     grad_values: Gradient
     grad_query: Gradient  # for a pass that sums it
     query_sums: Annotated[Any, "struct SumPiece*"]
     bias_sums: Annotated[Any, "Matrix<float>"]
     schedule: Schedule
-    overlap: Overlap
     scoring: Scoring
     staged: StagedMaps
 
@@ -107,5 +92,3 @@ class QueryGradientArguments(NamedTuple):
     addressing: Addressing
     padded_queries: Unsigned
     scale: Float
-    rounded: Annotated[Any, "const u32*"]  # if not null, how many slices each of the `rounders` has done already
-    rounders: Unsigned

@@ -6,8 +6,8 @@
 // it adds up a bias's. Without KV_STATIONARY it gives the queries' alone. With SHARES_ROWS, for the widest heads, both
 // consumers have the same rows and half the columns each.
 #include "bias_sums.cuh"
-#include "overlap.cuh"
 #include "sides.cuh"
+#include "staging.cuh"
 #include "trade.cuh"
 
 constexpr int GRADIENT_STAGES = 2;
@@ -23,7 +23,6 @@ struct Shared {
   StreamedSide streamed[STREAMED_STAGES];
   StagedSlots staged;
   Work work[1];
-  Progress progress;
   ChannelBarriers<STATIONARY_STAGES> stationary_barriers;
   ChannelBarriers<STREAMED_STAGES> streamed_barriers;
   ChannelBarriers<STAGED_STAGES> staged_barriers;
@@ -40,7 +39,6 @@ struct Shared {
     staged_barriers.init(CONSUMER_WARPS);
     gradient_barriers.init(PIECES_PER_TILE * WARPGROUP_THREADS / 32, CONSUMER_WARPS);
     work_barriers.init(WORK_READERS);
-    progress.init();
   }
 };
 
@@ -59,7 +57,7 @@ struct Channels {
 
 INLINE void schedule(const Arguments& args, Shared& shared) {
   const auto prefetch = [&](const Work& work) { StationarySide::prefetch(args.stationary, args.scoring, work); };
-  send_work(args.schedule, args.scoring, Channels(shared).work, prefetch, Gate(args, shared.progress));
+  send_work(args.schedule, args.scoring, Channels(shared).work, prefetch);
 }
 
 INLINE void load(const Arguments& args, Shared& shared) {
@@ -119,6 +117,8 @@ class QuerySummer {
       const int first_row = first_query + piece_row(index());
       store_piece(piece, args_.scoring.scale, row_address(args_.grad_query, work.head, first_row),
                   args_.grad_query.row_stride, args_.scoring.sizes.queries - first_row, piece_column(index()));
+    } else if constexpr (ADDS_DIRECTLY) {
+      sums_from(args_, work, first_query)[index()].add(piece);
     } else {
       staging_.add_to(sums_from(args_, work, first_query)[index()], piece);
     }
@@ -153,13 +153,11 @@ class Consumer {
       for (int query_head = 1;; ++query_head) {
         stream_tiles(stationary);
         if (!KV_STATIONARY || query_head == args_.schedule.heads_per_block) break;
-        if (overlaps(args_)) SumPiece::wait_until_added();
         work_ = take_work(channels_.work);
       }
       __syncwarp();
       channels_.stationary.release(leads_warp());
       store();
-      if (overlaps(args_)) SumPiece::wait_until_added();
     }
     if constexpr (SUMS_QUERIES) SumPiece::wait_until_read();
   }
@@ -280,7 +278,8 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_backward(const __grid_constant__ Arguments args) {
-  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-                    [&](Shared& shared, int helper) { help(args, shared.progress, Channels(shared), helper); },
-                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+  run_roles<Shared>(
+      [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+      [&](Shared& shared, int) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
+      [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

@@ -20,7 +20,6 @@ from compiled_attn.kernels.cuda.hopper.arguments import (
     DecodeArguments,
     Finale,
     ForwardArguments,
-    Overlap,
     PartialResults,
     QueryGradientArguments,
     Schedule,
@@ -29,7 +28,6 @@ from compiled_attn.kernels.cuda.hopper.arguments import (
 from compiled_attn.kernels.cuda.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS, WINDOW_ROWS
-from compiled_attn.kernels.cuda.hopper.overlap import add_overlap, no_overlap
 from compiled_attn.kernels.cuda.hopper.staging import Staging, add_tensor_maps
 from compiled_attn.kernels.cuda.hopper.value_pieces import ValuePiece, value_pieces
 from compiled_attn.kernels.decoding import DecodeTiles
@@ -116,28 +114,18 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     elif passes[0].sums_queries:
         shape = *leading, padded_queries, round_up(problem.head_dim, columns)
         query_sums = program.allocate("query_sums", Layout.packed(torch.float32, shape))
-    overlap = no_overlap(shared)
-    if kernels.may_overlap(problem, passes[0]):
-        overlap = add_overlap(shared, passes[0].stationary_rows, _heads_per_block(problem, passes[0].stationary_rows))
-    add_pre_pass(shared, query_sums, overlap.first_head)
+    add_pre_pass(shared, query_sums)
 
     padded_scores = padded_queries, round_up(scores.shape[-1], passes[0].stationary_rows)
     bias = shared_bias(task, *padded_scores) if query_sums and not problem.is_ragged else None
     bias_sums = None if bias is None else add_bias_sums(program, scores, bias, *padded_scores)
 
     for each in passes:
-        _add_pass(shared, each, query_sums, bias_sums if each.sums_queries else None, overlap)
+        _add_pass(shared, each, query_sums, bias_sums if each.sums_queries else None)
     if query_sums:
         call = arguments.scoring(problem, shared.spare_slots)
         args = QueryGradientArguments(
-            Pointer(query_sums),
-            matrix(shared.grad_query),
-            call.sizes,
-            call.addressing,
-            padded_queries,
-            call.scale,
-            overlap.counts,
-            scores.device.multiprocessors,
+            Pointer(query_sums), matrix(shared.grad_query), call.sizes, call.addressing, padded_queries, call.scale
         )
         pieces = math.prod(query_sums.shape) // (WARPGROUP_ROWS * columns)
         program.launch(kernels.query_gradient_kernel(problem, passes[0]), pieces, args)
@@ -151,9 +139,7 @@ def _pieces(problem: Problem, config: HopperPass) -> list[ValuePiece]:
     return [ValuePiece(0, problem.value_dim)] if config.differentiates_scores else value_pieces(problem)
 
 
-def _add_pass(
-    shared: Backward, config: HopperPass, query_sums: Layout | None, bias_sums: Layout | None, overlap: Overlap
-) -> None:
+def _add_pass(shared: Backward, config: HopperPass, query_sums: Layout | None, bias_sums: Layout | None) -> None:
     program, kv_stationary = shared.program, config.kv_stationary
     heads_per_block = _heads_per_block(shared.problem, config.stationary_rows) if kv_stationary else 1
     gradients = (
@@ -180,7 +166,6 @@ def _add_pass(
             schedule=schedule,
             scoring=arguments.scoring(problem, shared.spare_slots),
             staged=add_tensor_maps(program, problem.scores, staging),
-            overlap=overlap,
         )
         program.launch(kernel, blocks, args)
     if shares > 1:

@@ -28,10 +28,11 @@ from compiled_attn.problem.layout import FP8, ceil_div, round_up
 from compiled_attn.problem.records import Problem
 from compiled_attn.runtime.faults import FAULT_BITS, REPORTED_LENGTH, Fault
 from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import GRAD, KEY, SCORE
+from compiled_attn.variant.expression import GRAD, SCORE
 
 SLAB_COLUMNS = SLAB_ROW_BYTES // 2
 WARPGROUP_ROWS = 64
+ADDS_DIRECTLY = False
 WINDOW_ROWS = 256  # of a ragged call's tensor maps: the highest box that TMA copies
 _WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
 _BARRIER_BYTES = SWIZZLE_BYTES
@@ -75,7 +76,6 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
         False, tiles.queries, _tile_bytes(tiles.queries, key_columns), tiles.keys, streamed_bytes, streamed_stages=2
     )
     constants = {
-        "HAS_HELPER_WARPS": is_fp8,
         "HOLDS_QUERIES": tiles.holds_queries,
         "PAGED_ROWS": paged_rows(problem, tiles),
         "PIECE_COLUMNS": _output_piece_columns(problem),
@@ -149,7 +149,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "SUMS_QUERIES": config.sums_queries,
         "HAS_ALL_KEYS": has_all_keys(problem, config),
         "SUMS_BIAS": sums_bias,
-        "HAS_HELPER_WARPS": may_overlap(problem, config),
+        "ADDS_DIRECTLY": ADDS_DIRECTLY,
         "SHARES_ROWS": config.shares_rows,
         "OWN_COLUMNS": _own_columns(problem, config),
         "SUMS_DIFFERENTLY": problem.sums_differently,
@@ -176,15 +176,6 @@ def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
 def has_all_keys(problem: Problem, config: HopperPass) -> bool:
     """Whether the pass has the whole of the queries' gradient in one block, and so needs no sums."""
     return config.gradients == "qkv" and not problem.is_ragged and bool(problem.key.shape[-2] <= config.stationary_rows)
-
-
-def may_overlap(problem: Problem, config: HopperPass) -> bool:
-    """Whether the pass has two warps to spare, and takes dense heads in their order. Staging would need one of them."""
-    variant = problem.scores.variant
-    reads_keys = any(KEY in node.args for node in variant.loads)
-    return config.sums_queries and not (
-        problem.is_ragged or variant.masking or reads_keys or has_all_keys(problem, config)
-    )
 
 
 def _own_columns(problem: Problem, config: HopperPass) -> int:

@@ -4,8 +4,6 @@
 extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS)
     hopper_attention_query_gradient(const __grid_constant__ Arguments args) {
   const u32 index = gridDim.x - 1 - blockIdx.x;  // the last sums are still in the L2 cache
-  const u32 slice = index / PIECES_ACROSS;
-  if (args.rounded && slice / args.rounders < __ldg(args.rounded + slice % args.rounders)) return;  // see overlap.cuh
   const u32 pieces_per_head = args.padded_queries / WARPGROUP_ROWS * PIECES_ACROSS;
   Head head = head_at(args.sizes, index / pieces_per_head);
   const int piece = index % pieces_per_head;

@@ -33,23 +33,10 @@ struct SumPiece {
     __syncwarp();
   }
 
-  static INLINE void wait_until_added() {
-    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-  }
-
   // Adds `piece` to this one, in global memory, straight from the registers.
   INLINE void add(const Registers& piece) {
     UNROLL for (int quad = 0; quad < QUADS; ++quad)
         add_atomically(&quads[threadIdx.x / 32 % 4][quad][threadIdx.x % 32], piece.quad(quad));
-  }
-
-  // The part of one of the four warps, from a multiple of 8 columns on.
-  template <int COLUMNS>
-  INLINE Fragment<COLUMNS> read(int warp, int first_column) const {
-    Fragment<COLUMNS> part;
-    UNROLL for (int quad = 0; quad < COLUMNS / 8; ++quad)
-        part.set_quad(quad, __ldcg(&quads[warp][first_column / 8 + quad][threadIdx.x % 32]));
-    return part;
   }
 
   INLINE Registers read() const {

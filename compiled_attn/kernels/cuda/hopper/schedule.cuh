@@ -13,15 +13,9 @@ INLINE Work take_work(WorkChannel& channel) {
   return work;
 }
 
-struct OpenGate {
-  INLINE void admit(Head) {}
-  INLINE void close() {}
-};
-
-// Sends a block its work: for each stationary tile, one item per query head. `gate` may hold an item back.
-template <typename Prefetch, typename Gate = OpenGate>
-INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel channel, Prefetch prefetch,
-                      Gate gate = {}) {
+// Sends a block its work: for each stationary tile, one item per query head.
+template <typename Prefetch>
+INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel channel, Prefetch prefetch) {
   const Sizes& sizes = call.sizes;
   const u32 heads_per_block = KV_STATIONARY ? schedule.heads_per_block : 1, heads = sizes.heads / heads_per_block;
   for (u32 index = blockIdx.x; index < schedule.items;
@@ -35,7 +29,6 @@ INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel
     for (u32 query_head = 0; query_head < heads_per_block; ++query_head, ++head.head) {
       const Work work = work_for(head, KV_STATIONARY ? rank : tiles - 1 - rank, call, schedule.tile_lists);
       channel.reserve() = work;
-      gate.admit(head);
       channel.publish().arrive_if(true);
       if (query_head == 0) prefetch(work);
       iterations += work.iterations;
@@ -47,5 +40,4 @@ INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel
   }
   channel.reserve() = {.iterations = Work::NONE_LEFT};
   channel.publish().arrive_if(true);
-  gate.close();
 }

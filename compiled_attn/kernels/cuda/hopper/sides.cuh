@@ -3,7 +3,7 @@
 #include "gradients.cuh"
 #include "query_sums.cuh"
 
-INLINE void load_statistics(RowStatistics& statistics, const Matrix<float>& rows, Head at, int first_query,
+INLINE void load_statistics(RowStatistics& statistics, const Matrix<const float>& rows, Head at, int first_query,
                             Barrier& loaded) {
   UNROLL for (int vector = 0; vector < RowStatistics::VECTORS; ++vector) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

@@ -1,7 +1,6 @@
 // The roles in a block. In its first warpgroup, a scheduler thread picks work, a loader thread feeds shared memory
-// through TMA, and a stager thread does the same for the variant. In place of that last, two warps may help: they
-// transpose FP8 values, or overlap the backward's pre-pass and post-pass. Each further warpgroup is a consumer of 64
-// rows.
+// through TMA, and a stager thread does the same for the variant. With FP8, two warps transpose the values instead of
+// that last. Each further warpgroup is a consumer of 64 rows.
 #pragma once
 #include "products.cuh"
 #include "work.cuh"
@@ -43,7 +42,7 @@ INLINE void run_roles(Schedule schedule, Load load, Help help, Consume consume) 
       if (is_elected()) load(shared);
     } else if (warp == 1) {
       if (is_elected()) schedule(shared);
-    } else if constexpr (HAS_HELPER_WARPS) {
+    } else if constexpr (IS_FP8) {
       help(shared, warp - 2);
     } else if (warp == 2 && STAGED_LOADS > 0) {
       if (is_elected()) help(shared, 0);

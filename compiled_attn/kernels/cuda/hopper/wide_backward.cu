@@ -3,8 +3,8 @@
 // Shared memory has room for only one tile of each kind. So a step frees each as early as it can, and the queries'
 // gradient leaves straight from the registers, one piece during each of two other products.
 #include "bias_sums.cuh"
-#include "overlap.cuh"
 #include "sides.cuh"
+#include "staging.cuh"
 
 using KeySide = SideTiles<TILE_KEYS, true, true>;
 using QuerySide = SideTiles<TILE_QUERIES, false, false>;
@@ -21,7 +21,6 @@ struct Shared {
   ScoreGradients gradients[1];
   StagedSlots staged;
   Work work[1];
-  Progress progress;
   ChannelBarriers<STATIONARY_STAGES> key_barriers;
   ChannelBarriers<STREAMED_STAGES> query_barriers, grad_out_barriers;
   ChannelBarriers<STAGED_STAGES> staged_barriers;
@@ -34,7 +33,6 @@ struct Shared {
     staged_barriers.init(CONSUMER_WARPS);
     gradient_barriers.init(CONSUMER_WARPS, CONSUMER_WARPS);
     work_barriers.init(WORK_READERS);
-    progress.init();
   }
 };
 
@@ -58,7 +56,7 @@ struct Channels {
 
 INLINE void schedule(const Arguments& args, Shared& shared) {
   const auto prefetch = [&](const Work& work) { KeySide::prefetch(args.stationary, args.scoring, work); };
-  send_work(args.schedule, args.scoring, Channels(shared).work, prefetch, Gate(args, shared.progress));
+  send_work(args.schedule, args.scoring, Channels(shared).work, prefetch);
 }
 
 INLINE void load(const Arguments& args, Shared& shared) {
@@ -200,7 +198,8 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_wide_backward(const __grid_constant__ Arguments args) {
-  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-                    [&](Shared& shared, int helper) { help(args, shared.progress, Channels(shared), helper); },
-                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+  run_roles<Shared>(
+      [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+      [&](Shared& shared, int) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
+      [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }
