@@ -68,14 +68,18 @@ def triton_tile_bounds(states: Matrix, call: Scoring, spec: tl.constexpr) -> Non
     rows, columns = map_sides(call.sizes)
     across, down = tl.cdiv(columns, spec.side), tl.cdiv(rows, spec.side)
     head = head_at(tl.program_id(0) // across // down, call.sizes.batch, call.sizes.heads)
-    row = tl.program_id(0) // across % down * spec.side + tl.arange(0, spec.side)
-    column = tl.program_id(0) % across * spec.side + tl.arange(0, spec.side)
+    first_row, first_column = tl.program_id(0) // across % down * spec.side, tl.program_id(0) % across * spec.side
+    row, column = first_row + tl.arange(0, spec.side), first_column + tl.arange(0, spec.side)
     sizes = local_sizes(call, sequence_at(call, head.batch))
+    target = row_address(states, head, row[:, None]) + column[None, :]
+    exists = (row[:, None] < rows) & (column[None, :] < columns)
+    distance = (first_column - first_row) * BLOCK
+    if (distance + spec.side * BLOCK <= sizes.band_low) | (distance - spec.side * BLOCK >= sizes.band_high):
+        tl.store(target, HIDDEN, exists)
+        return
     at = Position(head.outer, head.batch, head.head, _positions(row, sizes.queries), _positions(column, sizes.keys))
     state = evaluate(spec.state, None, None, at, Scoring(sizes, 0.0, (), call.addressing, call.operands), spec)
-    row, column = row[:, None], column[None, :]
-    state = within_band(state, row, column, sizes)
-    tl.store(row_address(states, head, row) + column, state, (row < rows) & (column < columns))
+    tl.store(target, within_band(state, row[:, None], column[None, :], sizes), exists)
 
 
 @triton.jit
