@@ -165,7 +165,7 @@ def test_one_tangent_alone_with_dropout_and_clear_tiles(backend, varying):
     tensors = dict(zip(("query", "key", "value"), backend.qkv(70, 200, (1, 2), (1, 1), 16), strict=True))
     mask = torch.zeros(70, 200).masked_fill(torch.arange(200) > 150, -torch.inf)
     tensors |= {"attn_mask": backend.put(mask), "sinks": backend.randn(2)}
-    ones = backend.put(torch.ones(1, 2, 200, 1))
+    ones = backend.put(torch.ones(1, 2, 200, 8))
     torch.manual_seed(0)
     kept = flash(ones[:, :, :70], ones, backend.put(torch.eye(200))[None], dropout_p=0.25) != 0
 

@@ -38,7 +38,7 @@ def config_for(problem: Problem) -> TritonConfig:
 def tangent_tiles(problem: Problem) -> TritonTiles:
     """It streams twice as many tiles as the queries' gradient does."""
     if problem.scores.device.arch == "sm90" and problem.dtype.itemsize == 2 and problem.width <= 128:
-        return TritonTiles(128, 64, 8, 2)
+        return TritonTiles(128, 64 if problem.width <= 64 else 32, 8, 2)
     return config_for(problem).query_gradient._replace(stages=1)
 
 

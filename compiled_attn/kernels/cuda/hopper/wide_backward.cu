@@ -124,6 +124,8 @@ class Consumer {
 
   template <bool MIXED>
   INLINE void step(const KeySide& keys, int iteration) {
+    channels_.grad_out.keep_pace(channels_.queries.passed());
+    channels_.written.keep_pace(channels_.queries.passed());
     Scores scores, grads;
     const OutputGradients& grad_out = channels_.grad_out.receive();
     if (iteration > 0 && late_piece() < PIECES_ACROSS) {
