@@ -92,9 +92,6 @@ class Channel {
   INLINE void skip() { ++passed_; }
   INLINE u32 passed() const { return passed_; }
 
-  // For channels that always pass as many slots. The compiler then keeps one count for both.
-  INLINE void keep_pace(u32 passed) { passed_ = passed; }
-
  private:
   INLINE u32 stage() const { return passed_ % STAGES; }
   INLINE u32 parity() const { return passed_ / STAGES % 2; }

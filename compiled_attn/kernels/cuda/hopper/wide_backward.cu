@@ -94,13 +94,10 @@ class Consumer {
 
   INLINE void run() {
     while ((work_ = take_work(channels_.work)).iterations != Work::NONE_LEFT) {
-      const KeySide& keys = channels_.keys.receive();
-      grad_keys_ = {};
-      for (int query_head = 1;; ++query_head) {
-        stream_tiles(keys);
-        if (query_head == args_.schedule.heads_per_block) break;
-        work_ = take_work(channels_.work);
-      }
+      const int query_head = work_.head.head % args_.schedule.heads_per_block;
+      if (query_head == 0) grad_keys_ = {};
+      stream_tiles(channels_.keys.receive());
+      if (query_head + 1 < args_.schedule.heads_per_block) continue;
       __syncwarp();
       channels_.keys.release(leads_warp());
       store_gradient(grad_keys_, args_.scoring.scale, args_.grad_scored, HEAD_DIM, args_, work_, first_row());
@@ -124,8 +121,6 @@ class Consumer {
 
   template <bool MIXED>
   INLINE void step(const KeySide& keys, int iteration) {
-    channels_.grad_out.keep_pace(channels_.queries.passed());
-    channels_.written.keep_pace(channels_.queries.passed());
     Scores scores, grads;
     const OutputGradients& grad_out = channels_.grad_out.receive();
     if (iteration > 0 && late_piece() < PIECES_ACROSS) {
