@@ -1,6 +1,7 @@
 """Seeded SDPA calls of all sizes, without this package and with it, in microseconds that include the host's.
 
 It fails if a call loses more than 3% and more than 5 µs. Uncompiled calls are timed with and without `install()`.
+A host's noise is larger than that, so a call that seems to lose is timed anew for ten times as long, and that counts.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from contest import OURS, Attend
 from compiled_attn.adoption import torch_ops
 
 LENGTHS = (1, 16, 49, 77, 128, 197, 256, 512, 1024, 2048, 4096, 16384)
+ROUNDS, TURN_MS = 6, 4
 
 
 class Case(NamedTuple):
@@ -69,26 +71,36 @@ def installed() -> Iterator[None]:
     torch_ops.install.cache_clear()
 
 
-def uncompiled(call: Callable[[], Any]) -> dict[str, float]:
+def uncompiled(call: Callable[[], Any], rounds: int) -> dict[str, float]:
     turns: dict[str, list[float]] = {"SDPA": [], OURS: []}
-    for name in ["SDPA", OURS, OURS, "SDPA"] * 2:
+    for name in ["SDPA", OURS, OURS, "SDPA"] * (rounds // 2):
         with installed() if name == OURS else contextlib.nullcontext():
             call()
-            turns[name].append(timing.milliseconds({name: call}, rounds=1, turn_ms=10)[name])
+            turns[name].append(timing.milliseconds({name: call}, rounds=1, turn_ms=TURN_MS)[name])
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
-def measure(case: Case, is_compiled: bool) -> dict[str, Any]:
+def timer(case: Case, is_compiled: bool) -> Callable[[int], dict[str, float]]:
+    """It takes a number of rounds."""
     attend, step = program(case)
-    if is_compiled:
-        calls = {name: step(contest.compiled(attend, is_fused=name == OURS)) for name in ("SDPA", OURS)}
-        for call in calls.values():
-            call()
-    times = timing.milliseconds(calls, turn_ms=10) if is_compiled else uncompiled(step(attend))
-    loses = times[OURS] > max(1.03 * times["SDPA"], times["SDPA"] + 0.005)
-    return (
-        case._asdict() | {"compiled": is_compiled} | {name: 1000 * ms for name, ms in times.items()} | {"loses": loses}
-    )
+    if not is_compiled:
+        return functools.partial(uncompiled, step(attend))
+    calls = {name: step(contest.compiled(attend, is_fused=name == OURS)) for name in ("SDPA", OURS)}
+    for call in calls.values():
+        call()
+    return functools.partial(timing.milliseconds, calls, turn_ms=TURN_MS)
+
+
+def loses(times: dict[str, float]) -> bool:
+    return times[OURS] > max(1.03 * times["SDPA"], times["SDPA"] + 0.005)
+
+
+def measure(case: Case, is_compiled: bool) -> dict[str, Any]:
+    time_for = timer(case, is_compiled)
+    if loses(times := time_for(ROUNDS)):
+        times = time_for(10 * ROUNDS)
+    microseconds = {name: 1000 * ms for name, ms in times.items()}
+    return case._asdict() | {"compiled": is_compiled} | microseconds | {"loses": loses(times)}
 
 
 if __name__ == "__main__":

@@ -53,11 +53,13 @@ def install() -> list[torch.library.Library]:
 def _sdpa_kernel(theirs: Callable[..., Tensor], least_operations: float) -> Callable[..., Tensor]:
     """Every short call pays for this function, so it does as little as it can before it hands one back."""
     least_size = least_operations / 4  # each of two products multiplies and adds
+    least_sizes = least_size, least_size * peers.TRAINING_FACTOR
     any_keys = attention.ANY_DISPATCH_KEYS  # torch's kernel is made of other ops, and does not read them
 
     @hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        is_large = type(args[0]) is Tensor and args[0].numel() * args[1].size(-2) >= least_size
+        query = args[0]
+        is_large = type(query) is Tensor and query.numel() * args[1].size(-2) >= least_sizes[query.requires_grad]
         if is_large and _is_ours_to_take(*args) and (out := _sdpa(*args, **kwargs)) is not None:
             return out
         return theirs(any_keys, *args, **kwargs)

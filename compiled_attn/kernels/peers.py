@@ -19,6 +19,8 @@ SDPA_BACKENDS = {
     "EFFICIENT_ATTENTION": torch.backends.cuda.mem_efficient_sdp_enabled,
     "MATH": torch.backends.cuda.math_sdp_enabled,
 }
+# A training step adds more host time than it adds work, so a call that is alone must be so much larger.
+TRAINING_FACTOR = 2.5
 
 
 class Peer(NamedTuple):
@@ -31,7 +33,7 @@ class Peer(NamedTuple):
 
     def alone(self, is_training: bool) -> Peer:
         """For a call that is not compiled with a model. Its own kernels must then hide our longer host time."""
-        return self._replace(least_operations=self.least_operations_alone * (4 if is_training else 1))
+        return self._replace(least_operations=self.least_operations_alone * (TRAINING_FACTOR if is_training else 1))
 
     def with_visible(self, share: float) -> Peer:
         """For a peer that skips the other scores too."""
@@ -41,10 +43,10 @@ class Peer(NamedTuple):
 
 
 WRITTEN_OUT = Peer("the attention as it is written")
-SDPA = Peer("SDPA", 192, 8e9, 30e9)
-MASKED_SDPA = Peer("SDPA with a mask", 128, 2e9, 12e9)  # which visits every tile
-VARLEN = Peer("varlen_attn", 128, 8e9, 30e9)
-FLEX = Peer("FlexAttention", 128, 8e9, 30e9)
+SDPA = Peer("SDPA", 192, 8e9, 80e9)
+MASKED_SDPA = Peer("SDPA with a mask", 128, 2e9, 60e9)  # which visits every tile
+VARLEN = Peer("varlen_attn", 128, 8e9, 48e9)
+FLEX = Peer("FlexAttention", 128, 8e9, 48e9)
 # On a CPU, the reference kernel gains only by skipping tiles, or by not storing very many scores.
 _MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
 

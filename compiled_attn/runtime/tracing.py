@@ -121,6 +121,9 @@ class Traced:
     def __repr__(self) -> str:
         return repr(self.fixed())
 
+    def __format__(self, style: str) -> str:
+        return format(self.fixed(), style)
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, Any], kwargs: Any = None) -> Any:
         """`torch.sym_min` and `torch.sym_max`, which unlike Python's own need no guard."""

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -33,11 +34,11 @@ def on_hopper(monkeypatch):
 @pytest.mark.parametrize(
     ("queries", "keys", "options", "is_taken"),
     [
-        (4096, 4096, {}, True),
-        (1024, 1024, {}, False),
-        (64, 2**18, {}, False),
-        (192, 2**17, {}, False),
-        (4096, 4096, {"dropout_p": 0.1}, False),  # which counts as training
+        (8192, 8192, {}, True),
+        (4096, 4096, {}, False),
+        (64, 2**20, {}, False),
+        (192, 2**18, {}, False),
+        (8192, 8192, {"dropout_p": 0.1}, False),  # which counts as training
         (16384, 16384, {"dropout_p": 0.1}, True),
     ],
 )
@@ -45,3 +46,15 @@ def test_only_large_calls_are_taken(on_hopper, queries, keys, options, is_taken)
     query, key = (torch.empty(1, 8, length, 64, dtype=torch.bfloat16) for length in (queries, keys))
     with torch.no_grad():
         assert (torch_ops._sdpa(query, key, key, **options) == "ours") == is_taken
+
+
+def test_calls_that_are_left_to_torch_are_planned_once(on_hopper):
+    """Also where the bound differs from call to call, as between training and inference."""
+    query = torch.empty(1, 8, 4096, 64, dtype=torch.bfloat16)
+
+    def both_ways():
+        assert [torch_ops._sdpa(x, x, x) for x in (query, query.detach().requires_grad_())] == [None, None]
+
+    both_ways(), both_ways()
+    with mock.patch.object(torch_ops, "pose_problem", side_effect=AssertionError):
+        both_ways()

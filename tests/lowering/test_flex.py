@@ -211,7 +211,7 @@ def test_what_stays_with_torch(options, reason, obstacle):
 
 
 @pytest.mark.parametrize(
-    ("window", "is_training", "is_fused"), [(4096, True, True), (256, True, False), (512, False, True)]
+    ("window", "is_training", "is_fused"), [(4096, True, True), (256, True, False), (1024, False, True)]
 )
 def test_alone_in_a_graph_it_needs_enough_visible_blocks(monkeypatch, window, is_training, is_fused):
     monkeypatch.delenv("COMPILED_ATTN_FUSE")

@@ -117,8 +117,6 @@ class QuerySummer {
       const int first_row = first_query + piece_row(index());
       store_piece(piece, args_.scoring.scale, row_address(args_.grad_query, work.head, first_row),
                   args_.grad_query.row_stride, args_.scoring.sizes.queries - first_row, piece_column(index()));
-    } else if constexpr (ADDS_DIRECTLY) {
-      sums_from(args_, work, first_query)[index()].add(piece);
     } else {
       staging_.add_to(sums_from(args_, work, first_query)[index()], piece);
     }

@@ -32,7 +32,6 @@ from compiled_attn.variant.expression import GRAD, SCORE
 
 SLAB_COLUMNS = SLAB_ROW_BYTES // 2
 WARPGROUP_ROWS = 64
-ADDS_DIRECTLY = False
 WINDOW_ROWS = 256  # of a ragged call's tensor maps: the highest box that TMA copies
 _WARPGROUP_THREADS, _MMA_DEPTH = 128, 16
 _BARRIER_BYTES = SWIZZLE_BYTES
@@ -149,7 +148,6 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "SUMS_QUERIES": config.sums_queries,
         "HAS_ALL_KEYS": has_all_keys(problem, config),
         "SUMS_BIAS": sums_bias,
-        "ADDS_DIRECTLY": ADDS_DIRECTLY,
         "SHARES_ROWS": config.shares_rows,
         "OWN_COLUMNS": _own_columns(problem, config),
         "SUMS_DIFFERENTLY": problem.sums_differently,
