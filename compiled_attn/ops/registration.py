@@ -53,6 +53,7 @@ class KernelOp:
         let_inductor_call(op, "directly")  # its code has only ordinary tensors
 
         self._direct_function = self._transformable = None
+        self._push = derivatives.push if derivatives else None
         if derivatives is not None and batch is not None:
             self.custom_op.register_autograd(derivatives.differentiate, setup_context=derivatives.setup_context)
             self._direct_function = transforms.for_autograd(name, derivatives)
@@ -85,8 +86,18 @@ class KernelOp:
     def _under_transform(self, *args: Any) -> Any:
         """`functionalize`, which the backward of `scan` uses, takes no `autograd.Function`."""
         assert self._transformable is not None
-        results = eager.under_functionalize(self.op, args) if eager.are_transforms_active() else None
+        results = None
+        if eager.are_transforms_active():
+            results = eager.under_jvp(self._with_tangents, args) if self._push else None
+            results = eager.under_functionalize(self.op, args) if results is None else results
         return self._transformable.apply(*args) if results is None else results
+
+    def _with_tangents(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        assert self._push is not None
+        results = self(*primals)
+        if all(tangent is None for tangent in tangents):
+            return results, [None] * len(results)
+        return results, self._push([result.detach() for result in results], primals, tangents)
 
 
 class CompositeOp:

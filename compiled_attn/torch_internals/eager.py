@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
-from torch._C._functorch import TransformType
+from torch._C._functorch import TransformType, _unwrap_for_grad, _wrap_for_grad
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -93,6 +93,28 @@ def under_functionalize(op: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     with functional.redispatch_to_next():
         results = op(*unwrapped)
     return functional.wrap_tensors(results)
+
+
+def under_jvp(rule: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """The results of `rule(primals, tangents)` as dual tensors, if `torch.func.jvp` is the innermost transform.
+
+    It is None otherwise, or if the rule gives no tangents. An `autograd.Function` takes ten times as long for this.
+    """
+    interpreter: Any = retrieve_current_functorch_interpreter()
+    if interpreter.key() != TransformType.Jvp or not is_forward_grad_enabled():
+        return None
+    level = interpreter.level()
+    pairs = [torch._unpack_dual(arg, 0) if isinstance(arg, Tensor) else (arg, None) for arg in args]
+    primals, tangents = (
+        [_unwrap_for_grad(x, level) if isinstance(x, Tensor) else x for x in side] for side in zip(*pairs, strict=True)
+    )
+    with interpreter.lower():
+        results, pushed = rule(primals, tangents)
+    wrapped = (_wrap_for_grad(result, level) for result in results)
+    return pushed and tuple(
+        result if tangent is None else torch._make_dual(result, _wrap_for_grad(tangent, level), 0)
+        for result, tangent in zip(wrapped, pushed, strict=True)
+    )
 
 
 def schema_of(op: Any) -> Any:
