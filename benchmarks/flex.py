@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -38,5 +39,6 @@ if __name__ == "__main__":
     parser = report.parser_for("flex", __doc__)
     parser.add_argument("variants", nargs="*", default=list(VARIANTS))
     options = parser.parse_args()
+    os.environ["COMPILED_ATTN_FUSE"] = "always"  # CUDA graphs leave out the host time for which a call may be left
     torch._functorch.config.donated_buffer = False  # each backward runs many times
     report.write(list(map(measure, options.variants)), options.out)
