@@ -20,7 +20,9 @@ _TINY_LENGTH, _MANY_PER_MULTIPROCESSOR = 64, 8
 def has_many_tiny_sequences(problem: Problem) -> bool:
     """Such as an image's windows. Small tiles then pay, several to a multiprocessor."""
     scores, reads_cache = problem.scores, problem.is_ragged and not problem.sequences.packed_keys
-    if reads_cache or torch.sym_max(*problem.expected_lengths) > _TINY_LENGTH:
+    longest = torch.sym_max(*problem.expected_lengths)
+    # A package for longer sequences too would take more than twice as long to build.
+    if reads_cache or getattr(longest, "upper_bound", longest) > _TINY_LENGTH:
         return False
     return math.prod(scores.shape[:-2]) >= _MANY_PER_MULTIPROCESSOR * scores.device.multiprocessors
 

@@ -60,6 +60,9 @@ class Branches:
         )
         return longer if shorter == longer else [*block(f"if ({to_cpp(first)})", shorter), *longer]
 
+    def upper_bound(self, expression: sympy.Basic) -> float:
+        return float(bound_sympy(expression, self._ranges).upper)
+
     def decide(self, condition: sympy.Basic) -> bool:
         if condition in self._answers:
             return self._answers[condition]
@@ -96,6 +99,11 @@ class Unknown:
     __floordiv__, __rfloordiv__ = _arithmetic(FloorDiv), _arithmetic(FloorDiv, is_reflected=True)
     __mod__ = _arithmetic(Mod)
     __lt__, __le__, __ge__ = map(_comparison, (sympy.Lt, sympy.Le, sympy.Ge))
+
+    @property
+    def upper_bound(self) -> float:
+        """For planning that is not worth a branch."""
+        return self.branches.upper_bound(self.expression)
 
     def __neg__(self) -> Any:
         return self * -1
