@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
 from compiled_attn.problem.layout import ceil_div
 from compiled_attn.problem.records import Problem
-from compiled_attn.variant.band import Band, evaluate_band
+from compiled_attn.variant.band import evaluate_band
 from compiled_attn.variant.expression import KEY, QUERY, SCORE
 
 # A band is narrow if its average query sees no more keys than this.
@@ -55,9 +54,6 @@ def workload(problem: Problem, direction: str = "forward") -> str:
     if queries <= 512:
         return "short"
     is_banded = band.low > -queries or band.high < keys
-    return "narrow" if is_banded and _mean_width(band, keys) <= _NARROW_KEYS[direction] else "plain"
-
-
-def _mean_width(band: Band, keys: int) -> int:
-    width: Any = torch.sym_min(keys, band.high - band.low)
-    return width - width * width // (2 * keys)  # the band is cut off in a corner
+    width = torch.sym_min(keys, band.high - band.low)
+    mean_width = width - width * width // (2 * keys)  # the band is cut off in a corner
+    return "narrow" if is_banded and mean_width <= _NARROW_KEYS[direction] else "plain"

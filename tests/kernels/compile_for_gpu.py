@@ -45,7 +45,8 @@ LENGTH = 4096
 def problem_for(case, arch, dtype, dims, length=LENGTH):
     """`case` joins features with "+". `dims` has the head dim, and the values' if it differs."""
     features = case.split("+")
-    mask = Layout.packed(dtype if "fill" in features else torch.bool, (2, 1, length, length))
+    batch, length = (1024, 64) if "tiny" in features else (2, length)
+    mask = Layout.packed(dtype if "fill" in features else torch.bool, (batch, 1, length, length))
     tensors = (
         mask if {"mask", "fill"} & set(features) else None,
         Layout.packed(dtype, (1, 8, length, length)) if "bias" in features else None,
@@ -58,7 +59,7 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
     variant, tensors = as_the_pass_makes_it(variant, tensors, features, length)
     # Without `flash`'s ints and floats, it is as the pass makes them.
     numbers = ((), ()) if "bare" in features else ((0, 512, 512, 1024), (30.0, 1 / 30))
-    key, value = (Layout.packed(dtype, (2, 8, length, int(width))) for width in (dims[0], dims[-1]))
+    key, value = (Layout.packed(dtype, (batch, 8, length, int(width))) for width in (dims[0], dims[-1]))
     sinks = Layout.packed(torch.float32, (8,)) if "sinks" in features else None
     seed, dropout_p = Layout.packed(torch.int64, ()), 0.1 * ("dropout" in features)
     call = Call(key, key, value, sinks, seed, None, tensors, *numbers, 0.1, dropout_p, False, variant.text)

@@ -94,6 +94,7 @@ def test_triton_spills_only_in_the_key_gradient():
         ("sm89", "float16", 64, "window"),
         ("sm100", "bfloat16", 128, "causal"),
         ("sm86", "bfloat16", 512, "causal"),
+        ("sm86", "bfloat16", 64, "tiny+mask+bias"),
         ("sm120", "bfloat16", 256, "causal"),
         ("gfx942", "float16", 256, "causal+softcap+dropout"),
     ],

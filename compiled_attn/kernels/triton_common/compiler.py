@@ -14,6 +14,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from compiled_attn.kernels.triton_common.spec import Spec
 from compiled_attn.problem.device import Device
 from compiled_attn.runtime.cache import cached
 from compiled_attn.runtime.fallback import compiled_once
@@ -36,7 +37,8 @@ class Job(NamedTuple):
     def source(self) -> ASTSource:
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
         attributes = {path: [["tt.divisibility", multiple]] for path, multiple in self.multiples}
-        return ASTSource(self.function, signature, dict(self.constants), attributes)
+        constants = {path: x.with_stages(self.stages) if isinstance(x, Spec) else x for path, x in self.constants}
+        return ASTSource(self.function, signature, constants, attributes)
 
     def target(self) -> GPUTarget:
         if self.device.is_nvidia:
@@ -52,7 +54,7 @@ def compile_triton(job: Job) -> Any:
     for stages in range(job.stages, 0, -1):
         # Triton means to stop fusing multiplications with additions by default, and warns whoever does not choose.
         options = {"num_warps": job.warps, "num_stages": stages, "enable_fp_fusion": True}
-        binary = triton.compile(job.source(), job.target(), options)
+        binary = triton.compile(job._replace(stages=stages).source(), job.target(), options)
         if binary.metadata.shared <= device.shared_memory:
             return binary
     raise RuntimeError(

@@ -29,6 +29,10 @@ class Spec(types.SimpleNamespace):
         fields = sorted((name, getattr(value, "cache_key", value)) for name, value in vars(self).items())
         return _digest(repr(fields))
 
+    def with_stages(self, stages: int) -> Spec:
+        """For a kernel whose loop names its own stages, which makes Triton pipeline all its loads."""
+        return Spec(**vars(self) | {"stages": stages}) if hasattr(self, "stages") else self
+
     def __repr__(self) -> str:  # Triton builds function names from it
         return f"spec_{self.cache_key}"
 

@@ -63,11 +63,12 @@ class DirectPath:
             return None
         if not is_training:
             return results
-        if len(results[2]) == 3 and kernel is None and not self._with_lse:
-            return core.plain_output.apply(*results[2], results[:2])
-        out, row_max, log_sum = core.attention_forward.differentiable(*results)
+        computed, op_args, first_args = results
         if kernel is not None:
-            choice.remember_choice(log_sum, kernel)
+            choice.remember_choice(computed[2], kernel)
+        if len(first_args) == 3 and not self._with_lse:
+            return core.plain_output.apply(*first_args, (computed, op_args))
+        out, row_max, log_sum = core.attention_forward.differentiable(computed, op_args, first_args)
         return (out, row_max + log_sum) if self._with_lse else out
 
     def _describe(

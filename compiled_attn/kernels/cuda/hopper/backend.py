@@ -42,6 +42,11 @@ def _decodes(problem: Problem) -> bool:
     return has_few_queries(problem) or not _tma_reads(problem)
 
 
+def _leaves_blocks_idle(problem: Problem) -> bool:
+    """In a backward with few keys, each key head is one block's work."""
+    return has_few_keys(problem) and math.prod(problem.key.shape[:-2]) < 0.75 * problem.scores.device.multiprocessors
+
+
 class HopperBackend(GpuBackend):
     name = "hopper"
     outruns_sdpa = True
@@ -68,12 +73,7 @@ class HopperBackend(GpuBackend):
 
     def expected_speed(self, task: Task) -> float:
         if isinstance(task, BackwardProblem):
-            problem = task.forward  # with few keys, each key head is one block's work
-            leaves_idle = (
-                has_few_keys(problem)
-                and 4 * math.prod(problem.key.shape[:-2]) < 3 * problem.scores.device.multiprocessors
-            )
-            return 0.5 if leaves_idle or has_many_tiny_sequences(problem) else 1
+            return 0.5 if _leaves_blocks_idle(task.forward) or has_many_tiny_sequences(task.forward) else 1
         if _decodes(task):
             return 0.5 if decode_rows(task) > _DECODE_ROWS or task.width > MAX_NARROW_HEAD_DIM else 1
         return 0.5 if has_many_tiny_sequences(task) else 1
