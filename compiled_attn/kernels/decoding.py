@@ -16,7 +16,7 @@ class DecodeTiles(NamedTuple):
     """A row is one query of one head, and a tile's rows share their key head."""
 
     rows: int
-    keys: int  # of a step, which in the Hopper kernel each warp takes by itself
+    keys: int  # of a step, which in the CUDA kernel each warp takes by itself
     warps: int
     residents: int  # blocks that share a multiprocessor
     stages: int = 1

@@ -21,7 +21,7 @@ _PROBE = "__global__ void probe() {}"
 
 class Source(NamedTuple):
     folder: str  # the back end's, beside this file
-    file: str
+    file: str  # in that folder, or in common/
     architecture: str  # as NVRTC names it
 
 

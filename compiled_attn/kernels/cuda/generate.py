@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import Operands
-from compiled_attn.problem.records import Scores
+from compiled_attn.kernels.dropout import PHILOX_ROUNDS
+from compiled_attn.problem.records import Problem, Scores
 from compiled_attn.runtime.launch import Constant
-from compiled_attn.variant.expression import KEY, QUERY, Expr
+from compiled_attn.variant.derivative import gradient
+from compiled_attn.variant.expression import GRAD, KEY, QUERY, SCORE, Expr
 from compiled_attn.variant.spelling import CudaPrinter
 
 TYPE_NAMES = {
@@ -25,6 +28,7 @@ TYPE_NAMES = {
     torch.float32: "float",
     torch.float64: "double",
 }
+PTX_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3"}
 
 
 def header(dtype: torch.dtype, constants: Mapping[str, int], *definitions: str) -> str:
@@ -32,6 +36,58 @@ def header(dtype: torch.dtype, constants: Mapping[str, int], *definitions: str) 
     lines.append(f"using Element = {TYPE_NAMES[dtype]};")
     lines += [f"constexpr {type(value).__name__} {name} = {int(value)};" for name, value in constants.items()]
     return "\n".join([*lines, *definitions, ""])
+
+
+def call_constants(problem: Problem) -> dict[str, int]:
+    """Those of every kernel."""
+    return {
+        "HEAD_DIM": problem.head_dim,
+        "VALUE_DIM": problem.value_dim,
+        "IS_RAGGED": problem.is_ragged,
+        "SKIPS_FIRST_KEYS": problem.skips_first_keys,
+        "HAS_DESCALES": problem.key.dtype.itemsize == 1,
+        "PADDED_ROWS": arguments.PADDED_ROWS,
+    }
+
+
+def score_constants(problem: Problem, kv_stationary: bool, stationary_rows: int, streamed_rows: int) -> dict[str, int]:
+    """Those of a kernel that includes scores.cuh."""
+    variant = problem.scores.variant
+    return call_constants(problem) | {
+        "KV_STATIONARY": kv_stationary,
+        "TILE_QUERIES": streamed_rows if kv_stationary else stationary_rows,
+        "TILE_KEYS": stationary_rows if kv_stationary else streamed_rows,
+        "FOLDS_SCALE": problem.folds_scale,
+        "NEEDS_EXACT_MAX": variant.needs_exact_max,
+        "LARGEST_FOLDED_MAX": arguments.LARGEST_FOLDED_MAX,
+        "ONLY_HIDES": variant.shown_score is SCORE,
+        "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),
+        "HAS_TILE_MAP": variant.masking is not None,
+        "HAS_DROPOUT": problem.call.dropout_p > 0,
+        "PHILOX_ROUNDS": PHILOX_ROUNDS,
+    }
+
+
+def gradient_constants(problem: Problem) -> dict[str, int]:
+    """Those of a kernel that includes gradients.cuh."""
+    variant = problem.scores.variant
+    return {
+        "SUMS_DIFFERENTLY": problem.sums_differently,
+        "PRODUCT_BITS": arguments.PRODUCT_BITS,
+        "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
+        "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
+    }
+
+
+def warp_mma(factor: torch.dtype) -> str:
+    """`d += a · b` for one warp, where `a` is 16 by 16 and `b` 16 by 8."""
+    instruction = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(PTX_NAMES[factor])
+    return (
+        "INLINE void warp_mma(float& d0, float& d1, float& d2, float& d3, uint4 a, uint2 b) {\n"
+        f'  asm volatile("{instruction} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"\n'
+        '      : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)\n'
+        '      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));\n}'
+    )
 
 
 def operands_struct(operands: Operands) -> str:
@@ -45,6 +101,16 @@ def operands_struct(operands: Operands) -> str:
         if values:
             members.append(f"{name} {name}s[{len(values)}];")
     return f"struct Operands {{ {' '.join(members)} }};\nusing Scoring = ScoringWith<Operands>;"
+
+
+def variant_functions(scores: Scores, staged_loads: Iterable[Expr] = ()) -> tuple[str, str]:
+    """The two that scores.cuh calls."""
+    variant = scores.variant
+    gradients = gradient(variant.shown_score, SCORE), gradient(variant.clear_score, SCORE)
+    return (
+        variant_function("variant_score(float score", variant.mixed_score, variant.clear_score, scores, staged_loads),
+        variant_function("variant_gradient(float score, float grad", *gradients, scores, staged_loads),
+    )
 
 
 def variant_function(

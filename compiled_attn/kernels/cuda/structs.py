@@ -26,9 +26,9 @@ def shared_structs() -> str:
 
 
 def arguments_struct(record: Any, name: str = "Arguments") -> str:
-    """After the structs in it that are the back end's own."""
+    """After the structs in it that only CUDA kernels have."""
     hints = dict.fromkeys(typing.get_type_hints(record).values())
-    own = [hint for hint in hints if hasattr(hint, "_fields") and hint.__module__ == record.__module__]
+    own = [hint for hint in hints if hasattr(hint, "_fields") and hint.__module__ != arguments.__name__]
     return "\n".join([*(arguments_struct(hint, hint.__name__) for hint in own), _struct(record, name)])
 
 

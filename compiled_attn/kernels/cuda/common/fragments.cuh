@@ -1,4 +1,4 @@
-// Tiles in registers, as the tensor cores lay them out. Four warps make a warpgroup, and hold 16 rows each.
+// Tiles in registers, as the tensor cores lay them out. ROW_WARPS warps hold 16 rows each; four make a warpgroup.
 #pragma once
 #include "generated.cuh"
 
@@ -9,14 +9,14 @@ constexpr int MMA_DEPTH = 16;
 // Head dims as the products see them. The extra columns hold zeros.
 constexpr int HEAD_COLUMNS = round_up(HEAD_DIM, MMA_DEPTH), VALUE_COLUMNS = round_up(VALUE_DIM, MMA_DEPTH);
 
-// A thread's share of a warpgroup's 64-row accumulator: in two rows that lie 8 apart, two of every 8 columns.
+// A thread's share of those warps' accumulator: in two rows that lie 8 apart, two of every 8 columns.
 template <int COLUMNS>
 struct Fragment {
   static constexpr int ROWS = 2, PER_ROW = COLUMNS / 4;
   float values[ROWS * PER_ROW];
 
   // Element (r, c) is at row `thread_row() + row_offset(r)`, and likewise for its column.
-  static INLINE int thread_row() { return threadIdx.x % WARPGROUP_THREADS / 32 * 16 + threadIdx.x % 32 / 4; }
+  static INLINE int thread_row() { return threadIdx.x % (32 * ROW_WARPS) / 32 * 16 + threadIdx.x % 32 / 4; }
   static INLINE int thread_column() { return threadIdx.x % 4 * 2; }
   static constexpr int row_offset(int r) { return 8 * r; }
   static constexpr int column_offset(int c) { return c / 2 * 8 + c % 2; }
@@ -34,15 +34,11 @@ struct Fragment {
   }
 
   INLINE void scale_rows(const float (&factors)[ROWS]) {
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-      UNROLL for (int c = 0; c < PER_ROW; ++c) (*this)(r, c) *= factors[r];
-    }
+    UNROLL for (int r = 0; r < ROWS; ++r) { UNROLL for (int c = 0; c < PER_ROW; ++c) (*this)(r, c) *= factors[r]; }
   }
 
   // The compiler does not know that wgmmas are asynchronous. This keeps it from moving accesses past one.
-  INLINE void pin() {
-    UNROLL for (float& value : values) asm volatile("" : "+f"(value)::"memory");
-  }
+  INLINE void pin() { UNROLL for (float& value : values) asm volatile("" : "+f"(value)::"memory"); }
 
   // Writes `factor` times row r to `row`, up to `width`. Neighbours trade pairs first, so that each stores 8 bytes.
   INLINE void store_row(int r, float factor, Element* row, int width, bool exists) {

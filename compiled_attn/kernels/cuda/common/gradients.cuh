@@ -3,16 +3,17 @@
 #include "dropout.cuh"
 #include "scores.cuh"
 
-// What steps/pre_pass.py stores for a tile of queries.
+// What steps/pre_pass.py stores for the queries of a tile of scores.
 struct RowStatistics {
+  static constexpr int QUERIES = KV_STATIONARY ? SCORE_COLUMNS : TILE_QUERIES;
   enum Vector { ROW_MAX, LOG2_SUM, LOG2_TOTAL, DELTA, VECTORS };
-  alignas(16) float2 pairs[VECTORS][TILE_QUERIES / 2];
+  alignas(16) float2 pairs[VECTORS][QUERIES / 2];
 
   // For a whole warp, whose lanes share out the rows.
   INLINE bool has_large_maximum() const {
     float largest = 0.f;
-    UNROLL for (int first = 0; first < TILE_QUERIES / 2; first += 32) {
-      const float2 pair = pairs[ROW_MAX][(first + threadIdx.x % 32) % (TILE_QUERIES / 2)];
+    UNROLL for (int first = 0; first < QUERIES / 2; first += 32) {
+      const float2 pair = pairs[ROW_MAX][(first + threadIdx.x % 32) % (QUERIES / 2)];
       largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     }
     return __any_sync(WHOLE_WARP, is_large(largest));
@@ -96,3 +97,17 @@ struct BackwardTile {
     return HAS_DERIVATIVE ? tile.gradient(product, grad, r, c) : grad;
   }
 };
+
+// Stores a fragment of a gradient, whose corner is at (first_row, first_column) in the stationary tile.
+template <int COLUMNS>
+INLINE void store_gradient(Fragment<COLUMNS>& gradient, float factor, const Matrix<Element>& target, int width,
+                           const Arguments& args, const Work& work, int first_row, int first_column = 0) {
+  const Sizes sizes = localised(args.scoring, work.sequence).sizes;
+  const Head head = {work.head.outer, work.head.batch, work.head.head / args.schedule.heads_per_block};
+  UNROLL for (int r = 0; r < gradient.ROWS; ++r) {
+    const int own = work.first_row + first_row + gradient.thread_row() + gradient.row_offset(r);
+    const int row = KV_STATIONARY ? work.sequence.key_row(own) : work.sequence.query_row(own);
+    gradient.store_row(r, factor, row_address(target, head, row) + first_column, width - first_column,
+                       own < (KV_STATIONARY ? sizes.keys : sizes.queries));
+  }
+}

@@ -3,7 +3,8 @@
 #include "fragments.cuh"
 #include "work.cuh"
 
-using Scores = Fragment<STREAMED_ROWS>;  // rows are stationary and columns streamed, whichever of them are the queries
+using Scores = Fragment<SCORE_COLUMNS>;  // rows are stationary and columns streamed, whichever of them are the queries
+using PackedScores = PackedFragment<SCORE_COLUMNS>;
 
 INLINE bool is_large(float row_max) { return fabsf(row_max) > LARGEST_FOLDED_MAX; }
 
@@ -39,7 +40,7 @@ class ScoreTileWith {
   Position corner;  // of this thread's element (0, 0)
   Loads loads;
 
-  // `first_row` is the warpgroup's, in the stationary tile.
+  // `first_row` is the fragment's, in the stationary tile.
   template <typename Source>
   INLINE ScoreTileWith(const Scoring& scoring, const Work& work, int first_row, int first_streamed, Source& source)
       : scoring(scoring),
@@ -73,7 +74,7 @@ class ScoreTileWith {
   }
 
  private:
-  static_assert(STREAMED_ROWS % 16 == 0);  // so a tile starts at a multiple of 16, as each warp's rows do
+  static_assert(SCORE_COLUMNS % 16 == 0);  // so a tile starts at a multiple of 16, as each warp's rows do
   u32 first_streamed_;
 
   struct Columns {

@@ -95,8 +95,8 @@ struct QueryTile {
       }
       const float inverse = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1p-14f;
       scale = __frcp_rn(inverse);
-      UNROLL for (int q = 0; q < 2; ++q)
-        inverse_scales[q] = __shfl_sync(WHOLE_WARP, inverse, 8 * lane_quarter() + 4 * q);
+      UNROLL for (int q = 0; q < 2; ++q) inverse_scales[q] =
+          __shfl_sync(WHOLE_WARP, inverse, 8 * lane_quarter() + 4 * q);
     }
     UNROLL for (int step = 0; step < steps_for(HEAD_DIM); ++step) {
       const auto [a, b, c, d] = read(row, step).values;
@@ -119,7 +119,9 @@ struct QueryTile {
 struct Product {
   float values[2][2] = {};
 
-  INLINE void add(uint4 left, uint2 right) { warp_mma(values, left, right); }
+  INLINE void add(uint4 left, uint2 right) {
+    warp_mma(values[0][0], values[0][1], values[1][0], values[1][1], left, right);
+  }
 
   // Rounded, with its 16 rows as the depth of a product.
   INLINE uint2 as_right_operand() const {

@@ -102,3 +102,10 @@ INLINE Item packed_item(u32 index, u32 heads, const Schedule& schedule, const Sc
   if (batch >= early_sequences && head >= early_heads && rank + finale.tiles >= tiles) return {};
   return {batch * heads + head, rank, tiles};
 }
+
+INLINE Item item_at(u32 index, u32 heads, const Schedule& schedule, const Scoring& call) {
+  const Sizes& sizes = call.sizes;
+  return IS_RAGGED && call.addressing.query.starts
+             ? packed_item(index, heads, schedule, call)
+             : dense_item(index, sizes.outer * sizes.batch * heads, schedule.finale);
+}

@@ -14,21 +14,11 @@ from compiled_attn.kernels.backend import (
 )
 from compiled_attn.kernels.cuda.hopper import tuning
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE
+from compiled_attn.kernels.cuda.requirements import COMMON_REQUIREMENTS, DECODE_ROWS, working_nvrtc
 from compiled_attn.kernels.decoding import decode_rows, has_few_queries
-from compiled_attn.kernels.triton_common.support import HAS_TRITON
 from compiled_attn.kernels.workload import has_few_keys, has_many_tiny_sequences
-from compiled_attn.problem.device import is_installed
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
-
-# The kernel for decoding reads the keys again for every so many rows.
-_DECODE_ROWS = 16
-
-
-def _has_nvrtc() -> bool:
-    from compiled_attn.kernels.cuda.compiler import has_nvrtc
-
-    return has_nvrtc(ARCHITECTURE)
 
 
 def _tma_reads(problem: Problem) -> bool:
@@ -52,37 +42,27 @@ class HopperBackend(GpuBackend):
     outruns_sdpa = True
     requirements = (
         Requirement("a Hopper GPU (sm90)", lambda p: p.scores.device.arch == "sm90"),
-        Requirement("the cuda-bindings package", lambda p: is_installed("cuda.bindings")),
-        HAS_TRITON,
-        Requirement("float16, bfloat16 or FP8", lambda p: p.dtype.itemsize <= 2),
-        Requirement("a call without qv", lambda p: p.sequences.qv is None),
+        *COMMON_REQUIREMENTS,
         Requirement(
             f"head dims up to {MAX_GPU_HEAD_DIM}, or up to {MAX_NARROW_HEAD_DIM} in eight bits or in unaligned pages",
             lambda p: heads_fit(p) and (p.width <= MAX_NARROW_HEAD_DIM or _tma_reads(p)),
         ),
-        Requirement(
-            "head dims that are multiples of 8, or of 16 in eight bits",
-            lambda p: p.head_dim * p.key.dtype.itemsize % 16 == p.value_dim * p.key.dtype.itemsize % 16 == 0,
-        ),
-        Requirement(
-            "distinct rows that start at multiples of 16 bytes",
-            lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
-        ),
-        Requirement("a working NVRTC", lambda p: _has_nvrtc()),
+        working_nvrtc(lambda device: ARCHITECTURE),
     )
 
     def expected_speed(self, task: Task) -> float:
         if isinstance(task, BackwardProblem):
             return 0.5 if _leaves_blocks_idle(task.forward) or has_many_tiny_sequences(task.forward) else 1
         if _decodes(task):
-            return 0.5 if decode_rows(task) > _DECODE_ROWS or task.width > MAX_NARROW_HEAD_DIM else 1
+            return 0.5 if decode_rows(task) > DECODE_ROWS or task.width > MAX_NARROW_HEAD_DIM else 1
         return 0.5 if has_many_tiny_sequences(task) else 1
 
     def describe_forward(self, problem: Problem) -> Program:
+        from compiled_attn.kernels.cuda.decode import decode
         from compiled_attn.kernels.cuda.hopper import describe
 
         if _decodes(problem) and problem.width <= MAX_NARROW_HEAD_DIM:
-            return describe.decode(problem, tuning.decode_tiles(problem))
+            return decode(problem, ARCHITECTURE)
         return describe.forward(problem, tuning.forward_tiles(problem))
 
     def describe_backward(self, task: BackwardProblem) -> Program:

@@ -16,7 +16,6 @@ using StationarySide = SideTiles<STATIONARY_ROWS, KV_STATIONARY, DIFFERENTIATES_
 using StreamedSide = SideTiles<STREAMED_ROWS, !KV_STATIONARY, true>;
 using ScoreGradients = SharedTile<STATIONARY_ROWS, STREAMED_ROWS>;
 using GradientChannel = Channel<ScoreGradients, GRADIENT_STAGES>;
-using PackedScores = PackedFragment<STREAMED_ROWS>;
 
 struct Shared {
   StationarySide stationary[STATIONARY_STAGES];

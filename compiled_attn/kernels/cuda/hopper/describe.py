@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,45 +9,28 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import (
-    Results,
-    matrix,
-)
+from compiled_attn.kernels.arguments import Results, matrix
+from compiled_attn.kernels.cuda.arguments import Schedule
+from compiled_attn.kernels.cuda.compiler import Source
 from compiled_attn.kernels.cuda.hopper import kernels
-from compiled_attn.kernels.cuda.hopper.arguments import (
-    BackwardArguments,
-    DecodeArguments,
-    Finale,
-    ForwardArguments,
-    PartialResults,
-    QueryGradientArguments,
-    Schedule,
-    SideMaps,
-)
+from compiled_attn.kernels.cuda.hopper.arguments import BackwardArguments, ForwardArguments, SideMaps
 from compiled_attn.kernels.cuda.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
-from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
+from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE, HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS, WINDOW_ROWS
 from compiled_attn.kernels.cuda.hopper.staging import Staging, add_tensor_maps
 from compiled_attn.kernels.cuda.hopper.value_pieces import ValuePiece, value_pieces
-from compiled_attn.kernels.decoding import DecodeTiles
+from compiled_attn.kernels.cuda.query_sums import add_query_gradient, add_query_sums
+from compiled_attn.kernels.cuda.schedule import FINAL_ITEMS_PER_BLOCK, finale_of, query_heads_per_block
 from compiled_attn.kernels.steps.finish import finish_results
 from compiled_attn.kernels.steps.partial_sums import add_partial, add_totals
 from compiled_attn.kernels.steps.post_pass import add_post_pass
 from compiled_attn.kernels.steps.pre_pass import Backward, add_pre_pass
-from compiled_attn.kernels.steps.split_kv import Decoding
 from compiled_attn.kernels.steps.tile_lists import add_tile_lists
-from compiled_attn.problem.layout import FP8, Layout, ceil_div, round_up
+from compiled_attn.problem.layout import FP8, Layout, round_up
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.driver import Clear
-from compiled_attn.runtime.launch import NULL, Pointer, Program, TensorMap
+from compiled_attn.runtime.launch import Pointer, Program, TensorMap
 from compiled_attn.variant.expression import BATCH, HEAD
-
-# With fewer, blocks stand idle while the longest items finish.
-_ENOUGH_ITEMS_PER_BLOCK = 1.5
-# Enough short items to even out the blocks, from few enough heads to fit the L2 cache.
-_FINAL_ITEMS_PER_BLOCK = 2
-# The kernel for decoding schedules so many sequences itself, one in each lane, which saves a launch.
-_SELF_SCHEDULED = 32
 
 
 def forward(problem: Problem, tiles: HopperTiles) -> Program:
@@ -78,42 +60,18 @@ def _add_forward(program: Program, problem: Problem, tiles: HopperTiles, piece: 
     program.launch(kernel, blocks, args)
 
 
-def decode(problem: Problem, tiles: DecodeTiles) -> Program:
-    decoding = Decoding(problem, tiles)
-    if decoding.is_unscheduled and problem.scores.shape[0] > _SELF_SCHEDULED:
-        decoding.add_schedule()
-    out, *statistics = decoding.results
-    args = DecodeArguments(
-        query=matrix(problem.query),
-        key=matrix(problem.key),
-        value=matrix(problem.value),
-        results=Results(out, *(dataclasses.replace(each, is_optional=True) for each in statistics)),
-        partial=PartialResults._make(decoding.partial),
-        sinks=Pointer(problem.call.sinks),
-        split_kv=decoding.split_kv,
-        unmade_schedule=decoding.split_kv.schedule if decoding.is_unscheduled else NULL,
-        scoring=decoding.scoring,
-    )
-    decoding.program.launch(kernels.decode_kernel(problem, tiles), decoding.blocks, args)
-    decoding.add_merge()
-    if problem.sequences.queries or not problem.is_ragged:  # the kernel itself finds the faults of any other cache
-        finish_results(decoding.program, problem)
-    return decoding.program
-
-
 def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     problem, scores = task.forward, task.forward.scores
     passes = [kernels.fit_backward(_pieces(problem, each)[0].of_problem(problem), each) for each in passes]
     shared = Backward(task, [each.streamed_rows if each.kv_stationary else each.stationary_rows for each in passes])
-    program, (*leading, _, padded_queries) = shared.program, shared.rows.shape
+    program, padded_queries = shared.program, shared.rows.shape[-1]
 
     query_sums, columns = None, kernels.piece_columns(problem)
     if kernels.has_all_keys(problem, passes[0]):
         if scores.variant.limits or scores.variant.masking:  # a hidden tile is not stored
             program.steps.append(Clear(shared.grad_query))
     elif passes[0].sums_queries:
-        shape = *leading, padded_queries, round_up(problem.head_dim, columns)
-        query_sums = program.allocate("query_sums", Layout.packed(torch.float32, shape))
+        query_sums = add_query_sums(shared, columns)
     add_pre_pass(shared, query_sums)
 
     padded_scores = padded_queries, round_up(scores.shape[-1], passes[0].stationary_rows)
@@ -123,12 +81,10 @@ def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:
     for each in passes:
         _add_pass(shared, each, query_sums, bias_sums if each.sums_queries else None)
     if query_sums:
-        call = arguments.scoring(problem, shared.spare_slots)
-        args = QueryGradientArguments(
-            Pointer(query_sums), matrix(shared.grad_query), call.sizes, call.addressing, padded_queries, call.scale
+        source = Source("hopper", "query_gradient.cu", ARCHITECTURE)
+        add_query_gradient(
+            shared, query_sums, columns, source, TILE_QUERIES=passes[0].streamed_rows, WINDOW_ROWS=WINDOW_ROWS
         )
-        pieces = math.prod(query_sums.shape) // (WARPGROUP_ROWS * columns)
-        program.launch(kernels.query_gradient_kernel(problem, passes[0]), pieces, args)
     if bias is None or bias_sums is None:
         return add_post_pass(shared)
     return add_post_pass(shared, {bias.value: add_bias_gradient(program, scores, bias, bias_sums)})
@@ -141,7 +97,7 @@ def _pieces(problem: Problem, config: HopperPass) -> list[ValuePiece]:
 
 def _add_pass(shared: Backward, config: HopperPass, query_sums: Layout | None, bias_sums: Layout | None) -> None:
     program, kv_stationary = shared.program, config.kv_stationary
-    heads_per_block = _heads_per_block(shared.problem, config.stationary_rows) if kv_stationary else 1
+    heads_per_block = query_heads_per_block(shared.problem, config.stationary_rows) if kv_stationary else 1
     gradients = (
         (shared.grad_key if kv_stationary else shared.grad_query) if config.differentiates_scores else None,
         shared.grad_value if config.differentiates_values else None,
@@ -179,16 +135,6 @@ def _side_maps(shared: Backward, piece: ValuePiece, is_keys: bool, rows: int) ->
     return SideMaps(_tensor_map(problem, scored, rows, is_keys), piece.move_map(paired_map))
 
 
-def _heads_per_block(problem: Problem, stationary_rows: int) -> int:
-    """How many of a group's query heads one block takes: all, unless that leaves too few items to fill the GPU."""
-    scores, group = problem.scores, problem.group_size
-    items = scores.shape[-3] * arguments.tile_count(problem, stationary_rows, by_key=True)
-    most = items / (_ENOUGH_ITEMS_PER_BLOCK * scores.device.multiprocessors)
-    if problem.expected_lengths[0] <= stationary_rows:  # partial sums would cost more to store than to compute
-        return group
-    return max(count for count in range(1, group + 1) if group % count == 0 and count <= max(most, 1))
-
-
 def _add_schedule(
     program: Program,
     problem: Problem,
@@ -208,7 +154,7 @@ def _add_schedule(
         counter = program.allocate("claimed", Layout.packed(torch.int32, ()))
         if not scores.variant.masking:
             program.steps.append(Clear(counter))
-    finale = _finale(problem, stationary, by_key, heads_per_block, _FINAL_ITEMS_PER_BLOCK * blocks if counter else 0)
+    finale = finale_of(problem, stationary, by_key, heads_per_block, FINAL_ITEMS_PER_BLOCK * blocks if counter else 0)
     if problem.sequences.queries:
         items += math.prod(finale)
     # A mask is read only in mixed tiles, but one that differs from head to head is most likely a bias.
@@ -216,21 +162,6 @@ def _add_schedule(
     batches_first = not problem.is_ragged and any(BATCH not in node.args for node in biases)
     lists = add_tile_lists(program, problem, stationary, step, by_key, counter)
     return blocks, Schedule(lists, Pointer(counter), items, finale, heads_per_block, batches_first)
-
-
-def _finale(problem: Problem, stationary: int, by_key: bool, heads_per_block: int, wanted: int) -> Finale:
-    """Of about `wanted` items."""
-    shape = problem.scores.shape
-    sequences: Any = 1
-    heads, tiles = math.prod(shape[:-2]) // heads_per_block, ceil_div(shape[-1 if by_key else -2], stationary)
-    if problem.sequences.queries:
-        heads, tiles = (
-            shape[1] // heads_per_block,
-            ceil_div((problem.key if by_key else problem.query).shape[-2], shape[0] * stationary),
-        )
-        sequences = torch.sym_min(ceil_div(wanted, tiles), shape[0])
-    each = torch.sym_max(sequences * tiles, 1)
-    return Finale(sequences, torch.sym_min(torch.sym_max((wanted + each // 2) // each, 1), heads), tiles)
 
 
 def _tensor_map(problem: Problem, layout: Layout, rows: int, is_keys: bool) -> TensorMap:

@@ -1,5 +1,4 @@
 // Attention forward. A block stays on its multiprocessor and works through tiles of queries.
-#include "dropout.cuh"
 #include "forward.cuh"
 
 // Computes its 64 rows of each work item.
@@ -126,26 +125,12 @@ class Consumer {
     return softmax_.raise_maxima<ScoreTile<MIXED>::SCALE_IS_PENDING>(scores_, args_.scoring.scale);
   }
 
-  // Leaves the scores as they are, in case the weights have to be taken again.
   template <bool MIXED>
   INLINE RowValues weigh(Position corner) {
-    Scores weights;
-    const RowValues sums = softmax_.weigh<ScoreTile<MIXED>::SCALE_IS_PENDING>(scores_, args_.scoring.scale, weights);
-    const Philox philox(corner, args_.scoring);
-    UNROLL for (int first = 0; first < Scores::PER_ROW; first += Draws::COLUMNS) {
-      const Draws draws(philox, corner, Scores::column_offset(first), args_.scoring);
-      UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-        UNROLL for (int c = 0; c < Draws::COLUMNS; ++c) {
-          if (!draws.keeps(r, c)) weights(r, first + c) = 0.f;
-        }
-      }
-    }
-    weights_.assign(weights);
-    weights_.pin();  // or the compiler rounds them only after the sums are judged, and holds twice the registers
-    return sums;
+    return take_weights<ScoreTile<MIXED>::SCALE_IS_PENDING>(weights_, scores_, softmax_, corner, args_.scoring);
   }
 
-  INLINE ResultRows rows() const { return {args_, work_, ping_pong_.consumer}; }
+  INLINE ResultRows rows() const { return {args_, work_, ping_pong_.consumer * WARPGROUP_ROWS}; }
 
   const Arguments& args_;
   Channels channels_;
@@ -155,7 +140,7 @@ class Consumer {
   OnlineSoftmax softmax_;
   PackedFragment<HEAD_COLUMNS> held_queries_;
   Scores scores_;
-  PackedFragment<TILE_KEYS> weights_;
+  PackedScores weights_;
   Output out_;
 };
 

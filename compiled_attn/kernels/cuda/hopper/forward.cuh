@@ -1,6 +1,6 @@
 // What the forwards for 16 and for 8 bits share: their arguments, their shared memory, and all but their arithmetic.
 #pragma once
-#include "softmax.cuh"
+#include "results.cuh"
 #include "staging.cuh"
 
 // A tile of FP8 counts as one of 16 bits that is half as wide, since TMA and wgmma only see rows of bytes.
@@ -10,7 +10,6 @@ using QueryTile = SharedTile<WARPGROUP_ROWS, stored_columns(HEAD_DIM)>;
 using KeyTile = SharedTile<TILE_KEYS, stored_columns(HEAD_DIM)>;
 using ValueTile = SharedTile<TILE_KEYS, stored_columns(VALUE_DIM)>;
 using QueryChannel = Channel<QueryTile, STATIONARY_STAGES>;
-using Output = Fragment<VALUE_COLUMNS>;
 
 // FP8 products cannot transpose an operand. A piece holds the values of `PIECE_COLUMNS` of the output.
 struct TransposedValues {
@@ -147,39 +146,3 @@ INLINE Position apply_variant(Scores& scores, const Scoring& scoring, const Work
   tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
   return tile.corner;
 }
-
-// A thread's two rows of the results.
-struct ResultRows {
-  const Arguments& args;
-  const Work& work;
-  int consumer;
-
-  // Returns what the output must be multiplied by.
-  INLINE RowValues store_statistics(const OnlineSoftmax& softmax) const {
-    const Scoring& call = args.scoring;
-    const float factor = HAS_DESCALES ? work.sequence.value_descale : call.dropout.keep_scale;
-    RowValues normalisers;
-    UNROLL for (int r = 0; r < Output::ROWS; ++r) {
-      const float sum = softmax.row_sum(r);
-      normalisers.of[r] = sum == 0.f ? 0.f : __fdividef(factor, sum);
-      if (exists(r) && Output::thread_column() == 0) {
-        const i64 index = stored_index(call.addressing, call.sizes, work.head) * call.addressing.query.rows + row(r);
-        args.results.row_max[index] = softmax.row_max(r);
-        args.results.log_sum[index] = __logf(sum);
-      }
-    }
-    return normalisers;
-  }
-
-  INLINE void store_output(Output& out, RowValues normalisers) const {
-    UNROLL for (int r = 0; r < Output::ROWS; ++r) {
-      out.store_row(r, normalisers.of[r], row_address(args.results.out, work.head, row(r)), VALUE_DIM, exists(r));
-    }
-  }
-
-  INLINE int query(int r) const {
-    return work.first_row + consumer * WARPGROUP_ROWS + Output::thread_row() + Output::row_offset(r);
-  }
-  INLINE int row(int r) const { return work.sequence.query_row(query(r)); }
-  INLINE bool exists(int r) const { return query(r) < localised(args.scoring, work.sequence).sizes.queries; }
-};

@@ -94,7 +94,7 @@ class Consumer {
         NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(queries, iteration);
         queries_.release(leads_warpgroup());
       }
-      const ResultRows rows = {args_, work_, ping_pong_.consumer};
+      const ResultRows rows = {args_, work_, ping_pong_.consumer * WARPGROUP_ROWS};
       rows.store_output(out_, rows.store_statistics(softmax_));
     }
   }
@@ -159,6 +159,5 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_fp8_forward(const __grid_constant__ Arguments args) {
   run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-                    transpose_values,
-                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+                    transpose_values, [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

@@ -4,27 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from compiled_attn.kernels.cuda.generate import TYPE_NAMES
+from compiled_attn.kernels.cuda.generate import PTX_NAMES
 from compiled_attn.kernels.cuda.hopper.staging import Staging
-
-_PTX_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3"}
-
-
-def decode_types(query: torch.dtype, cached: torch.dtype) -> str:
-    """`Factor` is what the products take."""
-    factor = query if cached.itemsize == 2 else torch.float16
-    names = {
-        "Query": TYPE_NAMES[query],
-        "Cached": "Int8" if cached == torch.int8 else TYPE_NAMES[cached],
-        "Factor": TYPE_NAMES[factor],
-    }
-    instruction = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(_PTX_NAMES[factor])
-    return "".join(f"using {alias} = {name};\n" for alias, name in names.items()) + (
-        "INLINE void warp_mma(float (&d)[2][2], uint4 a, uint2 b) {\n"
-        f'  asm volatile("{instruction} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"\n'
-        '      : "+f"(d[0][0]), "+f"(d[0][1]), "+f"(d[1][0]), "+f"(d[1][1])\n'
-        '      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));\n}'
-    )
 
 
 def staged_loads(staging: Staging) -> str:
@@ -66,7 +47,7 @@ def mma_functions(dtype: torch.dtype, columns: int) -> str:
 
 
 def _wgmma(dtype: torch.dtype, columns: int, constraint: str, operands: str, inputs: str) -> str:
-    element, depth = _PTX_NAMES[dtype], 32 // dtype.itemsize
+    element, depth = PTX_NAMES[dtype], 32 // dtype.itemsize
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element}"
     registers = ", ".join(f"%{k}" for k in range(columns // 2))
     outputs = ", ".join(f'"{constraint}"(d[{k}])' for k in range(columns // 2))

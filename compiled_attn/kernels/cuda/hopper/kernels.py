@@ -5,30 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import LARGEST_FOLDED_MAX, PADDED_ROWS, PRODUCT_BITS, ROW_VECTORS, SCHEDULE_BITS
+from compiled_attn.kernels.arguments import ROW_VECTORS
 from compiled_attn.kernels.cuda.compiler import Source
-from compiled_attn.kernels.cuda.generate import header, operands_struct, variant_function
-from compiled_attn.kernels.cuda.hopper import generate
-from compiled_attn.kernels.cuda.hopper.arguments import (
-    BackwardArguments,
-    DecodeArguments,
-    ForwardArguments,
-    QueryGradientArguments,
+from compiled_attn.kernels.cuda.generate import (
+    gradient_constants,
+    header,
+    operands_struct,
+    score_constants,
+    variant_functions,
 )
+from compiled_attn.kernels.cuda.hopper import generate
+from compiled_attn.kernels.cuda.hopper.arguments import BackwardArguments, ForwardArguments
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE, HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
 from compiled_attn.kernels.cuda.kernel import CudaKernel
 from compiled_attn.kernels.cuda.structs import arguments_struct
-from compiled_attn.kernels.decoding import DecodeTiles
-from compiled_attn.kernels.dropout import PHILOX_ROUNDS
 from compiled_attn.problem.layout import FP8, ceil_div, round_up
 from compiled_attn.problem.records import Problem
-from compiled_attn.runtime.faults import FAULT_BITS, REPORTED_LENGTH, Fault
-from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import GRAD, SCORE
 
 SLAB_COLUMNS = SLAB_ROW_BYTES // 2
 WARPGROUP_ROWS = 64
@@ -97,35 +91,6 @@ def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
     )
 
 
-def decode_kernel(problem: Problem, tiles: DecodeTiles) -> CudaKernel:
-    scores = problem.scores
-    shared_bytes = tiles.warps * tiles.rows * (problem.value_dim + 4 + 2) * 4
-    constants = {
-        "TILE_ROWS": tiles.rows,
-        "TILE_KEYS": tiles.keys,
-        "WARPS": tiles.warps,
-        "RESIDENTS": tiles.residents,
-        "SHARED_BYTES": shared_bytes,
-        "SCHEDULE_BITS": SCHEDULE_BITS,
-        "IS_PAGED": problem.sequences.cache.pages is not None,
-        "IS_BFLOAT16": problem.dtype == torch.bfloat16,
-        "PACKS_QUERIES": problem.sequences.queries is not None,
-        "FAULT_BITS": FAULT_BITS,
-        "REPORTED_LENGTH": REPORTED_LENGTH,
-        **{f"{fault.name}_FAULT": fault.value for fault in Fault},
-    }
-    mixed = scores.variant.mixed_score
-    generated = header(
-        problem.out.dtype,
-        _call_constants(problem) | constants,
-        generate.decode_types(problem.dtype, problem.key.dtype),
-        operands_struct(arguments.operands(scores)),
-        variant_function("variant_score(float score", mixed, mixed, scores),
-        arguments_struct(DecodeArguments),
-    )
-    return _kernel("decode", generated, 32 * tiles.warps, shared_bytes)
-
-
 def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
     def side_bytes(rows: int, is_keys: bool, has_paired: bool) -> int:
         statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
@@ -141,8 +106,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         _exchanged_bytes(problem, config),
         1 + config.shares_rows,
     )
-    variant = problem.scores.variant
-    constants = {
+    constants = gradient_constants(problem) | {
         "DIFFERENTIATES_SCORES": config.differentiates_scores,
         "DIFFERENTIATES_VALUES": config.differentiates_values,
         "SUMS_QUERIES": config.sums_queries,
@@ -150,11 +114,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
         "SUMS_BIAS": sums_bias,
         "SHARES_ROWS": config.shares_rows,
         "OWN_COLUMNS": _own_columns(problem, config),
-        "SUMS_DIFFERENTLY": problem.sums_differently,
-        "PRODUCT_BITS": PRODUCT_BITS,
         "PIECE_COLUMNS": piece_columns(problem),
-        "HAS_MIXED_DERIVATIVE": gradient(variant.shown_score, SCORE) is not GRAD,
-        "HAS_CLEAR_DERIVATIVE": gradient(variant.clear_score, SCORE) is not GRAD,
     }
     widths = [_own_columns(problem, config)] * config.differentiates_scores
     widths += [problem.value_dim] * config.differentiates_values
@@ -183,12 +143,6 @@ def _own_columns(problem: Problem, config: HopperPass) -> int:
     return round_up(problem.head_dim, _MMA_DEPTH)
 
 
-def query_gradient_kernel(problem: Problem, config: HopperPass) -> CudaKernel:
-    constants = {"TILE_QUERIES": config.streamed_rows, "PIECE_COLUMNS": piece_columns(problem)}
-    generated = header(problem.dtype, _call_constants(problem) | constants, arguments_struct(QueryGradientArguments))
-    return _kernel("query_gradient", generated, _WARPGROUP_THREADS, 0)
-
-
 def piece_columns(problem: Problem) -> int:
     """The width of a piece of the queries' sums: the whole head if that fits in registers."""
     return round_up(problem.head_dim, _MMA_DEPTH) if problem.head_dim <= _WIDEST_PIECE else SLAB_COLUMNS
@@ -198,7 +152,7 @@ def _attention_kernel(
     direction: str, problem: Problem, rings: _Rings, constants: dict[str, int], sum_widths: Sequence[int]
 ) -> tuple[CudaKernel, Staging]:
     """`sum_widths` are the columns of a consumer's accumulators."""
-    scores, variant = problem.scores, problem.scores.variant
+    scores = problem.scores
     queries, keys = (
         (rings.streamed_rows, rings.stationary_rows)
         if rings.kv_stationary
@@ -211,57 +165,30 @@ def _attention_kernel(
     stationary_stages = 2 if used + rings.stationary_bytes <= scores.device.shared_memory else 1
     used += (stationary_stages - 1) * rings.stationary_bytes
     consumers = rings.stationary_rows // WARPGROUP_ROWS * rings.consumers_per_row
-    common = {
+    common = score_constants(problem, rings.kv_stationary, rings.stationary_rows, rings.streamed_rows) | {
         "CONSUMERS": consumers,
-        "KV_STATIONARY": rings.kv_stationary,
+        "ROW_WARPS": _WARPGROUP_THREADS // 32,
+        "SCORE_COLUMNS": rings.streamed_rows,
         "IS_FP8": problem.dtype == FP8,
-        "TILE_QUERIES": queries,
-        "TILE_KEYS": keys,
         "STATIONARY_STAGES": stationary_stages,
         "STREAMED_STAGES": rings.streamed_stages,
         "STAGED_LOADS": len(staging.loads),
         "STAGED_STAGES": staging.stages,
         "SHARED_BYTES": used,
-        "FOLDS_SCALE": problem.folds_scale,
-        "NEEDS_EXACT_MAX": variant.needs_exact_max,
-        "LARGEST_FOLDED_MAX": LARGEST_FOLDED_MAX,
-        "ONLY_HIDES": variant.shown_score is SCORE,
-        "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),
-        "HAS_TILE_MAP": variant.masking is not None,
-        "HAS_DROPOUT": problem.call.dropout_p > 0,
-        "PHILOX_ROUNDS": PHILOX_ROUNDS,
+        "WINDOW_ROWS": WINDOW_ROWS,
     }
-    mixed, clear = variant.mixed_score, variant.clear_score
-    gradients = gradient(variant.shown_score, SCORE), gradient(clear, SCORE)
     widths = rings.streamed_rows, *sum_widths, constants["PIECE_COLUMNS"]
     generated = header(
         problem.out.dtype,
-        _call_constants(problem) | common | constants,
+        common | constants,
         operands_struct(arguments.operands(scores)),
         arguments_struct(BackwardArguments if direction.endswith("backward") else ForwardArguments),
         generate.staged_loads(staging),
-        variant_function("variant_score(float score", mixed, clear, scores, staging.loads),
-        variant_function("variant_gradient(float score, float grad", *gradients, scores, staging.loads),
+        *variant_functions(scores, staging.loads),
         *(generate.mma_functions(problem.dtype, width) for width in sorted({round_up(x, _MMA_DEPTH) for x in widths})),
     )
-    return _kernel(direction, generated, (1 + consumers) * _WARPGROUP_THREADS, used), staging
-
-
-def _kernel(name: str, generated: str, threads: int, shared_memory: int) -> CudaKernel:
-    source = Source("hopper", f"{name}.cu", ARCHITECTURE)
-    return CudaKernel(source, f"hopper_attention_{name}", generated, threads, shared_memory)
-
-
-def _call_constants(problem: Problem) -> dict[str, int]:
-    return {
-        "HEAD_DIM": problem.head_dim,
-        "VALUE_DIM": problem.value_dim,
-        "IS_RAGGED": problem.is_ragged,
-        "SKIPS_FIRST_KEYS": problem.skips_first_keys,
-        "HAS_DESCALES": problem.key.dtype.itemsize == 1,
-        "PADDED_ROWS": PADDED_ROWS,
-        "WINDOW_ROWS": WINDOW_ROWS,
-    }
+    source, threads = Source("hopper", f"{direction}.cu", ARCHITECTURE), (1 + consumers) * _WARPGROUP_THREADS
+    return CudaKernel(source, f"hopper_attention_{direction}", generated, threads, used), staging
 
 
 def _tile_bytes(rows: int, columns: int) -> int:

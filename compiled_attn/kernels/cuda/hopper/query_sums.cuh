@@ -1,12 +1,9 @@
-// The queries' gradient while it is being added up: float32, in pieces of 64 rows that keep their threads' order.
+// A piece of the queries' sums, laid out so that a thread moves 16 bytes at a time.
 #pragma once
+#include "query_pieces.cuh"
 #include "tiles.cuh"
 
-constexpr int PIECES_ACROSS = ceil_div(HEAD_COLUMNS, PIECE_COLUMNS);
 constexpr int PIECES_PER_TILE = ceil_div(TILE_QUERIES, WARPGROUP_ROWS) * PIECES_ACROSS;
-
-INLINE int piece_row(int piece) { return piece / PIECES_ACROSS * WARPGROUP_ROWS; }
-INLINE int piece_column(int piece) { return piece % PIECES_ACROSS * PIECE_COLUMNS; }
 
 struct SumPiece {
   using Registers = Fragment<PIECE_COLUMNS>;
@@ -46,12 +43,3 @@ struct SumPiece {
     return piece;
   }
 };
-
-// Stores a finished piece, of whose rows so many exist.
-INLINE void store_piece(SumPiece::Registers& piece, float scale, Element* first_row, int row_stride, int rows,
-                        int column) {
-  UNROLL for (int r = 0; r < piece.ROWS; ++r) {
-    const int row = piece.thread_row() + piece.row_offset(r);
-    piece.store_row(r, scale, first_row + (row * row_stride + column), HEAD_DIM - column, row < rows);
-  }
-}

@@ -20,9 +20,7 @@ INLINE void send_work(const Schedule& schedule, const Scoring& call, WorkChannel
   const u32 heads_per_block = KV_STATIONARY ? schedule.heads_per_block : 1, heads = sizes.heads / heads_per_block;
   for (u32 index = blockIdx.x; index < schedule.items;
        index = gridDim.x + (schedule.claimed ? atomicAdd(schedule.claimed, 1) : index)) {
-    const auto [turn, rank, tiles] = IS_RAGGED && call.addressing.query.starts
-                                         ? packed_item(index, heads, schedule, call)
-                                         : dense_item(index, sizes.outer * sizes.batch * heads, schedule.finale);
+    const auto [turn, rank, tiles] = item_at(index, heads, schedule, call);
     if (rank >= tiles) continue;
     Head head = head_in_turn(turn, heads_per_block, schedule.batches_first, sizes);
     u32 iterations = 0;

@@ -51,17 +51,3 @@ INLINE SumPiece* sums_from(const Arguments& args, const Work& work, int first_qu
   const u64 head_start = stored_index(args.scoring.addressing, args.scoring.sizes, work.head) * args.rows.row_stride;
   return args.query_sums + (head_start + work.sequence.padded_row(first_query)) / WARPGROUP_ROWS * PIECES_ACROSS;
 }
-
-// Stores a consumer's gradient, whose corner is at (first_row, first_column) in the stationary tile.
-template <int COLUMNS>
-INLINE void store_gradient(Fragment<COLUMNS>& gradient, float factor, const Matrix<Element>& target, int width,
-                           const Arguments& args, const Work& work, int first_row, int first_column = 0) {
-  const Sizes sizes = localised(args.scoring, work.sequence).sizes;
-  const Head head = {work.head.outer, work.head.batch, work.head.head / args.schedule.heads_per_block};
-  UNROLL for (int r = 0; r < gradient.ROWS; ++r) {
-    const int own = work.first_row + first_row + gradient.thread_row() + gradient.row_offset(r);
-    const int row = KV_STATIONARY ? work.sequence.key_row(own) : work.sequence.query_row(own);
-    gradient.store_row(r, factor, row_address(target, head, row) + first_column, width - first_column,
-                       own < (KV_STATIONARY ? sizes.keys : sizes.queries));
-  }
-}

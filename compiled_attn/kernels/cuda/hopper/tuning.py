@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from compiled_attn.kernels.arguments import tile_count
 from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
 from compiled_attn.kernels.cuda.hopper import tuned
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
-from compiled_attn.kernels.decoding import DecodeTiles, decode_rows
 from compiled_attn.kernels.workload import workload
 from compiled_attn.problem.layout import FP8, ceil_div, round_up
 from compiled_attn.problem.records import BackwardProblem, Problem
@@ -52,20 +49,3 @@ def backward_passes(task: BackwardProblem) -> tuple[HopperPass, ...]:
     elif queries <= 32:  # the float32 sums of a single pass would be mostly padding
         return tuned.DETERMINISTIC[widths[0], widths[1], kind]
     return (tuned.DETERMINISTIC if task.deterministic else tuned.BACKWARD)[widths[0], widths[1], kind]
-
-
-def decode_tiles(problem: Problem) -> DecodeTiles:
-    """Eight warps to a multiprocessor, each with 8 KiB of loads in flight. More measured slower, except that two
-    more cover the wait for a page number.
-
-    They are one block if the call has so few, which saves splits. Otherwise one block starts while others read.
-    """
-    width = problem.width
-    rows = 16 if decode_rows(problem) > 8 and width <= 128 else 8
-    keys = 32 if width * problem.key.dtype.itemsize <= 128 else 16
-    blocks = math.prod(problem.scores.shape[:-2]) // problem.group_size
-    multiprocessors = problem.scores.device.multiprocessors
-    residents = 1 if blocks <= multiprocessors else 2 if blocks <= 2 * multiprocessors else 4
-    has_spare_registers = rows == 8 and width <= 128 and problem.key.dtype.itemsize == 2
-    warps = 10 if problem.sequences.cache.pages and residents == 1 and has_spare_registers else 8 // residents
-    return DecodeTiles(rows, keys, warps, residents)

@@ -10,7 +10,6 @@ using KeySide = SideTiles<TILE_KEYS, true, true>;
 using QuerySide = SideTiles<TILE_QUERIES, false, false>;
 using OutputGradients = SharedTile<TILE_QUERIES, VALUE_COLUMNS>;
 using ScoreGradients = SharedTile<TILE_KEYS, TILE_QUERIES>;
-using PackedScores = PackedFragment<TILE_QUERIES>;
 
 static_assert(KV_STATIONARY && TILE_QUERIES == WARPGROUP_ROWS && PIECES_ACROSS <= 2 * CONSUMERS);
 

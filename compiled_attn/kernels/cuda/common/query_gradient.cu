@@ -1,8 +1,8 @@
 // The backward's last step. A block scales and rounds one piece of the queries' gradient.
-#include "query_sums.cuh"
+#include "query_sums.cuh"  // the back end's
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS)
-    hopper_attention_query_gradient(const __grid_constant__ Arguments args) {
+    cuda_attention_query_gradient(const __grid_constant__ Arguments args) {
   const u32 index = gridDim.x - 1 - blockIdx.x;  // the last sums are still in the L2 cache
   const u32 pieces_per_head = args.padded_queries / WARPGROUP_ROWS * PIECES_ACROSS;
   Head head = head_at(args.sizes, index / pieces_per_head);

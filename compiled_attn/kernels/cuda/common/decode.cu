@@ -53,7 +53,7 @@ class FirstSplit {
 struct Work {
   Head key_head;
   int flat_split, split, splits;  // its split among all, and among its sequence's
-  int first_row, row_step = 0;  // the step to its next tile, if it has more than one
+  int first_row, row_step = 0;    // the step to its next tile, if it has more than one
   Sequence sequence;
 
   INLINE explicit Work(const Arguments& args) {
@@ -295,7 +295,7 @@ INLINE void attend_tile(Shared& shared, const Arguments& args, const Work& work)
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENTS)
-    hopper_attention_decode(const __grid_constant__ Arguments args) {
+    cuda_attention_decode(const __grid_constant__ Arguments args) {
   static_assert(sizeof(Shared) == SHARED_BYTES);
   extern __shared__ __align__(16) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
