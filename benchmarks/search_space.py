@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from contest import random_inputs
 from torch import Tensor
 
+from compiled_attn.kernels.cuda.ampere.config import AmperePass, AmpereTiles
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 from compiled_attn.kernels.triton_common.config import TritonTiles
 
@@ -55,7 +57,7 @@ TRITON_CASES = {
 }
 
 
-def forward_candidates(dim: int, value_dim: int) -> list[HopperTiles]:
+def hopper_forward(dim: int, value_dim: int) -> list[HopperTiles]:
     if dim <= 64:
         return [HopperTiles(192, 128), HopperTiles(192, 96), HopperTiles(192, 64), HopperTiles(128, 128, True)]
     if dim <= 128:
@@ -65,7 +67,7 @@ def forward_candidates(dim: int, value_dim: int) -> list[HopperTiles]:
     return [HopperTiles(128, count) for count in keys]
 
 
-def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]]:
+def hopper_backward(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]]:
     if dim <= 64:
         return [
             (HopperPass("qkv", 128),),
@@ -90,6 +92,41 @@ def backward_candidates(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]
         ]
     sizes = ((96, 80), (64, 64)) if dim <= 192 else ((64, 48), (64, 32))
     return with_sums + [(HopperPass("v", wide), HopperPass("k", rows), HopperPass("q", rows)) for wide, rows in sizes]
+
+
+def ampere_forward(room: int, dim: int) -> list[AmpereTiles]:
+    shapes = [(128, 64, 8), (128, 32, 8), (64, 64, 4), (64, 32, 4)]
+    if dim <= 128:
+        shapes = [(128, 64, 4), (128, 32, 4), (256, 64, 8), (128, 64, 8), (64, 64, 4), *[(128, 128, 4)] * (dim <= 64)]
+    found = [AmpereTiles(*shape, stages, holds) for shape in shapes for stages in (1, 2) for holds in (False, True)]
+    found = [tiles for tiles in found if not tiles.holds_queries or tiles.queries * dim <= 2048 * tiles.warps]
+    return [tiles for tiles in found if _fits(tiles, room, dim)]
+
+
+def ampere_backward(room: int, dim: int) -> list[tuple[AmperePass, ...]]:
+    """The passes without atomics are not varied."""
+    own_rows = {64: [(128, 64, 64), (128, 128, 64), (256, 64, 32), (256, 32, 32)], 128: [(128, 64, 32), (128, 32, 32)]}
+    shared_rows = [(128, 64, 32), (64, 64, 32)] if dim <= 128 else [(64, 64, 32), (64, 32, 16)]
+    found = [
+        AmperePass("qkv", *shape, 8, stages, shares_rows)
+        for shares_rows, shapes in ((False, own_rows.get(dim, [])), (True, shared_rows))
+        for shape in shapes
+        for stages in (1, 2)
+    ]
+    return [(config,) for config in found if _fits(config, room, dim)]
+
+
+def _fits(config: AmpereTiles | AmperePass, room: int, dim: int) -> bool:
+    """For eight warps at once. Hopper would run a second block where the smaller chips cannot, and so flatter it."""
+    return config.shared_bytes(dim, dim) * max(8 // config.warps, 1) <= room << 10
+
+
+CUDA_CANDIDATES: dict[tuple[str, str], Callable[[int, int], Sequence[Any]]] = {
+    ("hopper", "forward"): hopper_forward,
+    ("hopper", "backward"): hopper_backward,
+    ("ampere", "forward"): ampere_forward,
+    ("ampere", "backward"): ampere_backward,
+}
 
 
 def triton_candidates(kernel: str, element_bytes: int, dim: int) -> list[TritonTiles]:

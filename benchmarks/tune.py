@@ -1,6 +1,7 @@
 """Regenerates the back ends' tuned.py on a Hopper GPU. Rows that are not selected keep their tiles.
 
 A candidate is timed only if it passes the tests' accuracy rule, on a ragged version of the calls that it is timed on.
+One for Ampere must also compile without spills for the chips that it is meant for.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ from search_space import Case
 from tuned_source import write_tables
 
 import compiled_attn
+from compiled_attn.kernels.cuda.ampere import tuned as ampere_tuned
+from compiled_attn.kernels.cuda.ampere import tuning as ampere_tuning
 from compiled_attn.kernels.cuda.hopper import tuned as hopper_tuned
 from compiled_attn.kernels.cuda.hopper import tuning as hopper_tuning
 from compiled_attn.kernels.triton_common import tuned as triton_tuned
@@ -34,15 +37,18 @@ from compiled_attn.kernels.triton_common.config import TritonConfig
 from compiled_attn.runtime.launcher import Launchers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.kernels import test_ampere
 from tests.support import assert_flash_matches
 
 RAGGED_LENGTH = 464
 # A challenger must win by this much, or noise would rewrite the tables at every run.
 MARGIN = 1.01
+TABLES: dict[str, Any] = {"hopper": hopper_tuned, "ampere": ampere_tuned, "triton": triton_tuned}
+TUNINGS = {"hopper": hopper_tuning, "ampere": ampere_tuning}
 
 
 class Contest(NamedTuple):
-    """One row of a table. `part` is "forward" or "backward" for Hopper, and otherwise a field of `TritonConfig`."""
+    """One row of a table. `part` is "forward" or "backward", or for Triton a field of `TritonConfig`."""
 
     kernel: str
     part: str
@@ -50,30 +56,33 @@ class Contest(NamedTuple):
     dim: int
     value_dim: int
     workload: str
+    shared_memory: int = 0  # in KiB, for Ampere
 
     def __str__(self) -> str:
-        return f"{self.kernel} {self.part} {8 * self.dtype.itemsize}-bit {self.dim}/{self.value_dim} {self.workload}"
+        kernel = f"{self.kernel} {self.shared_memory} KiB" if self.shared_memory else self.kernel
+        return f"{kernel} {self.part} {8 * self.dtype.itemsize}-bit {self.dim}/{self.value_dim} {self.workload}"
 
     @property
     def row(self) -> tuple[int, int, str]:
-        return (self.dim if self.kernel == "hopper" else self.dtype.itemsize), self.value_dim, self.workload
+        first = {"hopper": self.dim, "ampere": self.shared_memory, "triton": self.dtype.itemsize}[self.kernel]
+        return first, self.value_dim, self.workload
 
     @property
     def cases(self) -> Sequence[Case]:
-        if self.kernel == "hopper":
+        if self.kernel != "triton":
             return search_space.CASES[self.workload]
         return search_space.TRITON_CASES.get(self.part) or search_space.TRITON_CASES[self.workload]
 
     def candidates(self) -> list[Any]:
         """The holder first."""
+        tables = TABLES[self.kernel]
         if self.kernel == "triton":
-            holder = getattr(triton_tuned.CONFIGS[self.row], self.part)
+            holder = getattr(tables.CONFIGS[self.row], self.part)
             found = [holder, *search_space.triton_candidates(self.part, self.dtype.itemsize, self.dim)]
-        elif self.part == "forward":
-            found = [hopper_tuned.FORWARD[self.row], *search_space.forward_candidates(*self.row[:2])]
         else:
-            holders = hopper_tuned.BACKWARD[self.row], hopper_tuned.DETERMINISTIC[self.row]
-            found = [*holders, *search_space.backward_candidates(*self.row[:2])]
+            names = ["FORWARD"] if self.part == "forward" else ["BACKWARD", "DETERMINISTIC"]
+            challengers = search_space.CUDA_CANDIDATES[self.kernel, self.part](*self.row[:2])
+            found = [*(getattr(tables, name)[self.row] for name in names), *challengers]
         return list(dict.fromkeys(found))
 
     def arguments(self, case: Case) -> tuple[list[torch.Tensor], dict[str, Any]]:
@@ -90,19 +99,20 @@ class Contest(NamedTuple):
                 stack.enter_context(mock.patch.object(triton_tuning, "config_for", lambda _: config))
             else:
                 lookup = "forward_tiles" if self.part == "forward" else "backward_passes"
-                stack.enter_context(mock.patch.object(hopper_tuning, lookup, lambda _: candidate))
+                stack.enter_context(mock.patch.object(TUNINGS[self.kernel], lookup, lambda _: candidate))
             stack.enter_context(compiled_attn.use_kernel(self.kernel))
             Launchers.forget()
             yield
 
     def record(self, times: dict[Any, float]) -> None:
+        tables = TABLES[self.kernel]
         if self.kernel == "triton":
-            triton_tuned.CONFIGS[self.row] = triton_tuned.CONFIGS[self.row]._replace(**{self.part: winner(times)})
+            tables.CONFIGS[self.row] = tables.CONFIGS[self.row]._replace(**{self.part: winner(times)})
         elif self.part == "forward":
-            hopper_tuned.FORWARD[self.row] = winner(times)
+            tables.FORWARD[self.row] = winner(times)
         else:
             without_sums = {passes: time for passes, time in times.items() if not passes[0].sums_queries}
-            hopper_tuned.BACKWARD[self.row], hopper_tuned.DETERMINISTIC[self.row] = winner(times), winner(without_sums)
+            tables.BACKWARD[self.row], tables.DETERMINISTIC[self.row] = winner(times), winner(without_sums)
 
 
 def winner(times: dict[Any, float]) -> Any:
@@ -116,12 +126,17 @@ def all_contests() -> Iterator[Contest]:
             yield Contest("triton", part, torch.bfloat16 if size == 2 else torch.float32, dim, dim, workload)
     for row, part in itertools.product(hopper_tuned.FORWARD, ("forward", "backward")):
         yield Contest("hopper", part, torch.bfloat16, *row)
+    for (room, dim, workload), part in itertools.product(ampere_tuned.FORWARD, ("forward", "backward")):
+        yield Contest("ampere", part, torch.bfloat16, dim, dim, workload, room)
 
 
 def objection(contest: Contest, candidate: Any) -> str | None:
     """Why a candidate is unfit, if it is. This also leaves its kernels in the disk caches."""
     try:
         with contest.using(candidate):
+            if contest.kernel == "ampere":
+                arch = "sm80" if contest.shared_memory == ampere_tuning.LARGE else "sm86"
+                test_ampere.assert_fits(arch, contest.dim, test_ampere.CASES[contest.workload])
             for case in contest.cases:
                 inputs, options = contest.arguments(case._replace(length=RAGGED_LENGTH, batch=3))
                 if "dropout_p" not in options:  # which the oracle cannot draw
@@ -180,7 +195,7 @@ def main() -> None:
                 print(f"rejected {contest} {candidate}: {reason}", flush=True)
     for contest, candidates in fit.items():
         contest.record(race(contest, candidates, options.turn_ms))
-        write_tables(options.out, torch.cuda.get_device_name())
+        write_tables(TABLES[contest.kernel], options.out, torch.cuda.get_device_name())
         torch.cuda.empty_cache()
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from compiled_attn.kernels.cuda.ampere import tuned as ampere
 from compiled_attn.kernels.cuda.hopper import tuned as hopper
 from compiled_attn.kernels.triton_common import tuned as triton
 
@@ -16,6 +18,12 @@ _MODULES = {
         ("BACKWARD", "tuple[HopperPass, ...]", "Likewise."),
         ("DETERMINISTIC", "tuple[HopperPass, ...]", "The fastest passes that use no atomics."),
     ),
+    ampere: (
+        ["from compiled_attn.kernels.cuda.ampere.config import AmperePass, AmpereTiles"],
+        ("FORWARD", "AmpereTiles", "By KiB of shared memory, head dim and workload; see tuning.py."),
+        ("BACKWARD", "tuple[AmperePass, ...]", "Likewise."),
+        ("DETERMINISTIC", "tuple[AmperePass, ...]", "The passes that use no atomics."),
+    ),
     triton: (
         [
             "from compiled_attn.kernels.triton_common.config import TritonConfig",
@@ -26,16 +34,21 @@ _MODULES = {
 }
 
 
-def write_tables(package: Path, gpu: str) -> None:
-    for module, (imports, *tables) in _MODULES.items():
-        title = f'"""The fastest tiles on an {gpu}. benchmarks/tune.py writes this file."""'
-        lines = [title, "", *imports, "", "# fmt: off"]
-        for name, kind, comment in tables:
-            rows = (f"    {_spell(row)}: {_spell(choice)}," for row, choice in getattr(module, name).items())
-            lines += [f"# {comment}", f"{name}: dict[tuple[int, int, str], {kind}] = {{", *rows, "}\n"]
-        path = package.joinpath(*module.__name__.split(".")[1:]).with_suffix(".py")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("\n".join(lines), encoding="utf-8")
+def write_tables(module: ModuleType, package: Path, gpu: str) -> None:
+    imports, *tables = _MODULES[module]
+    lines = [
+        f'"""The fastest tiles on an {gpu}. benchmarks/tune.py writes this file."""',
+        "",
+        *imports,
+        "",
+        "# fmt: off",
+    ]
+    for name, kind, comment in tables:
+        rows = (f"    {_spell(row)}: {_spell(choice)}," for row, choice in getattr(module, name).items())
+        lines += [f"# {comment}", f"{name}: dict[tuple[int, int, str], {kind}] = {{", *rows, "}\n"]
+    path = package.joinpath(*module.__name__.split(".")[1:]).with_suffix(".py")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(lines), encoding="utf-8")
 
 
 def _spell(value: Any) -> str:

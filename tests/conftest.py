@@ -99,9 +99,16 @@ def poisoned_buffers(monkeypatch):
         "reference-cpu-bfloat16",
         "triton-cpu-float32",
         "triton-cpu-float16",
+        "ampere-cpu-float16",
         *(
             pytest.param(name, marks=pytest.mark.gpu)
-            for name in ("triton-cuda-float32", "triton-cuda-float16", "hopper-cuda-bfloat16")
+            for name in (
+                "triton-cuda-float32",
+                "triton-cuda-float16",
+                "hopper-cuda-bfloat16",
+                "ampere-cuda-bfloat16",
+                "ampere-cuda-float16-small",
+            )
         ),
     ]
 )
@@ -113,3 +120,11 @@ def backend(request):
         pytest.skip("the interpreter is slow, and runs this in float32")
     with Backend.named(request.param).forced() as chosen:
         yield chosen
+
+
+@pytest.fixture(params=[False, True], ids=["fastest", "deterministic"])
+def either_mode(request):
+    """Of the backward."""
+    torch.use_deterministic_algorithms(request.param, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 import compiled_attn
+from compiled_attn.kernels.cuda.ampere import tuning as ampere_tuning
+from compiled_attn.runtime.launcher import Launchers
 
 ROOT = Path(__file__).parent.parent
 NEG_INF = float("-inf")
@@ -21,19 +24,36 @@ class Backend(NamedTuple):
     kernel: str
     device: str
     dtype: torch.dtype
+    is_small: bool = False  # whether Ampere's tiles are those for the smaller shared memory
 
     @classmethod
     def named(cls, name):
-        kernel, device, dtype = name.split("-")
-        return cls(kernel, device, getattr(torch, dtype))
+        kernel, device, dtype = name.removesuffix("-small").split("-")
+        return cls(kernel, device, getattr(torch, dtype), name.endswith("-small"))
+
+    @property
+    def is_cuda_kernel(self):
+        return self.kernel in ("hopper", "ampere")
+
+    @property
+    def is_emulated(self):
+        return self.is_cuda_kernel and self.device == "cpu"
 
     @contextlib.contextmanager
     def forced(self):
-        if self.kernel == "triton" and self.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        if self.kernel != "reference" and self.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton is not interpreting")
         if self.kernel == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
-        with compiled_attn.use_kernel(self.kernel):
+        with contextlib.ExitStack() as stack:
+            if self.is_emulated:
+                stack.enter_context(pytest.importorskip("tests.emulator").emulated())
+            if self.is_small or self.is_emulated:
+                room = ampere_tuning.SMALL if self.is_small else ampere_tuning.LARGE
+                stack.enter_context(mock.patch.object(ampere_tuning, "shared_memory_of", lambda _: room))
+                Launchers.forget()
+                stack.callback(Launchers.forget)
+            stack.enter_context(compiled_attn.use_kernel(self.kernel))
             yield self
 
     def put(self, tensor, grad=False, dtype=None):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from compiled_attn.kernels.backend import Backend, GpuBackend, Task, forward_of
+from compiled_attn.kernels.cuda.ampere.backend import AmpereBackend
 from compiled_attn.kernels.cuda.hopper.backend import HopperBackend
 from compiled_attn.kernels.reference.backend import ReferenceBackend
 from compiled_attn.kernels.triton.backend import TritonBackend
 from compiled_attn.problem.records import Problem
 
 # From the most particular to the most general.
-BACKENDS: dict[str, Backend] = {each.name: each for each in (HopperBackend(), TritonBackend(), ReferenceBackend())}
+BACKENDS: dict[str, Backend] = {
+    each.name: each for each in (HopperBackend(), AmpereBackend(), TritonBackend(), ReferenceBackend())
+}
 
 
 def plan(task: Task, forced: str | None = None) -> Backend:

@@ -36,22 +36,28 @@ class Family:
         choose = self.random.choice
         self.draw = choose([self._dense, self._dense, self._packed, self._cached])
         self.is_trained = self.draw != self._cached
-        dims = range(8, 257, 8) if backend.kernel == "hopper" else range(1, 257 if backend.device == "cuda" else 41)
+        dims = range(8, 257, 8) if backend.is_cuda_kernel else range(1, 257 if backend.device == "cuda" else 41)
         self.dim = choose([32, 64, choose(dims), choose(dims)])
         self.value_dim = choose([self.dim, self.dim, choose(dims)])
-        if self.is_trained and backend.device == "cuda" and backend.dtype.itemsize == 2 and seed % 4 == 3:
+        if (
+            self.is_trained
+            and backend.device == "cuda"
+            and backend.dtype.itemsize == 2
+            and seed % 4 == 3
+            and backend.kernel != "ampere"
+        ):
             self.dim, self.value_dim = self.random.sample([choose(range(264, 513, 8)), choose([512, self.dim])], 2)
         self.present = [name for name in OPTIONS if self.random.random() < 0.35]
         self.fill = choose([None, NEG_INF, -8.0])
         self.bias_dtype = choose([backend.dtype, torch.float32])
         self.varies = {name: [self.random.random() < 0.7 for _ in range(5)] for name in ("attn_mask", "bias")}
         self.rank = choose([3, 4, 4, 5])
-        # Any other makes the Hopper kernel refuse the call.
+        # Any other makes a CUDA kernel refuse the call.
         self.layouts = [
             "plain",
             "heads inner",
             "padded",
-            *([] if backend.kernel == "hopper" else [choose(["offset", "columns apart"])]),
+            *([] if backend.is_cuda_kernel else [choose(["offset", "columns apart"])]),
         ]
 
     def _length(self):

@@ -72,7 +72,7 @@ def test_checkpointing_replays_the_mask(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["triton-cuda-bfloat16", "hopper-cuda-bfloat16"])
+@pytest.mark.parametrize("name", ["triton-cuda-bfloat16", "hopper-cuda-bfloat16", "ampere-cuda-bfloat16"])
 def test_the_counter_does_not_wrap_between_heads(name):
     with Backend.named(name).forced() as backend:
         query, key, value = (x.detach().repeat(2, 1, 1).requires_grad_() for x in backend.qkv(65536, lead=(1,)))
@@ -82,7 +82,7 @@ def test_the_counter_does_not_wrap_between_heads(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["triton-cuda-bfloat16", "hopper-cuda-bfloat16"])
+@pytest.mark.parametrize("name", ["triton-cuda-bfloat16", "hopper-cuda-bfloat16", "ampere-cuda-bfloat16"])
 def test_cuda_graphs_draw_a_new_mask_at_each_replay(name):
     torch.compiler.reset()
     compiled = torch.compile(lambda q, k, v: flash(q, k, v, dropout_p=0.5, is_causal=True), mode="reduce-overhead")

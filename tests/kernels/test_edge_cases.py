@@ -9,7 +9,7 @@ import compiled_attn
 from compiled_attn import flash
 from tests.support import Backend, assert_flash_matches, assert_matches, eager_attention, outputs_and_gradients
 
-GPU_BACKENDS = ["triton-cuda-bfloat16", "hopper-cuda-bfloat16"]
+GPU_BACKENDS = ["triton-cuda-bfloat16", "hopper-cuda-bfloat16", "ampere-cuda-bfloat16"]
 
 
 def blank(backend, queries, values):

@@ -14,7 +14,13 @@ pytestmark = pytest.mark.usefixtures("default_settings")
 
 ON_GPU = [
     pytest.param(name, marks=pytest.mark.gpu)
-    for name in ("triton-cuda-bfloat16", "triton-cuda-float32", "hopper-cuda-bfloat16", "hopper-cuda-float16")
+    for name in (
+        "triton-cuda-bfloat16",
+        "triton-cuda-float32",
+        "hopper-cuda-bfloat16",
+        "hopper-cuda-float16",
+        "ampere-cuda-bfloat16",
+    )
 ]
 IN_16_BITS = ["reference-cpu-bfloat16", "triton-cpu-float16", *(x for x in ON_GPU if "32" not in x.values[0])]
 

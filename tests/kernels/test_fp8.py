@@ -15,7 +15,8 @@ FP8_ERROR, BFLOAT16_ERROR = 0.03, 2**-8
     params=[
         "reference-cpu-float32",
         "triton-cpu-float32",
-        *(pytest.param(f"{kernel}-cuda-float32", marks=pytest.mark.gpu) for kernel in ("triton", "hopper")),
+        "ampere-cpu-float32",
+        *(pytest.param(f"{kernel}-cuda-float32", marks=pytest.mark.gpu) for kernel in ("triton", "hopper", "ampere")),
     ]
 )
 def backend(request):

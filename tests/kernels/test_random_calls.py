@@ -14,6 +14,8 @@ DTYPES = {
     "triton-cpu": ("float32", "float16"),
     "triton-cuda": ("bfloat16", "float16", "float32"),
     "hopper-cuda": ("bfloat16", "float16"),
+    "ampere-cpu": ("float16", "float16-small"),
+    "ampere-cuda": ("bfloat16", "float16-small", "float16", "bfloat16-small"),
 }
 # The calls by default, the calls in a family, and the longest sequence. The interpreter is slow.
 SIZES = {
@@ -21,6 +23,8 @@ SIZES = {
     "triton-cpu": (32, 8, 70),
     "triton-cuda": (100, 25, 700),
     "hopper-cuda": (200, 25, 700),
+    "ampere-cpu": (32, 8, 200),
+    "ampere-cuda": (200, 25, 700),
 }
 
 

@@ -19,20 +19,22 @@ def scalars_in(record):
             yield from scalars_in(value)
 
 
-def cuda_launches(case):
-    programs = programs_for(problem_for(case, "sm90", torch.bfloat16, [128]), "hopper", False)
+def cuda_launches(case, kernel):
+    programs = programs_for(problem_for(case, "sm90", torch.bfloat16, [128]), kernel, False)
     return [step for each in programs for step in each.steps if isinstance(getattr(step, "kernel", 0), CudaKernel)]
 
 
-def test_nothing_follows_a_member_that_can_be_empty():
+@pytest.mark.parametrize("kernel", ["hopper", "ampere"])
+def test_nothing_follows_a_member_that_can_be_empty(kernel):
     """C++ gives it a byte, which the host's packing does not."""
-    for launch in cuda_launches("bare"):
+    for launch in cuda_launches("bare", kernel):
         fields = launch.args[0]._fields
         assert "scoring" not in fields or fields[fields.index("scoring") + 1 :] in ((), ("staged",))
 
 
 @pytest.mark.parametrize("case", ["causal+mask+dropout", "packed+sinks", "paged+decode+int8"])
-def test_every_field_is_packed_as_it_is_declared(case):
-    launches = cuda_launches(case)
+@pytest.mark.parametrize("kernel", ["hopper", "ampere"])
+def test_every_field_is_packed_as_it_is_declared(case, kernel):
+    launches = cuda_launches(case, kernel)
     declared, packed = zip(*(pair for launch in launches for pair in scalars_in(*launch.args)), strict=True)
     assert declared == packed and len(packed) > 50

@@ -52,7 +52,7 @@ def test_rotary(backend, interleaved, pairs, per_query):
 
 
 def test_packed_keys_into_a_cache_of_any_strides(backend):
-    if backend.kernel == "hopper":
+    if backend.is_cuda_kernel:
         pytest.skip("leaves these strides to Triton")
     q, k, v = (draw(backend, 7, 2, 16) for _ in range(3))
     caches = [draw(backend, 3, 2, 16, 8).mT for _ in range(2)]
@@ -67,7 +67,7 @@ def test_packed_keys_into_a_cache_of_any_strides(backend):
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
 def test_wide_keys_are_rounded_into_eight_bits(backend, dtype):
-    if dtype == FP8 and backend[:2] == ("triton", "cpu"):
+    if dtype == FP8 and backend.device == "cpu" and backend.kernel != "reference":
         pytest.skip("the interpreter rounds FP8 wrongly")
     q, k, v = (draw(backend, 2, 2, 3, 32) for _ in range(3))
     caches = [torch.zeros(2, 2, 8, 32, device=backend.device).to(dtype) for _ in range(2)]

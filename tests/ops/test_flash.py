@@ -106,7 +106,7 @@ def test_pair_bias(backend, outer):
 @pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (13, 13), (80, 80), (128, 128), (192, 128), (256, 256)])
 def test_head_dims(backend, dim, value_dim):
     inputs = backend.qkv(70, 150, lead=(1, 2), dim=dim, value_dim=value_dim)
-    if backend.kernel == "hopper" and dim % 8:
+    if backend.is_cuda_kernel and dim % 8:
         with pytest.raises(RuntimeError, match="needs head dims that are multiples of 8"):
             compiled_attn.flash(*inputs)
     else:
@@ -132,7 +132,7 @@ def test_packed_projection_keeps_its_layout(backend):
 
 def test_unaligned_inputs(backend):
     inputs = [x[..., 1:] for x in backend.qkv(70, dim=65)]
-    if backend.kernel == "hopper":
+    if backend.is_cuda_kernel:
         with pytest.raises(RuntimeError, match="multiples of 16 bytes"):
             compiled_attn.flash(*inputs)
     else:

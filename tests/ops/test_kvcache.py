@@ -150,7 +150,7 @@ def test_flash_decodes_too(backend):
 
 
 def test_any_strides(backend):
-    if backend.kernel == "hopper":
+    if backend.is_cuda_kernel:
         pytest.skip("leaves these to Triton")
     q, k, v = inputs(backend, 20, (2, 2), (24, 40))
     results = attend(q, k.mT.contiguous().mT, torch.stack([v, v], -1)[..., 0], ints(backend, LENGTHS))
@@ -159,7 +159,7 @@ def test_any_strides(backend):
 
 @pytest.mark.parametrize(("queries", "heads"), [(1, 16), (3, 24)])
 def test_latent_attention(backend, queries, heads):
-    if backend.kernel == "hopper":
+    if backend.is_cuda_kernel:
         pytest.skip("leaves this to Triton")
     q, k, v = inputs(backend, queries, (heads, 1), (64, 512))
     qv = backend.randn(3, heads, queries, 512, grad=False)

@@ -33,7 +33,7 @@ class Binary(NamedTuple):
 @compiled_once
 def compile_cuda(source: Source, generated: str) -> Binary:
     """`generated` is the text of "generated.cuh"."""
-    files = _source_files(source.folder) | {"structs.cuh": shared_structs(), "generated.cuh": generated}
+    files = files_of(source, generated)
     key = json.dumps([source, files, _FLAGS, nvrtc.nvrtcVersion()[1:]])
     log, _, cubin = cached(key, lambda: _run_nvrtc(source, files)).partition(b"\0")
     return Binary(cubin, log.decode())
@@ -52,6 +52,11 @@ def has_nvrtc(architecture: str) -> bool:
         warnings.warn(f"compiled_attn uses a slower kernel, because NVRTC is unusable: {error}", stacklevel=1)
         return False
     return True
+
+
+def files_of(source: Source, generated: str) -> dict[str, str]:
+    """All that it may include, by name."""
+    return _source_files(source.folder) | {"structs.cuh": shared_structs(), "generated.cuh": generated}
 
 
 @functools.cache

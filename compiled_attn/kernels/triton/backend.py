@@ -15,7 +15,7 @@ from compiled_attn.kernels.backend import (
 )
 from compiled_attn.kernels.decoding import has_few_queries
 from compiled_attn.kernels.triton_common import tuning
-from compiled_attn.kernels.triton_common.support import HAS_TRITON, converts_fp8
+from compiled_attn.kernels.triton_common.support import CONVERTS_FP8, HAS_TRITON
 from compiled_attn.kernels.workload import has_few_keys, has_many_tiny_sequences
 from compiled_attn.problem.layout import FP8
 from compiled_attn.problem.records import BackwardProblem, Problem
@@ -55,7 +55,7 @@ class TritonBackend(GpuBackend):
         # The interpreter's bfloat16 products are wrong.
         Requirement("a GPU for bfloat16", lambda p: p.dtype != torch.bfloat16 or p.scores.device.type != "cpu"),
         Requirement("float16, bfloat16 or float32", lambda p: p.dtype != torch.float64),
-        Requirement("sm89 or later for FP8", lambda p: p.key.dtype != FP8 or converts_fp8(p.scores.device)),
+        CONVERTS_FP8,
         Requirement(
             f"head dims up to {MAX_GPU_HEAD_DIM} in 16 bits, and otherwise up to {MAX_NARROW_HEAD_DIM}, except for "
             "packed or cached values without dropout",

@@ -6,6 +6,7 @@ import os
 
 from compiled_attn.kernels.backend import Requirement
 from compiled_attn.problem.device import Device, is_installed
+from compiled_attn.problem.layout import FP8
 
 
 def runs_triton(device: Device) -> bool:
@@ -19,3 +20,6 @@ HAS_TRITON = Requirement("Triton and a GPU that it supports", lambda p: runs_tri
 
 def converts_fp8(device: Device) -> bool:
     return not device.is_nvidia or int(device.arch[2:]) >= 89
+
+
+CONVERTS_FP8 = Requirement("sm89 or later for FP8", lambda p: p.key.dtype != FP8 or converts_fp8(p.scores.device))

@@ -1,0 +1,1 @@
+"""The kernels for GPUs that have mma.sync and cp.async, but neither wgmma nor TMA."""

@@ -1,0 +1,45 @@
+"""The Ampere back end. Its kernels are imported on first use, since they need NVRTC and Triton."""
+
+from __future__ import annotations
+
+from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM, GpuBackend, Requirement, Task
+from compiled_attn.kernels.cuda.ampere import tuning
+from compiled_attn.kernels.cuda.ampere.config import architecture_of
+from compiled_attn.kernels.cuda.requirements import COMMON_REQUIREMENTS, working_nvrtc
+from compiled_attn.kernels.decoding import has_few_queries
+from compiled_attn.kernels.triton_common.support import CONVERTS_FP8
+from compiled_attn.problem.records import BackwardProblem, Problem
+from compiled_attn.runtime.launch import Program
+
+
+def _has_instructions(problem: Problem) -> bool:
+    device = problem.scores.device
+    return device.is_nvidia and int(device.arch[2:]) >= 80
+
+
+class AmpereBackend(GpuBackend):
+    name = "ampere"
+    requirements = (
+        Requirement("an NVIDIA GPU from Ampere (sm80) on", _has_instructions),
+        *COMMON_REQUIREMENTS,
+        CONVERTS_FP8,
+        Requirement(f"head dims up to {MAX_NARROW_HEAD_DIM}", lambda p: p.width <= MAX_NARROW_HEAD_DIM),
+        working_nvrtc(architecture_of),
+    )
+
+    def expected_speed(self, task: Task) -> float:
+        """Below Triton's, since its tiles have not been timed."""
+        return 0.4
+
+    def describe_forward(self, problem: Problem) -> Program:
+        from compiled_attn.kernels.cuda.ampere import describe
+        from compiled_attn.kernels.cuda.decode import decode
+
+        if has_few_queries(problem) or problem.key.dtype.itemsize == 1:  # cp.async converts nothing
+            return decode(problem, architecture_of(problem.scores.device))
+        return describe.forward(problem, tuning.forward_tiles(problem))
+
+    def describe_backward(self, task: BackwardProblem) -> Program:
+        from compiled_attn.kernels.cuda.ampere import describe
+
+        return describe.backward(task, tuning.backward_passes(task))

@@ -1,0 +1,120 @@
+// Attention forward. A block holds one tile of queries, and streams the keys and values past it.
+//
+// With two STAGES, the next keys and values arrive during a step. With one, values arrive while the keys are scored,
+// and the next keys while the values are weighed.
+#include "block.cuh"
+#include "results.cuh"
+
+struct Shared {
+  SharedTile<TILE_QUERIES, HEAD_DIM> queries;
+  SharedTile<TILE_KEYS, HEAD_DIM> keys[STAGES];
+  SharedTile<TILE_KEYS, VALUE_DIM> values[STAGES];
+};
+
+class Warp {
+ public:
+  INLINE Warp(const Arguments& args, Shared& shared, const Work& work) : args_(args), shared_(shared), work_(work) {
+    UNROLL for (OnlineSoftmax& softmax : softmax_) softmax =
+        OnlineSoftmax(args.sinks ? args.sinks[work.head.head] : -INF);
+  }
+
+  INLINE void run() {
+    if (work_.iterations > 0) begin();
+    int iteration = 0;
+    NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(iteration);
+    NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(iteration);
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      const ResultRows rows = {args_, work_, strip * STRIP_ROWS};
+      rows.store_output(out_[strip], rows.store_statistics(softmax_[strip]));
+    }
+  }
+
+ private:
+  INLINE void begin() {
+    shared_.queries.start_loading(query_rows(args_.query, args_.scoring, work_, work_.first_row));
+    start_loading(shared_.keys, args_.key, 0);
+    if constexpr (STAGES == 2) start_loading(shared_.values, args_.value, 0);
+    if constexpr (HOLDS_QUERIES) hold_queries();
+  }
+
+  template <bool MIXED>
+  INLINE void step(int iteration) {
+    const int stage = u32(iteration) % STAGES, next = iteration + 1;
+    finish_copies();
+    if constexpr (STAGES == 1) {
+      start_loading(shared_.values, args_.value, iteration);
+    } else if (next < work_.iterations) {
+      start_loading(shared_.keys, args_.key, next);
+      start_loading(shared_.values, args_.value, next);
+    }
+    Scores scores[STRIPS] = {};
+    add_product<HEAD_COLUMNS>(scores, queries(), shared_.keys[stage].transposed_right(0));
+    if constexpr (STAGES == 1) {
+      finish_copies();
+      if (next < work_.iterations) start_loading(shared_.keys, args_.key, next);
+    }
+    PackedScores weights[STRIPS];
+    const int first_key = work_.first_row_of(iteration);
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) weigh<MIXED>(strip, first_key, scores[strip], weights[strip]);
+    add_product<TILE_KEYS>(out_, held(weights), shared_.values[stage].right(0, 0));
+  }
+
+  // From products to weights. It looks for new maxima only if the last ones do not serve.
+  template <bool MIXED>
+  INLINE void weigh(int strip, int first_key, Scores& scores, PackedScores& weights) {
+    constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
+    const auto& scoring = localised(args_.scoring, work_.sequence);
+    const ScoreTile<MIXED> tile(scoring, work_, strip * STRIP_ROWS, first_key, scoring);
+    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = tile.score(scores(r, c), r, c);
+    }
+    tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
+
+    OnlineSoftmax& softmax = softmax_[strip];
+    const auto take = [&] { return take_weights<SCALE_IS_PENDING>(weights, scores, softmax, tile.corner, scoring); };
+    if (!NEEDS_EXACT_MAX && softmax.allows<SCALE_IS_PENDING>()) {
+      const RowValues sums = take();
+      if (softmax.allows<SCALE_IS_PENDING>(sums)) return softmax.add(sums);
+    }
+    scores.pin();
+    out_[strip].scale_rows(softmax.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale).of);
+    softmax.add(take());
+  }
+
+  template <typename Tile>
+  INLINE void start_loading(Tile (&stages)[STAGES], const Matrix<const Element>& matrix, int iteration) {
+    stages[u32(iteration) % STAGES].start_loading(
+        key_rows(matrix, args_.scoring, work_, work_.first_row_of(iteration)));
+  }
+
+  INLINE void hold_queries() {
+    finish_copies();
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      UNROLL for (int depth = 0; depth < HEAD_COLUMNS; depth += MMA_DEPTH) {
+        const uint4 quarters = shared_.queries.left(warp_row())(strip, depth);
+        u32* const pairs = held_queries_[strip].pairs[depth / MMA_DEPTH];
+        pairs[0] = quarters.x, pairs[1] = quarters.y, pairs[2] = quarters.z, pairs[3] = quarters.w;
+      }
+    }
+  }
+
+  INLINE auto queries() const {
+    return [this](int strip, int depth) {
+      return HOLDS_QUERIES ? held(held_queries_)(strip, depth) : shared_.queries.left(warp_row())(strip, depth);
+    };
+  }
+
+  const Arguments& args_;
+  Shared& shared_;
+  const Work work_;
+  PackedFragment<HEAD_COLUMNS> held_queries_[STRIPS];
+  OnlineSoftmax softmax_[STRIPS];
+  Output out_[STRIPS] = {};
+};
+
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
+    ampere_attention_forward(const __grid_constant__ Arguments args) {
+  run_item<Shared>(args.schedule, args.scoring, [&](Shared& shared, Head head, int tile) {
+    Warp(args, shared, work_for(head, tile, args.scoring, args.schedule.tile_lists)).run();
+  });
+}

@@ -1,0 +1,88 @@
+"""Tiles that fit each chip's registers and shared memory, and have not been timed. benchmarks/tune.py replaces them."""
+
+from compiled_attn.kernels.cuda.ampere.config import AmperePass, AmpereTiles
+
+# fmt: off
+# By KiB of shared memory, head dim and workload; see tuning.py.
+FORWARD: dict[tuple[int, int, str], AmpereTiles] = {
+    (163, 64, "plain"): AmpereTiles(128, 64, 4, stages=2, holds_queries=True),
+    (163, 64, "masked"): AmpereTiles(128, 64, 4, stages=2),
+    (163, 64, "heavy"): AmpereTiles(128, 32, 4, stages=2),
+    (163, 128, "plain"): AmpereTiles(128, 64, 4),
+    (163, 128, "masked"): AmpereTiles(64, 64, 4, stages=2),
+    (163, 128, "heavy"): AmpereTiles(64, 64, 4, stages=2),
+    (163, 192, "plain"): AmpereTiles(128, 64, 8, stages=2),
+    (163, 192, "masked"): AmpereTiles(128, 64, 8, stages=2),
+    (163, 192, "heavy"): AmpereTiles(128, 64, 8, stages=2),
+    (163, 256, "plain"): AmpereTiles(128, 64, 8),
+    (163, 256, "masked"): AmpereTiles(128, 32, 8, stages=2),
+    (163, 256, "heavy"): AmpereTiles(128, 32, 8, stages=2),
+    (99, 64, "plain"): AmpereTiles(128, 64, 4, stages=2, holds_queries=True),
+    (99, 64, "masked"): AmpereTiles(128, 64, 4, stages=2),
+    (99, 64, "heavy"): AmpereTiles(128, 32, 4, stages=2),
+    (99, 128, "plain"): AmpereTiles(128, 32, 4),
+    (99, 128, "masked"): AmpereTiles(64, 64, 4),
+    (99, 128, "heavy"): AmpereTiles(64, 64, 4),
+    (99, 192, "plain"): AmpereTiles(128, 64, 8),
+    (99, 192, "masked"): AmpereTiles(128, 32, 8, stages=2),
+    (99, 192, "heavy"): AmpereTiles(128, 32, 8, stages=2),
+    (99, 256, "plain"): AmpereTiles(128, 32, 8),
+    (99, 256, "masked"): AmpereTiles(128, 32, 8),
+    (99, 256, "heavy"): AmpereTiles(128, 32, 8),
+}
+
+# Likewise.
+BACKWARD: dict[tuple[int, int, str], tuple[AmperePass, ...]] = {
+    (163, 64, "plain"): (AmperePass("qkv", 128, 64, 64, 8, stages=2),),
+    (163, 64, "masked"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (163, 64, "heavy"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (163, 128, "plain"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (163, 128, "masked"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (163, 128, "heavy"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (163, 192, "plain"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
+    (163, 192, "masked"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
+    (163, 192, "heavy"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
+    (163, 256, "plain"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
+    (163, 256, "masked"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
+    (163, 256, "heavy"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
+    (99, 64, "plain"): (AmperePass("qkv", 128, 64, 64, 8, stages=2),),
+    (99, 64, "masked"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (99, 64, "heavy"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (99, 128, "plain"): (AmperePass("qkv", 128, 32, 32, 8),),
+    (99, 128, "masked"): (AmperePass("qkv", 128, 32, 32, 8),),
+    (99, 128, "heavy"): (AmperePass("qkv", 128, 32, 32, 8),),
+    (99, 192, "plain"): (AmperePass("qkv", 64, 32, 16, 8, shares_rows=True),),
+    (99, 192, "masked"): (AmperePass("qkv", 64, 32, 16, 8, shares_rows=True),),
+    (99, 192, "heavy"): (AmperePass("qkv", 64, 32, 16, 8, shares_rows=True),),
+    (99, 256, "plain"): (AmperePass("qkv", 48, 32, 16, 6, shares_rows=True),),
+    (99, 256, "masked"): (AmperePass("qkv", 48, 32, 16, 6, shares_rows=True),),
+    (99, 256, "heavy"): (AmperePass("qkv", 48, 32, 16, 6, shares_rows=True),),
+}
+
+# The passes that use no atomics.
+DETERMINISTIC: dict[tuple[int, int, str], tuple[AmperePass, ...]] = {
+    (163, 64, "plain"): (AmperePass("kv", 128, 64, 64, 8, stages=2), AmperePass("q", 128, 64, 64, 8, stages=2)),
+    (163, 64, "masked"): (AmperePass("kv", 128, 64, 32, 8, stages=2), AmperePass("q", 128, 64, 32, 8, stages=2)),
+    (163, 64, "heavy"): (AmperePass("kv", 128, 64, 32, 8, stages=2), AmperePass("q", 128, 64, 32, 8, stages=2)),
+    (163, 128, "plain"): (AmperePass("kv", 128, 64, 32, 8, stages=2), AmperePass("q", 128, 64, 32, 8, stages=2)),
+    (163, 128, "masked"): (AmperePass("kv", 128, 64, 32, 8, stages=2), AmperePass("q", 128, 64, 32, 8, stages=2)),
+    (163, 128, "heavy"): (AmperePass("kv", 128, 64, 32, 8, stages=2), AmperePass("q", 128, 64, 32, 8, stages=2)),
+    (163, 192, "plain"): (AmperePass("kv", 64, 64, 32, 8, shares_rows=True), AmperePass("q", 128, 32, 32, 8, stages=2)),
+    (163, 192, "masked"): (AmperePass("kv", 64, 64, 32, 8, shares_rows=True), AmperePass("q", 128, 32, 32, 8, stages=2)),
+    (163, 192, "heavy"): (AmperePass("kv", 64, 64, 32, 8, shares_rows=True), AmperePass("q", 128, 32, 32, 8, stages=2)),
+    (163, 256, "plain"): (AmperePass("kv", 64, 64, 32, 8, shares_rows=True), AmperePass("q", 128, 32, 32, 8)),
+    (163, 256, "masked"): (AmperePass("kv", 64, 64, 32, 8, shares_rows=True), AmperePass("q", 128, 32, 32, 8)),
+    (163, 256, "heavy"): (AmperePass("kv", 64, 64, 32, 8, shares_rows=True), AmperePass("q", 128, 32, 32, 8)),
+    (99, 64, "plain"): (AmperePass("kv", 128, 64, 64, 8, stages=2), AmperePass("q", 128, 64, 64, 8, stages=2)),
+    (99, 64, "masked"): (AmperePass("kv", 128, 64, 32, 8, stages=2), AmperePass("q", 128, 64, 32, 8, stages=2)),
+    (99, 64, "heavy"): (AmperePass("kv", 128, 64, 32, 8, stages=2), AmperePass("q", 128, 64, 32, 8, stages=2)),
+    (99, 128, "plain"): (AmperePass("kv", 128, 32, 32, 8), AmperePass("q", 128, 32, 32, 8)),
+    (99, 128, "masked"): (AmperePass("kv", 128, 32, 32, 8), AmperePass("q", 128, 32, 32, 8)),
+    (99, 128, "heavy"): (AmperePass("kv", 128, 32, 32, 8), AmperePass("q", 128, 32, 32, 8)),
+    (99, 192, "plain"): (AmperePass("kv", 64, 32, 16, 8, shares_rows=True), AmperePass("q", 64, 32, 32, 4, stages=2)),
+    (99, 192, "masked"): (AmperePass("kv", 64, 32, 16, 8, shares_rows=True), AmperePass("q", 64, 32, 32, 4, stages=2)),
+    (99, 192, "heavy"): (AmperePass("kv", 64, 32, 16, 8, shares_rows=True), AmperePass("q", 64, 32, 32, 4, stages=2)),
+    (99, 256, "plain"): (AmperePass("kv", 48, 32, 16, 6, shares_rows=True), AmperePass("q", 64, 32, 32, 4)),
+    (99, 256, "masked"): (AmperePass("kv", 48, 32, 16, 6, shares_rows=True), AmperePass("q", 64, 32, 32, 4)),
+    (99, 256, "heavy"): (AmperePass("kv", 48, 32, 16, 6, shares_rows=True), AmperePass("q", 64, 32, 32, 4)),
+}

@@ -1,0 +1,101 @@
+"""Runs the Ampere back end's CUDA sources on the CPU, compiled by g++ with a function for each `asm` statement.
+
+It finds wrong indices, missing barriers and waits, bank conflicts and reads outside of tensors. It says nothing about
+speed, or about what NVRTC makes of the same sources.
+"""
+
+import contextlib
+import ctypes
+import functools
+import json
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from compiled_attn.kernels.cuda.ampere.backend import AmpereBackend
+from compiled_attn.kernels.cuda.compiler import files_of
+from compiled_attn.kernels.cuda.kernel import CudaKernel
+from compiled_attn.runtime.cache import cached
+from compiled_attn.runtime.launch import HostCall, Pointer
+from compiled_attn.runtime.packing import format_of, number_in, pack
+
+FLAGS = "-std=c++20 -O1 -w -fpermissive -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+MAIN = """
+#include "instructions.h"
+#include "{file}"
+extern "C" const char* launch(const char* packed, unsigned blocks, const Range* tensors) {{
+  static const char* arguments;
+  arguments = packed;
+  return emulator::run_grid([] {{ {name}(*(const Arguments*)arguments); }}, blocks, {threads} / 32, {shared}, tensors);
+}}
+"""
+
+
+@contextlib.contextmanager
+def emulated():
+    """The back end then takes CPU tensors. Its first and last requirements are for a GPU and for NVRTC."""
+    with (
+        mock.patch.object(CudaKernel, "bind", bind),
+        mock.patch.object(AmpereBackend, "requirements", AmpereBackend.requirements[1:-1]),
+    ):
+        yield
+
+
+def bind(kernel, blocks, args, device):
+    size, _, fields = pack(args)
+
+    def launch(blocks, *values):
+        packed, bounds = ctypes.create_string_buffer(size), []
+        for (offset, leaf), value in zip(fields, values, strict=True):
+            if isinstance(leaf, Pointer) and leaf.tensor:
+                storage, value = value.untyped_storage(), value.data_ptr() + leaf.byte_offset
+                bounds += [storage.data_ptr(), storage.data_ptr() + storage.nbytes()] * bool(storage.nbytes())
+            struct.pack_into(format_of(leaf), packed, offset, value)
+        failure = load(kernel)(packed, blocks, struct.pack(f"{len(bounds) + 2}Q", *bounds, 0, 0))
+        assert not failure, f"{kernel.name}: {failure.decode()}"
+
+    def value_of(leaf):
+        if isinstance(leaf, Pointer):
+            return leaf.tensor._replace(is_view=False) if leaf.tensor else 0
+        return number_in(leaf)
+
+    return HostCall(launch, (blocks, *(value_of(leaf) for _, leaf in fields)))
+
+
+@functools.cache
+def load(kernel):
+    files = {name: with_functions(text) for name, text in files_of(kernel.source, kernel.generated).items()}
+    files |= {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.h"))}
+    files["main.cpp"] = MAIN.format(
+        file=kernel.source.file, name=kernel.name, threads=kernel.threads, shared=kernel.shared_memory
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+
+        def build():
+            for name, text in files.items():
+                Path(folder, name).write_text(text)
+            # Without unique symbols, each kernel's static variables stay its own.
+            command = ["g++", *FLAGS.split(), "-shared", "-fPIC", "-fno-gnu-unique", "main.cpp", "-o", library]
+            subprocess.run(command, cwd=folder, check=True)
+            return library.read_bytes()
+
+        library.write_bytes(cached(json.dumps([files, FLAGS]), build))
+        launch = ctypes.CDLL(str(library)).launch
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+def with_functions(source):
+    """Each `asm` statement becomes a call of its function in instructions.h."""
+
+    def call(statement):
+        opcodes = re.findall(r"(?<![.\w])(?!mov\.)[a-z]\w*(?:\.[\w:]+)+", statement["text"]) or ["nothing"]
+        operands = re.sub(r':\s*"memory"|"[=+]?[a-z]"', "", statement["operands"])
+        operands = re.sub(r"\)\s*:\s*\(", "), (", operands).strip(": \n")
+        return f"ptx::{re.sub('[.:]+', '_', opcodes[-1])}({operands});"
+
+    return re.sub(r'\basm(?: volatile)?\((?P<text>(?:\s*"[^"]*")+)(?P<operands>[^;]*)\);', call, source)
