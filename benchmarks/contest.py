@@ -8,13 +8,13 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import timing
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 
 OURS = "compiled_attn"
 

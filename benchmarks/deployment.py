@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import report
-import timing
 import torch
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "deploy"
 sys.path.append(str(EXAMPLE))

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import report
-import timing
 import torch
 import torch.nn.functional as F
 from contest import OURS
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 
 Contenders = dict[str, Callable[[], Any]]
 

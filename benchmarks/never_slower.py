@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import contest
 import report
-import timing
 import torch
 import torch.nn.functional as F
 from contest import OURS, Attend
 
 from compiled_attn.adoption import torch_ops
+from compiled_attn.diagnostics import timing
 
 LENGTHS = (1, 16, 49, 77, 128, 197, 256, 512, 1024, 2048, 4096, 16384)
 ROUNDS, TURN_MS = 6, 4

@@ -8,7 +8,6 @@ from typing import Any
 
 import contest
 import report
-import timing
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers.models.qwen2_5_vl import configuration_qwen2_5_vl, modeling_qwen2_5_vl
 
 import compiled_attn.transformers  # noqa: F401
+from compiled_attn.diagnostics import timing
 
 Ways = dict[str, Callable[[], Any]]
 

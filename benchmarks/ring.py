@@ -9,10 +9,10 @@ from typing import Any
 
 import contest
 import report
-import timing
 import torch
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.interfaces.simulated_ring import SimulatedRing

@@ -9,13 +9,13 @@ from typing import Any
 
 import contest
 import report
-import timing
 import torch
 from contest import OURS
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 
 HEADS, KEY_HEADS, DIM, PAGE_SIZE = 32, 8, 128, 16
 MASKS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

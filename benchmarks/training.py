@@ -10,10 +10,10 @@ from typing import Any
 
 import models
 import report
-import timing
 import torch
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 
 WAYS = ("fused", "unfused", "SDPA")
 WITHOUT_SDPA = ("bloom",)

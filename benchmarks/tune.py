@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import search_space
-import timing
 import torch
 from search_space import Case
 from tuned_source import write_tables
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 from compiled_attn.kernels.cuda.ampere import tuned as ampere_tuned
 from compiled_attn.kernels.cuda.ampere import tuning as ampere_tuning
 from compiled_attn.kernels.cuda.hopper import tuned as hopper_tuned

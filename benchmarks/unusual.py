@@ -8,7 +8,6 @@ from typing import Any
 
 import contest
 import report
-import timing
 import torch
 import torch.nn.functional as F
 from contest import OURS, Attend
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import compiled_attn
+from compiled_attn.diagnostics import timing
 
 Steps = dict[str, Callable[[], Any]]
 

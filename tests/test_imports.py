@@ -34,7 +34,7 @@ def part_of(module):
 
 
 def test_every_module_belongs_to_a_part():
-    assert set(map(part_of, MODULES)) == {*PARTS, *PUBLIC, "__main__", "bug_report", None}
+    assert set(map(part_of, MODULES)) == {*PARTS, *PUBLIC, "__main__", "diagnostics", None}
 
 
 @pytest.mark.parametrize("part", [*PARTS, *PUBLIC])
@@ -58,7 +58,7 @@ def test_private_names_of_torch_stay_in_one_package():
         assert not [line for line in lines if private.search(line) and "`torch._" not in line], module
 
 
-@pytest.mark.parametrize("folder", ["cuda.hopper", "cuda.ampere", "triton"])
+@pytest.mark.parametrize("folder", ["cuda.hopper", "cuda.ampere", "vendor", "triton"])
 def test_only_the_plan_imports_a_back_end(folder):
     inside = f"compiled_attn.kernels.{folder}."
     importers = {module for module in MODULES if any(f"{name}.".startswith(inside) for name in imports_of(module))}

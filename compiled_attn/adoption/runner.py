@@ -19,7 +19,8 @@ from compiled_attn.adoption import install
 
 USAGE = """usage: python -m compiled_attn program.py [ARGS]   runs the program after compiled_attn.install()
        python -m compiled_attn -m MODULE [ARGS]    likewise, a module
-       python -m compiled_attn                     prints a report of this machine, with a self-test"""
+       python -m compiled_attn                     prints a report of this machine, with a self-test
+       python -m compiled_attn --benchmark         checks and times the kernels on this GPU, beside torch's"""
 # What `python -m` itself calls. runpy's public functions take `__main__` away again before threads and `atexit` end.
 _run_module_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from compiled_attn.kernels.decoding import has_few_queries
+from compiled_attn.problem.device import Device
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
@@ -50,8 +51,12 @@ class Backend(abc.ABC):
                 return f"the {self.name} kernel needs {need}; got {given}"
         return None
 
-    def differentiates(self, problem: Problem) -> bool:
-        """Whether it has a backward for a problem that it takes."""
+    def is_default_on(self, device: Device) -> bool:
+        """Whether it is considered there without `use_kernel`."""
+        return True
+
+    def differentiates(self, task: BackwardProblem) -> bool:
+        """Whether it has this backward, if it takes the forward."""
         return True
 
     @abc.abstractmethod
@@ -72,8 +77,8 @@ class GpuBackend(Backend):
     @abc.abstractmethod
     def describe_backward(self, task: BackwardProblem) -> Program: ...
 
-    def differentiates(self, problem: Problem) -> bool:
-        return heads_fit(problem)
+    def differentiates(self, task: BackwardProblem) -> bool:
+        return heads_fit(task.forward)
 
     def describe(self, task: Task) -> Program:
         if isinstance(task, Problem):

@@ -21,7 +21,7 @@ _choices: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKey
 
 
 @contextlib.contextmanager
-def use_kernel(name: Literal["hopper", "ampere", "triton", "reference"]) -> Iterator[None]:
+def use_kernel(name: Literal["hopper", "ampere", "torch", "triton", "reference"]) -> Iterator[None]:
     """Runs attention inside the block on one kernel; a call that it cannot take raises with the reason.
 
     This holds for compiled models too. A backward follows its forward's choice, wherever it is called.

@@ -61,9 +61,10 @@ def why_peer_wins(peer: Peer, problem: Problem) -> str | None:
     if peer.name == WRITTEN_OUT.name:
         return _why_unfused_wins(problem)
     reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items() if backend.outruns_sdpa}
-    if all(reasons.values()):
+    if all(reasons.values()) and not (peer.name == MASKED_SDPA.name and _gains_untuned(problem)):
         needs = "; ".join(map(str, reasons.values()))
-        return f"{peer.name} is replaced only on the {' or '.join(reasons)} kernel, and {needs}"
+        unless = " unless a causal or window mask hides half of the scores," * (peer.name == MASKED_SDPA.name)
+        return f"{peer.name} is replaced only on the {' or '.join(reasons)} kernel,{unless} and {needs}"
     if any(length < peer.least_length for length in _mean_lengths(problem)):
         return f"{peer.name} is as fast with fewer than {peer.least_length} queries or keys"
     if has_few_queries(problem):
@@ -71,6 +72,27 @@ def why_peer_wins(peer: Peer, problem: Problem) -> str | None:
     if _operations(problem) < peer.least_operations:
         return f"{peer.name} is as fast below {peer.least_operations / 1e9:.0f} GFLOP"
     return None
+
+
+def _gains_untuned(problem: Problem) -> bool:
+    """Whether so many tiles are sure to be skipped that even untuned ones beat a peer which visits them all."""
+    (queries, keys), (low, high) = problem.scores.shape[-2:], problem.scores.band
+    is_fast = problem.dtype.itemsize == 2 and problem.width <= MAX_NARROW_HEAD_DIM and not why_no_gpu_kernel(problem)
+    if not is_fast or problem.scores.device.type != "cuda":
+        return False
+    # The diagonal is not counted, so that a causal mask hides half.
+    visible = _scores_before(high, queries, keys) - _scores_before(low, queries, keys)
+    return 2 * visible <= queries * keys
+
+
+def _scores_before(distance: int, queries: int, keys: int) -> int:
+    """How many have `j - i < distance`."""
+
+    def triangle(side: int) -> int:
+        return max(side, 0) * (side + 1) // 2
+
+    last = distance + queries - 1  # the count of the last query, if keys never ran out
+    return triangle(last) - triangle(distance - 1) - triangle(last - keys) + triangle(distance - 1 - keys)
 
 
 def _operations(problem: Problem) -> Any:

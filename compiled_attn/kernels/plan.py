@@ -7,11 +7,12 @@ from compiled_attn.kernels.cuda.ampere.backend import AmpereBackend
 from compiled_attn.kernels.cuda.hopper.backend import HopperBackend
 from compiled_attn.kernels.reference.backend import ReferenceBackend
 from compiled_attn.kernels.triton.backend import TritonBackend
+from compiled_attn.kernels.vendor.backend import TorchBackend
 from compiled_attn.problem.records import Problem
 
 # From the most particular to the most general.
 BACKENDS: dict[str, Backend] = {
-    each.name: each for each in (HopperBackend(), AmpereBackend(), TritonBackend(), ReferenceBackend())
+    each.name: each for each in (HopperBackend(), AmpereBackend(), TorchBackend(), TritonBackend(), ReferenceBackend())
 }
 
 
@@ -24,16 +25,17 @@ def candidates(task: Task, forced: str | None = None) -> list[Backend]:
     problem = forward_of(task)
     sizes = *problem.scores.shape, problem.query.shape[-2], *problem.value.shape[-2:]
     if any(size == 0 for size in sizes):  # no kernel has anything to launch
-        return [backend for backend in BACKENDS.values() if not isinstance(backend, GpuBackend)]
+        return [BACKENDS[ReferenceBackend.name]]
 
     def runs(backend: Backend) -> bool:
-        return task is problem or backend.differentiates(problem)
+        return isinstance(task, Problem) or backend.differentiates(task)
 
     if forced is not None and runs(backend := BACKENDS[forced]):
         if reason := backend.refusal(problem):
             raise RuntimeError(f"use_kernel({forced!r}): {reason}")
         return [backend]
-    able = [backend for backend in BACKENDS.values() if runs(backend) and not backend.refusal(problem)]
+    defaults = [backend for backend in BACKENDS.values() if backend.is_default_on(problem.scores.device)]
+    able = [backend for backend in defaults if runs(backend) and not backend.refusal(problem)]
     return sorted(able, key=lambda backend: -backend.expected_speed(task))
 
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from compiled_attn import bug_report
 from compiled_attn.adoption import runner
+from compiled_attn.diagnostics import bug_report
 from tests.support import ROOT, run_python
 
 # With a file of its own that has flash-attn's name.

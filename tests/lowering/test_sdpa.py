@@ -132,6 +132,33 @@ def test_by_default_it_is_taken_where_a_gain_is_expected(monkeypatch, arch, shap
     assert fused.is_fused if reason is None else reason in fused.reports[0].reason
 
 
+@pytest.mark.parametrize("arch", ["sm80", "sm100", "gfx942"])
+@pytest.mark.parametrize(
+    ("queries", "behind", "ahead", "is_taken"),
+    [
+        (1024, 1024, 0, True),
+        (1024, 256, 256, True),
+        (1024, 1024, 8, False),
+        (1024, 400, 400, False),
+        (256, 0, 768, False),
+    ],
+)
+def test_other_chips_take_only_masks_that_hide_half(monkeypatch, arch, queries, behind, ahead, is_taken):
+    monkeypatch.delenv("COMPILED_ATTN_FUSE")
+    monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda", 0, arch))
+    query, key = (torch.empty(12, 12, length, 64, dtype=torch.bfloat16) for length in (queries, 1024))
+    weight = query.new_empty(64, 64)
+
+    def attention():
+        distance = torch.arange(1024) - torch.arange(queries)[:, None]
+        return sdpa(query @ weight, key, key, (distance >= -behind) & (distance <= ahead))
+
+    fused = Fused(attention)
+    fused.backend = lambda module, _: lambda *args: [None]
+    fused()
+    assert fused.is_fused if is_taken else "hides half of the scores" in fused.reports[0].reason
+
+
 def through_module(returns_weights=False, **options):
     module = torch.nn.MultiheadAttention(D, H // 2, batch_first=True)
 

@@ -182,7 +182,9 @@ def test_an_exported_program_survives_saving():
 def test_use_kernel_says_why_it_cannot():
     with compiled_attn.use_kernel("hopper"), pytest.raises(RuntimeError, match=r"needs a Hopper GPU \(sm90\); got"):
         flash(*CPU.qkv(8))
-    with pytest.raises(ValueError, match="name must be one of 'hopper', 'ampere', 'triton', 'reference', got 'fast'"):
+    with pytest.raises(
+        ValueError, match="name must be one of 'hopper', 'ampere', 'torch', 'triton', 'reference', got 'fast'"
+    ):
         compiled_attn.use_kernel("fast").__enter__()
 
 

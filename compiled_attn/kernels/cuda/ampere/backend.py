@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM, GpuBackend, Requirement, Task
+from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM, GpuBackend, Requirement, Task, forward_of
 from compiled_attn.kernels.cuda.ampere import tuning
 from compiled_attn.kernels.cuda.ampere.config import architecture_of
-from compiled_attn.kernels.cuda.requirements import COMMON_REQUIREMENTS, working_nvrtc
-from compiled_attn.kernels.decoding import has_few_queries
+from compiled_attn.kernels.cuda.requirements import COMMON_REQUIREMENTS, DECODE_ROWS, working_nvrtc
+from compiled_attn.kernels.decoding import decode_rows, has_few_queries
 from compiled_attn.kernels.triton_common.support import CONVERTS_FP8
+from compiled_attn.kernels.workload import has_many_tiny_sequences
+from compiled_attn.problem.device import Device
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
@@ -15,6 +17,11 @@ from compiled_attn.runtime.launch import Program
 def _has_instructions(problem: Problem) -> bool:
     device = problem.scores.device
     return device.is_nvidia and int(device.arch[2:]) >= 80
+
+
+def _decodes(problem: Problem) -> bool:
+    """Only that kernel reads eight bits, since cp.async converts nothing."""
+    return has_few_queries(problem) or problem.key.dtype.itemsize == 1
 
 
 class AmpereBackend(GpuBackend):
@@ -27,15 +34,20 @@ class AmpereBackend(GpuBackend):
         working_nvrtc(architecture_of),
     )
 
+    def is_default_on(self, device: Device) -> bool:
+        """Nowhere, until it has been run on a GPU."""
+        return False
+
     def expected_speed(self, task: Task) -> float:
-        """Below Triton's, since its tiles have not been timed."""
-        return 0.4
+        if isinstance(task, Problem) and _decodes(task):
+            return 0.5 if decode_rows(task) > DECODE_ROWS else 0.9
+        return 0.5 if has_many_tiny_sequences(forward_of(task)) else 0.9
 
     def describe_forward(self, problem: Problem) -> Program:
         from compiled_attn.kernels.cuda.ampere import describe
         from compiled_attn.kernels.cuda.decode import decode
 
-        if has_few_queries(problem) or problem.key.dtype.itemsize == 1:  # cp.async converts nothing
+        if _decodes(problem):
             return decode(problem, architecture_of(problem.scores.device))
         return describe.forward(problem, tuning.forward_tiles(problem))
 

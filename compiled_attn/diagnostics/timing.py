@@ -20,8 +20,8 @@ def milliseconds(calls: Mapping[Name, Callable[[], Any]], rounds: int = 7, turn_
     and each turn starts with a stretch that is not timed.
     """
     repeats = {name: max(round(turn_ms / min(_elapsed(call, 1), _elapsed(call, 2))), 1) for name, call in calls.items()}
-    names, samples = list(calls), {name: [] for name in calls}
-    shuffler = random.Random(0)
+    samples: dict[Name, list[float]] = {name: [] for name in calls}
+    names, shuffler = list(calls), random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(names, len(names)):
             _elapsed(calls[name], repeats[name])

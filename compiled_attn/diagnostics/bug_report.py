@@ -14,6 +14,7 @@ from torch import Tensor
 
 import compiled_attn
 from compiled_attn.adoption.distributions import FLASH_ATTN_2, FLASH_ATTN_3, StandIn
+from compiled_attn.diagnostics.accuracy import errors_of
 from compiled_attn.kernels.plan import BACKENDS, plan
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
@@ -43,19 +44,23 @@ def report() -> int:
 
     print()
     for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-        _show(str(dtype), f"runs on {plan(_problem(dtype, device)).name}")
+        _show(str(dtype), f"runs on {plan(plain_problem(dtype, device)).name}")
 
     print()
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     passes = []
     for kernel, backend in BACKENDS.items():
-        if reason := backend.refusal(_problem(dtype, device)):
+        if reason := backend.refusal(plain_problem(dtype, device)):
             _show(kernel, f"not tested: {reason}")
             continue
         with compiled_attn.use_kernel(kernel):  # type: ignore[arg-type]
             passes.append(_check(kernel, lambda: _compare_with_float64(dtype, device)))
     passes.append(_check("fusion", lambda: _recognise(dtype, device)))
     return int(not all(passes))
+
+
+def describe_machine(device: torch.device) -> str:
+    return ", ".join([_describe(device), *(f"{package} {_version(package)}" for package in _PACKAGES[:3])])
 
 
 def _show(name: str, value: object) -> None:
@@ -74,7 +79,7 @@ def _describe(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)} ({describe_device(device).arch}), {toolkit}"
 
 
-def _problem(dtype: torch.dtype, device: torch.device) -> Problem:
+def plain_problem(dtype: torch.dtype, device: torch.device) -> Problem:
     tensor = torch.empty(_SHAPE, dtype=dtype, device=device)
     return problem_of(Call(tensor, tensor, tensor, variant=Variant.of(SCORE).text))
 
@@ -94,21 +99,11 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _compare_with_float64(dtype: torch.dtype, device: torch.device) -> str:
-    def results(attend: Callable[..., Tensor], tensors: Tensor) -> Tensor:
-        inputs = tensors[:3].detach().requires_grad_()
-        out = attend(*inputs)
-        return torch.cat([out[None], *torch.autograd.grad(out, inputs, tensors[3])])
-
-    tensors = torch.randn(4, *_SHAPE, dtype=dtype, device=device)
-    exact = results(_attention, tensors.double())
-    ours, eager = (
-        (results(attend, tensors) - exact).abs().max().item()
-        for attend in (functools.partial(compiled_attn.flash, is_causal=True), _attention)
-    )
-    summary = f"the output and gradients are off by {ours:.1e}, and eager's by {eager:.1e}"
-    if not ours <= 2 * eager + torch.finfo(dtype).eps * exact.abs().max().item():
-        raise AssertionError(summary)
-    return summary
+    visible = torch.ones(_SHAPE[-2], _SHAPE[-2], dtype=torch.bool, device=device).tril()
+    errors = errors_of(functools.partial(compiled_attn.flash, is_causal=True), visible, _SHAPE[-1], dtype)
+    if not errors.are_allowed:
+        raise AssertionError(errors)
+    return str(errors)
 
 
 def _recognise(dtype: torch.dtype, device: torch.device) -> str:

@@ -1,0 +1,1 @@
+"""What `python -m compiled_attn` prints about a machine, when it is given no program."""
