@@ -8,7 +8,7 @@ import pytest
 import compiled_attn
 from tests.support import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem == "programs", page))]
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -18,7 +18,9 @@ def blocks_of(page, language="python"):
 
 
 def test_every_block_runs(tmp_path, monkeypatch):
-    """A page is one program. TensorRT's block needs a GPU, and test_tensorrt.py makes the same call."""
+    """A page is one program, and the one that calls `install()` goes last. TensorRT's block needs a GPU,
+    and test_tensorrt.py makes the same call.
+    """
     paths = [tmp_path / f"page_{page.stem}.py" for page in PAGES]
     for page, path in zip(PAGES, paths, strict=True):
         path.write_text("".join(block for block in blocks_of(page) if "tensorrt" not in block))
@@ -34,7 +36,7 @@ def test_the_signature_of_flash():
     def parameters(function):
         return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
 
-    exec(blocks_of(ROOT / "docs" / "flash.md")[0], scope := {})
+    exec(blocks_of(ROOT / "docs" / "flash.md")[1], scope := {})
     assert parameters(scope["flash"]) == parameters(compiled_attn.flash) == parameters(compiled_attn.flash_with_lse)
 
 
