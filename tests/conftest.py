@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -51,6 +52,9 @@ def patched_interpreter():
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(interpreter.InterpreterBuilder, "binary_op", binary_op)
+        # It works out whether each integer operation overflows, for an assertion that only its debug mode makes.
+        options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+        patches.setattr(interpreter.interpreter_builder, "options", options)
         patches.setattr(interpreter, "_patch_lang", patch_once)
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         patches.setitem(UNTUNED, (4, 64), UNTUNED[2, 64])  # float32's own tiles are small

@@ -2,7 +2,7 @@
 
     python -m tests.kernels.compile_for_gpu KERNEL ARCH DTYPE HEAD_DIM[/VALUE_DIM] CASE [CASE ...]
 
-It is a script because the tests' own process has Triton interpreting.
+The tests run it in another process, because their own has Triton interpreting.
 """
 
 import json
@@ -169,12 +169,14 @@ def report(launch, device):
     }
 
 
-if __name__ == "__main__":
-    kernel, arch, dtype, dim, *cases = sys.argv[1:]
+def reports(kernel, arch, dtype, dim, *cases):
+    found = []
     for case in cases:
-        for program in programs_for(
-            problem_for(case, arch, getattr(torch, dtype), dim.split("/")), kernel, "deterministic" in case
-        ):
-            for launch in program.steps:
-                if isinstance(launch, Launch):
-                    print(json.dumps({"case": case, **report(launch, program.device)}), flush=True)
+        problem = problem_for(case, arch, getattr(torch, dtype), str(dim).split("/"))
+        for program in programs_for(problem, kernel, "deterministic" in case):
+            found += [{"case": case, **report(x, program.device)} for x in program.steps if isinstance(x, Launch)]
+    return found
+
+
+if __name__ == "__main__":
+    print(*map(json.dumps, reports(*sys.argv[1:])), sep="\n")

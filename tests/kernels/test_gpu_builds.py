@@ -1,7 +1,8 @@
-"""Both GPU back ends, compiled for real with or without a GPU."""
+"""The Hopper and Triton back ends, compiled for real with or without a GPU."""
 
-import json
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -9,18 +10,30 @@ import torch
 from compiled_attn.kernels.cuda.compiler import compile_cuda
 from compiled_attn.kernels.cuda.hopper import kernels, tuned, tuning
 from compiled_attn.kernels.plan import plan
-from tests.kernels.compile_for_gpu import SHARED_MEMORY, problem_for
+from tests.kernels.compile_for_gpu import SHARED_MEMORY, problem_for, reports
 from tests.support import run_python
 
 EVERYTHING = "fill+bias+alibi+softcap+window+chunks+dropout+sinks"
 
 
-def build(*args):
-    reports = [json.loads(line) for line in run_python("-m", "tests.kernels.compile_for_gpu", *args).splitlines()]
-    assert reports
-    for report in reports:
-        assert report["shared"] <= report["limit"], report
-    return reports
+@pytest.fixture(scope="module")
+def compiler():
+    """A process in which Triton does not interpret. It lasts, since importing torch takes as long as a build."""
+    setting = "import os; os.environ.pop('TRITON_INTERPRET', None)"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (setting,)) as pool:
+        yield pool
+
+
+@pytest.fixture
+def build(compiler):
+    def build(*args):
+        found = compiler.submit(reports, *args).result()
+        assert found
+        for report in found:
+            assert report["shared"] <= report["limit"], report
+        return found
+
+    return build
 
 
 @pytest.mark.parametrize(
@@ -38,13 +51,13 @@ def build(*args):
         (512, "causal", 0, 0),
     ],
 )
-def test_hopper_spills_little_and_never_serialises(dim, case, forward_spill, backward_spill):
+def test_hopper_spills_little_and_never_serialises(build, dim, case, forward_spill, backward_spill):
     for report in build("hopper", "sm90", "bfloat16", dim, case):
         assert report["stack"] <= (forward_spill if report["name"].endswith("forward") else backward_spill), report
         assert not report["warnings"], report
 
 
-def test_hopper_serves_without_serialising():
+def test_hopper_serves_without_serialising(build):
     """What spills here is the loader's, or a few registers of FP8's."""
     for report in build("hopper", "sm90", "bfloat16", 128, "packed+causal", "paged+fp8", "paged+decode+int8+alibi"):
         assert report["stack"] <= 64 and not report["warnings"], report
@@ -57,7 +70,7 @@ def test_hopper_divides_without_a_subroutine():
     assert b"slowpath" not in compile_cuda(kernel.source, kernel.generated).cubin
 
 
-def test_hopper_takes_every_option_at_once():
+def test_hopper_takes_every_option_at_once(build):
     build("hopper", "sm90", "float16", 256, EVERYTHING)
 
 
@@ -74,7 +87,7 @@ def test_every_row_of_the_tables_fits_and_can_stage_a_dense_operand(dims, case):
             assert staging.is_complete, row
 
 
-def test_triton_spills_only_in_the_key_gradient():
+def test_triton_spills_only_in_the_key_gradient(build):
     """That kernel holds two accumulators."""
     for report in build("triton", "sm90", "bfloat16", 128, "causal"):
         assert report["stack"] <= (64 if report["name"].endswith("key_gradient") else 0), report
@@ -99,7 +112,7 @@ def test_triton_spills_only_in_the_key_gradient():
         ("gfx942", "float16", 256, "causal+softcap+dropout"),
     ],
 )
-def test_triton_fits_in_shared_memory(arch, dtype, dim, case):
+def test_triton_fits_in_shared_memory(build, arch, dtype, dim, case):
     build("triton", arch, dtype, dim, case)
 
 
@@ -127,5 +140,5 @@ def test_triton_kernel_that_cannot_fit_is_refused():
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_row_of_tritons_table_fits_on_every_chip(arch, dtype, dim):
+def test_every_row_of_tritons_table_fits_on_every_chip(build, arch, dtype, dim):
     build("triton", arch, dtype, dim, "causal+mask+bias", "paged+decode", "paged+draft+qv")
