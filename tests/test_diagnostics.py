@@ -23,7 +23,7 @@ def rows_in(output):
 
 @pytest.fixture
 def tiny(monkeypatch):
-    for name, value in {"_BATCH": 1, "_FEATURES": 32, "_LENGTH": 40, "_CHECKED_LENGTH": 24}.items():
+    for name, value in {"_BATCH": 1, "_FEATURES": 32, "_LENGTH": 40}.items():
         monkeypatch.setattr(benchmark, name, value)
     monkeypatch.setattr(benchmark, "CASES", [benchmark.Case("documents", 32, documents=3)])
     monkeypatch.setattr(timing, "_elapsed", lambda call, repeats: 20.0)
@@ -33,18 +33,19 @@ def tiny(monkeypatch):
 def test_a_peer_that_fails_is_noted(tiny, capsys):
     """FlexAttention has no backward on a CPU."""
     assert benchmark.print_table(torch.device("cpu")) == 0
-    header, _, *rows = rows_in(output := capsys.readouterr().out)
+    output, errors = capsys.readouterr()
+    header, _, *rows = rows_in(output)
     assert header[3:] == ["triton", "SDPA", "FlexAttention"]
     assert rows == [["documents", "32", step, "20.000", "20.000", "failed"] for step in ("forward", "training")]
-    assert "FlexAttention, documents, head dim 32: " in output and "as accurate as eager's" in output
+    assert "FlexAttention, documents, head dim 32: " in errors and "as accurate as eager's" in output
 
 
 @needs_no_gpu
 def test_a_wrong_kernel_is_not_timed(tiny, capsys, monkeypatch):
     monkeypatch.setattr(compiled_attn, "flash", lambda *args, flash=compiled_attn.flash, **_: flash(*args))
     assert benchmark.print_table(torch.device("cpu")) == 1
-    output = capsys.readouterr().out
-    assert rows_in(output)[2][3] == "failed" and "gradients are off by" in output and "as accurate" not in output
+    output, errors = capsys.readouterr()
+    assert rows_in(output)[2][3] == "failed" and "the output is off by" in errors and "as accurate" not in output
 
 
 @needs_no_gpu

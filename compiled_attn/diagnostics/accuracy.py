@@ -1,45 +1,39 @@
-"""Judges the kernel that runs a call, by the rule of the tests."""
+"""Judges the kernel that runs a call, against attention that is written out in float64."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+_RESULTS = "the output", "the query's gradient", "the key's gradient", "the value's gradient"
 
 
-class Errors(NamedTuple):
-    """The worst elements of the output and the gradients, against float64."""
+def check_accuracy(attend: Attention, inputs: Sequence[Tensor], visible: Tensor) -> str:
+    """Raises unless the output and each gradient are about as near to float64 as eager's, in the last head.
 
-    ours: float
-    eager: float
-    rounding: float
+    `visible` is the mask that `attend` applies.
+    """
+    grad_out, written_out = torch.randn_like(inputs[0]), functools.partial(_written_out, visible)
+    head = [x[-1, -1] for x in (*inputs, grad_out)]
+    got = [x[-1, -1] for x in _results(attend, *inputs, grad_out)]
+    eager, exact = _results(written_out, *head), _results(written_out, *(x.double() for x in head))
+    errors = []
+    for name, ours, theirs, truth in zip(_RESULTS, got, eager, exact, strict=True):
+        error, eagers = ((x - truth).abs().max().item() for x in (ours, theirs))
+        if not error <= 2 * eagers + torch.finfo(ours.dtype).eps * truth.abs().max().item():
+            raise AssertionError(f"{name} is off by {error:.1e}, and eager's by {eagers:.1e}")
+        errors.append((error, eagers))
+    return "the output and gradients are off by {:.1e}, and eager's by {:.1e}".format(*map(max, *errors))
 
-    @property
-    def are_allowed(self) -> bool:
-        return self.ours <= 2 * self.eager + self.rounding
 
-    def __str__(self) -> str:
-        return f"the output and gradients are off by {self.ours:.1e}, and eager's by {self.eager:.1e}"
-
-
-def errors_of(attend: Attention, visible: Tensor, dim: int, dtype: torch.dtype) -> Errors:
-    """`visible` is the square mask that `attend` applies."""
-
-    def results(function: Attention, tensors: Tensor) -> Tensor:
-        inputs = tensors[:3].detach().requires_grad_()
-        out = function(*inputs)
-        return torch.cat([out[None], *torch.autograd.grad(out, inputs, tensors[3])])
-
-    tensors = torch.randn(4, 2, 2, len(visible), dim, dtype=dtype, device=visible.device)
-    written_out = functools.partial(_written_out, visible)
-    exact = results(written_out, tensors.double())
-    ours, eager = ((results(each, tensors) - exact).abs().max().item() for each in (attend, written_out))
-    return Errors(ours, eager, torch.finfo(dtype).eps * exact.abs().max().item())
+def _results(attend: Attention, *tensors: Tensor) -> tuple[Tensor, ...]:
+    *inputs, grad_out = tensors
+    out = attend(*(leaves := [x.detach().requires_grad_() for x in inputs]))
+    return out.detach(), *torch.autograd.grad(out, leaves, grad_out)
 
 
 def _written_out(visible: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

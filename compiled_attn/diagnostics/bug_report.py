@@ -14,8 +14,9 @@ from torch import Tensor
 
 import compiled_attn
 from compiled_attn.adoption.distributions import FLASH_ATTN_2, FLASH_ATTN_3, StandIn
-from compiled_attn.diagnostics.accuracy import errors_of
-from compiled_attn.kernels.plan import BACKENDS, plan
+from compiled_attn.diagnostics.accuracy import check_accuracy
+from compiled_attn.kernels.backend import Backend
+from compiled_attn.kernels.plan import BACKENDS, defaults_on, plan
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.pose import problem_of
@@ -48,15 +49,19 @@ def report() -> int:
 
     print()
     dtype = torch.float16 if device.type == "cuda" else torch.float32
-    passes = []
-    for kernel, backend in BACKENDS.items():
+    passes = [_check("fusion", lambda: _recognise(dtype, device))]
+    for kernel, backend in defaults_first(device).items():
         if reason := backend.refusal(plain_problem(dtype, device)):
             _show(kernel, f"not tested: {reason}")
             continue
         with compiled_attn.use_kernel(kernel):  # type: ignore[arg-type]
             passes.append(_check(kernel, lambda: _compare_with_float64(dtype, device)))
-    passes.append(_check("fusion", lambda: _recognise(dtype, device)))
     return int(not all(passes))
+
+
+def defaults_first(device: torch.device) -> dict[str, Backend]:
+    """After a kernel has crashed a GPU, every later one fails too."""
+    return {each.name: each for each in defaults_on(describe_device(device))} | BACKENDS
 
 
 def describe_machine(device: torch.device) -> str:
@@ -100,10 +105,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _compare_with_float64(dtype: torch.dtype, device: torch.device) -> str:
     visible = torch.ones(_SHAPE[-2], _SHAPE[-2], dtype=torch.bool, device=device).tril()
-    errors = errors_of(functools.partial(compiled_attn.flash, is_causal=True), visible, _SHAPE[-1], dtype)
-    if not errors.are_allowed:
-        raise AssertionError(errors)
-    return str(errors)
+    inputs = torch.randn(3, *_SHAPE, dtype=dtype, device=device).unbind()
+    return check_accuracy(functools.partial(compiled_attn.flash, is_causal=True), inputs, visible)
 
 
 def _recognise(dtype: torch.dtype, device: torch.device) -> str:

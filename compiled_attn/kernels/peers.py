@@ -49,6 +49,9 @@ VARLEN = Peer("varlen_attn", 128, 8e9, 48e9)
 FLEX = Peer("FlexAttention", 128, 8e9, 48e9)
 # On a CPU, the reference kernel gains only by skipping tiles, or by not storing very many scores.
 _MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
+# Where tiles are not tuned: the widest heads that get large ones, and the share of the scores that they may visit.
+_WIDEST_UNTUNED, _LARGEST_UNTUNED_SHARE = 128, 1 / 3
+_HALF_A_TILE = 64  # by which the visited tiles overhang each edge of a band, on average
 
 
 def is_backend_chosen() -> bool:
@@ -63,8 +66,8 @@ def why_peer_wins(peer: Peer, problem: Problem) -> str | None:
     reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items() if backend.outruns_sdpa}
     if all(reasons.values()) and not (peer.name == MASKED_SDPA.name and _gains_untuned(problem)):
         needs = "; ".join(map(str, reasons.values()))
-        unless = " unless a causal or window mask hides half of the scores," * (peer.name == MASKED_SDPA.name)
-        return f"{peer.name} is replaced only on the {' or '.join(reasons)} kernel,{unless} and {needs}"
+        reason = f"{peer.name} is replaced only on the {' or '.join(reasons)} kernel, and {needs}"
+        return f"{reason}; nor is its mask a narrow window" if peer.name == MASKED_SDPA.name else reason
     if any(length < peer.least_length for length in _mean_lengths(problem)):
         return f"{peer.name} is as fast with fewer than {peer.least_length} queries or keys"
     if has_few_queries(problem):
@@ -77,12 +80,10 @@ def why_peer_wins(peer: Peer, problem: Problem) -> str | None:
 def _gains_untuned(problem: Problem) -> bool:
     """Whether so many tiles are sure to be skipped that even untuned ones beat a peer which visits them all."""
     (queries, keys), (low, high) = problem.scores.shape[-2:], problem.scores.band
-    is_fast = problem.dtype.itemsize == 2 and problem.width <= MAX_NARROW_HEAD_DIM and not why_no_gpu_kernel(problem)
-    if not is_fast or problem.scores.device.type != "cuda":
+    if problem.scores.device.type != "cuda" or problem.dtype.itemsize != 2 or problem.width > _WIDEST_UNTUNED:
         return False
-    # The diagonal is not counted, so that a causal mask hides half.
-    visible = _scores_before(high, queries, keys) - _scores_before(low, queries, keys)
-    return 2 * visible <= queries * keys
+    visited = _scores_before(high + _HALF_A_TILE, queries, keys) - _scores_before(low - _HALF_A_TILE, queries, keys)
+    return visited <= _LARGEST_UNTUNED_SHARE * queries * keys and not why_no_gpu_kernel(problem)
 
 
 def _scores_before(distance: int, queries: int, keys: int) -> int:

@@ -8,12 +8,17 @@ from compiled_attn.kernels.cuda.hopper.backend import HopperBackend
 from compiled_attn.kernels.reference.backend import ReferenceBackend
 from compiled_attn.kernels.triton.backend import TritonBackend
 from compiled_attn.kernels.vendor.backend import TorchBackend
+from compiled_attn.problem.device import Device
 from compiled_attn.problem.records import Problem
 
 # From the most particular to the most general.
 BACKENDS: dict[str, Backend] = {
     each.name: each for each in (HopperBackend(), AmpereBackend(), TorchBackend(), TritonBackend(), ReferenceBackend())
 }
+
+
+def defaults_on(device: Device) -> list[Backend]:
+    return [backend for backend in BACKENDS.values() if backend.is_default_on(device)]
 
 
 def plan(task: Task, forced: str | None = None) -> Backend:
@@ -34,12 +39,11 @@ def candidates(task: Task, forced: str | None = None) -> list[Backend]:
         if reason := backend.refusal(problem):
             raise RuntimeError(f"use_kernel({forced!r}): {reason}")
         return [backend]
-    defaults = [backend for backend in BACKENDS.values() if backend.is_default_on(problem.scores.device)]
-    able = [backend for backend in defaults if runs(backend) and not backend.refusal(problem)]
+    able = [backend for backend in defaults_on(problem.scores.device) if runs(backend) and not backend.refusal(problem)]
     return sorted(able, key=lambda backend: -backend.expected_speed(task))
 
 
 def why_no_gpu_kernel(problem: Problem) -> str | None:
     """The most general back end is asked first, since a particular one may look at strides, and so add a guard."""
-    backends = [backend for backend in reversed(BACKENDS.values()) if isinstance(backend, GpuBackend)]
+    backends = [backend for backend in reversed(defaults_on(problem.scores.device)) if isinstance(backend, GpuBackend)]
     return backends[0].refusal(problem) if all(backend.refusal(problem) for backend in backends) else None

@@ -1,7 +1,7 @@
 """Runs the Ampere back end's CUDA sources on the CPU, compiled by g++ with a function for each `asm` statement.
 
-It finds wrong indices, missing barriers and waits, bank conflicts and reads outside of tensors. It says nothing about
-speed, or about what NVRTC makes of the same sources.
+It finds wrong indices, missing barriers and waits, bank conflicts and accesses outside of tensors. It says nothing
+about speed, or about what NVRTC makes of the same sources.
 """
 
 import contextlib
@@ -44,18 +44,38 @@ def emulated():
         yield
 
 
+class Guarded:
+    """A copy of a tensor's memory, between two stretches that nothing may write to."""
+
+    GUARD = b"\xff" * 2**18
+
+    def __init__(self, original, size):
+        self.original, self.size = original, size
+        self.memory = ctypes.create_string_buffer(self.GUARD + ctypes.string_at(original, size) + self.GUARD)
+        self.start = ctypes.addressof(self.memory) + len(self.GUARD)
+
+    def write_back(self):
+        """Whether both guards are whole."""
+        ctypes.memmove(self.original, self.start, self.size)
+        return self.memory[: len(self.GUARD)] == self.GUARD == self.memory[len(self.GUARD) + self.size : -1]
+
+
 def bind(kernel, blocks, args, device):
     size, _, fields = pack(args)
 
     def launch(blocks, *values):
-        packed, bounds = ctypes.create_string_buffer(size), []
+        packed, copies = ctypes.create_string_buffer(size), {}
         for (offset, leaf), value in zip(fields, values, strict=True):
             if isinstance(leaf, Pointer) and leaf.tensor:
-                storage, value = value.untyped_storage(), value.data_ptr() + leaf.byte_offset
-                bounds += [storage.data_ptr(), storage.data_ptr() + storage.nbytes()] * bool(storage.nbytes())
+                if (start := value.untyped_storage().data_ptr()) not in copies:
+                    copies[start] = Guarded(start, value.untyped_storage().nbytes())
+                value = value.data_ptr() + leaf.byte_offset - start + copies[start].start
             struct.pack_into(format_of(leaf), packed, offset, value)
+        bounds = [end for copy in copies.values() for end in (copy.start, copy.start + copy.size)]
         failure = load(kernel)(packed, blocks, struct.pack(f"{len(bounds) + 2}Q", *bounds, 0, 0))
         assert not failure, f"{kernel.name}: {failure.decode()}"
+        for copy in copies.values():
+            assert copy.write_back(), f"{kernel.name}: a store outside of a tensor"
 
     def value_of(leaf):
         if isinstance(leaf, Pointer):

@@ -66,19 +66,19 @@ def test_weights_are_taken_again_when_the_maximum_is_far_out_of_date(emulated, l
     [
         ('asm volatile("cp.async.wait_all;" ::: "memory");', ""),
         ('"memory");\n  __syncthreads();', '"memory");'),
-        ("^ row % 8 * CHUNKS / 8", ""),
+        (" ^ (row % 8 * CHUNKS / 8)", ""),
         ("row.exists & is_inside", "is_inside"),
+        ("if (exists && (room", "if ((room"),
     ],
-    ids=["a missing wait", "a missing barrier", "a bank conflict", "a read past the end"],
+    ids=["a missing wait", "a missing barrier", "a bank conflict", "a read past the end", "a store past the end"],
 )
 def test_the_emulator_finds(emulated, monkeypatch, line, instead):
     def broken(*args, files_of=emulator.files_of):
-        files = files_of(*args)
-        return files | {"tiles.cuh": files["tiles.cuh"].replace(line, instead)}
+        return {name: text.replace(line, instead) for name, text in files_of(*args).items()}
 
     monkeypatch.setattr(emulator, "files_of", broken)
     monkeypatch.setattr(emulator, "load", emulator.load.__wrapped__)
-    with pytest.raises(AssertionError, match=r"is off by|bank conflict|wrong address in global memory"):
+    with pytest.raises(AssertionError, match=r"is off by|bank conflict|wrong address in global memory|a store outside"):
         assert_flash_matches(*(x.detach() for x in emulated.qkv(40, 150, (1, 1))))
 
 

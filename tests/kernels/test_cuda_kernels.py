@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compiled_attn import flash_with_lse, use_kernel
+from compiled_attn import flash, flash_with_lse, use_kernel
 from tests.support import NEG_INF, Backend, assert_flash_matches, outputs_and_gradients
 
 pytestmark = pytest.mark.gpu
@@ -94,3 +94,17 @@ def test_every_pass_draws_the_same_dropout_mask_as_triton(backend, either_mode, 
             results.append(outputs_and_gradients(flash_with_lse, inputs, {"dropout_p": 0.5, "is_causal": True}))
     for name, want in results[1].items():
         assert (results[0][name].float() - want).norm() < 0.01 * want.float().norm(), name
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_no_copy_overtakes_the_reads_of_its_slot(backend, dim):
+    """A race would show as a rare result with other bits. The queries' gradient is summed in any order."""
+    (query, *inputs), options = backend.qkv(L, S, LEAD, KEY_LEAD, dim), OPERANDS["bias and key mask"](backend)
+    options["bias"] = options["bias"].detach()
+
+    def results():
+        out = flash(query, *inputs, **options)
+        return out, *torch.autograd.grad(out, inputs, query)
+
+    first = results()
+    assert sum(not all(map(torch.equal, results(), first)) for _ in range(2000)) == 0

@@ -20,6 +20,8 @@ FP8_ERROR, BFLOAT16_ERROR = 0.03, 2**-8
     ]
 )
 def backend(request):
+    if "cuda" in request.param and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU that converts FP8")
     with Backend.named(request.param).forced() as chosen:
         yield chosen
 

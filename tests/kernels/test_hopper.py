@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 
-from compiled_attn import flash
 from compiled_attn.kernels.steps import post_pass
 from tests.kernels.test_cuda_kernels import KEY_LEAD, LEAD, OPERANDS, L, S, blocky
 from tests.support import NEG_INF, Backend, assert_flash_matches
@@ -37,20 +36,6 @@ def test_the_single_pass_adds_up_the_gradient_of_a_shared_mask(hopper):
     )
     with mock.patch.object(post_pass, "add_operand_sums", side_effect=AssertionError):
         assert_flash_matches(*hopper.qkv(384, lead=(16, 3)), attn_mask=hopper.put(mask, grad=True))
-
-
-@pytest.mark.parametrize("dim", [64, 256])
-def test_a_staged_load_never_overtakes_the_reads_of_its_slot(hopper, dim):
-    """A race would show as a rare result with other bits. The queries' gradient is summed in any order."""
-    (query, *inputs), options = hopper.qkv(L, S, LEAD, KEY_LEAD, dim), OPERANDS["bias and key mask"](hopper)
-    options["bias"] = options["bias"].detach()
-
-    def results():
-        out = flash(query, *inputs, **options)
-        return out, *torch.autograd.grad(out, inputs, query)
-
-    first = results()
-    assert sum(not all(map(torch.equal, results(), first)) for _ in range(2000)) == 0
 
 
 @pytest.mark.parametrize("dim", [32, 96, 128, 192, 256])

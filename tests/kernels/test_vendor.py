@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compiled_attn import flash
+from compiled_attn.kernels.vendor.attention import _kernel_for
 from compiled_attn.torch_internals import attention
 from tests.support import Backend, assert_flash_matches, assert_matches, eager_attention
 
@@ -35,6 +36,25 @@ def only_output(*args, **options):
 )
 def test_plain_and_causal(backend, queries, lead, key_lead, options):
     assert_matches(flash, only_output, *backend.qkv(queries, 90, lead, key_lead), **options)
+
+
+def test_each_layout_of_the_incoming_gradient(backend):
+    inputs, grad = backend.qkv(90), backend.randn(2, 1, 90, 64, grad=False).expand(-1, 2, -1, -1)
+    out, layouts = flash(*inputs), (grad.contiguous(), grad, grad.transpose(1, 2).contiguous().transpose(1, 2))
+    first, *others = (torch.autograd.grad(out, inputs, each, retain_graph=True) for each in layouts)
+    for other in others:
+        torch.testing.assert_close(other, first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("preferred", "kernel"),
+    [("CUDNN_ATTENTION", attention.CUDNN), ("FLASH_ATTENTION", attention.FLASH)],
+    ids=["cudnn", "flash"],
+)
+def test_it_follows_sdpas_preference(preferred, kernel):
+    with sdpa_kernel([getattr(SDPBackend, preferred), SDPBackend.MATH], set_priority=True):
+        assert _kernel_for(Backend.named("torch-cuda-float16").qkv(90), False) is kernel
 
 
 def test_another_kernel_takes_the_gradient_of_the_log_sum_exp(backend):

@@ -135,15 +135,9 @@ def test_by_default_it_is_taken_where_a_gain_is_expected(monkeypatch, arch, shap
 @pytest.mark.parametrize("arch", ["sm80", "sm100", "gfx942"])
 @pytest.mark.parametrize(
     ("queries", "behind", "ahead", "is_taken"),
-    [
-        (1024, 1024, 0, True),
-        (1024, 256, 256, True),
-        (1024, 1024, 8, False),
-        (1024, 400, 400, False),
-        (256, 0, 768, False),
-    ],
+    [(1024, 200, 0, True), (1024, 100, 100, True), (1024, 1024, 0, False), (1024, 300, 0, False), (256, 0, 300, False)],
 )
-def test_other_chips_take_only_masks_that_hide_half(monkeypatch, arch, queries, behind, ahead, is_taken):
+def test_other_chips_take_only_narrow_windows(monkeypatch, arch, queries, behind, ahead, is_taken):
     monkeypatch.delenv("COMPILED_ATTN_FUSE")
     monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda", 0, arch))
     query, key = (torch.empty(12, 12, length, 64, dtype=torch.bfloat16) for length in (queries, 1024))
@@ -156,7 +150,7 @@ def test_other_chips_take_only_masks_that_hide_half(monkeypatch, arch, queries, 
     fused = Fused(attention)
     fused.backend = lambda module, _: lambda *args: [None]
     fused()
-    assert fused.is_fused if is_taken else "hides half of the scores" in fused.reports[0].reason
+    assert fused.is_fused if is_taken else "nor is its mask a narrow window" in fused.reports[0].reason
 
 
 def through_module(returns_weights=False, **options):

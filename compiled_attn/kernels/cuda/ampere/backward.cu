@@ -47,16 +47,17 @@ struct TileStatistics {
 };
 
 using ScoreStore = SharedTile<STATIONARY_ROWS, STREAMED_ROWS>;
+constexpr int GRADIENT_STORES = STORES_GRADIENTS ? STAGES : 0, WEIGHT_STORES = SHARES_ROWS ? 1 : 0;
 
 struct Shared {
   SideTiles<STATIONARY_ROWS, KV_STATIONARY> stationary;
   SideTiles<STREAMED_ROWS, !KV_STATIONARY> streamed[STAGES];
   TileStatistics statistics[KV_STATIONARY ? STAGES : 1];
-  Work work;  // which would take a dozen of each thread's registers
-  Array<ScoreStore, STORES_GRADIENTS * STAGES + SHARES_ROWS> stores;  // each stage's gradients, and then the weights
+  Work work;                                                  // which would take a dozen of each thread's registers
+  Array<ScoreStore, GRADIENT_STORES + WEIGHT_STORES> stores;  // one array, since an empty one takes a byte
 
   INLINE ScoreStore& grad_scores(int stage) { return stores.data()[stage]; }
-  INLINE ScoreStore& weights() { return stores.data()[STAGES]; }
+  INLINE ScoreStore& weights() { return stores.data()[GRADIENT_STORES]; }
 };
 
 class Warp {

@@ -28,7 +28,8 @@ _RESIDENTS = 2  # blocks that share a multiprocessor, roughly
 
 def forward(problem: Problem, tiles: AmpereTiles) -> Program:
     program = Program(problem.scores.device)
-    results, schedule = arguments.add_results(program, problem), _add_schedule(program, problem, *tiles[:2])
+    results = arguments.add_results(program, problem)
+    schedule = _add_schedule(program, problem, tiles.queries, tiles.keys)
     inputs = map(matrix, (problem.query, problem.key, problem.value))
     args = ForwardArguments._make([*inputs, results, Pointer(problem.call.sinks), schedule, arguments.scoring(problem)])
     program.launch(kernels.forward_kernel(problem, tiles), schedule.items, args)
@@ -68,7 +69,7 @@ def _add_schedule(
     scores, variant = problem.scores, problem.scores.variant
     items = scores.shape[-3] // heads_per_block * arguments.tile_count(problem, stationary, by_key)
     are_unequal = bool(variant.limits or variant.masking or problem.is_ragged)
-    wanted = are_unequal * FINAL_ITEMS_PER_BLOCK * _RESIDENTS * scores.device.multiprocessors
+    wanted = FINAL_ITEMS_PER_BLOCK * _RESIDENTS * scores.device.multiprocessors if are_unequal else 0
     finale = finale_of(problem, stationary, by_key, heads_per_block, wanted)
     if problem.sequences.queries:
         items += math.prod(finale)

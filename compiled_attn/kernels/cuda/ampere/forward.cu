@@ -14,8 +14,8 @@ struct Shared {
 class Warp {
  public:
   INLINE Warp(const Arguments& args, Shared& shared, const Work& work) : args_(args), shared_(shared), work_(work) {
-    UNROLL for (OnlineSoftmax& softmax : softmax_) softmax =
-        OnlineSoftmax(args.sinks ? args.sinks[work.head.head] : -INF);
+    const float sink = args.sinks ? args.sinks[work.head.head] : -INF;
+    UNROLL for (OnlineSoftmax& softmax : softmax_) softmax = OnlineSoftmax(sink);
   }
 
   INLINE void run() {

@@ -17,8 +17,9 @@ struct SumPiece {
 
   INLINE Registers read() const {
     Registers piece;
-    UNROLL for (int index = 0; index < VALUES; ++index) piece.values[index] =
-        __ldcs(&strips[threadIdx.x / 32][index][threadIdx.x % 32]);
+    UNROLL for (int index = 0; index < VALUES; ++index) {
+      piece.values[index] = __ldcs(&strips[threadIdx.x / 32][index][threadIdx.x % 32]);
+    }
     return piece;
   }
 };

@@ -62,44 +62,47 @@ class alignas(128) SharedTile {
   // Operands for `add_product`, whose corners are at these rows and columns of the tile.
 
   INLINE auto left(int row) const {
-    return [=, this](int strip, int depth) { return read<true, false>(row + strip * STRIP_ROWS, depth); };
+    return [=, this](int strip, int depth) { return read<DOWN_FIRST, AS_STORED>(row + strip * STRIP_ROWS, depth); };
   }
 
   INLINE auto transposed_left(int column) const {
-    return [=, this](int strip, int depth) { return read<false, true>(depth, column + strip * 16); };
+    return [=, this](int strip, int depth) { return read<ACROSS_FIRST, TRANSPOSED>(depth, column + strip * 16); };
   }
 
   INLINE auto right(int row, int column) const {
-    return [=, this](int depth, int across) { return read<true, true>(row + depth, column + across); };
+    return [=, this](int depth, int across) { return read<DOWN_FIRST, TRANSPOSED>(row + depth, column + across); };
   }
 
   INLINE auto transposed_right(int row) const {
-    return [=, this](int depth, int across) { return read<false, false>(row + across, depth); };
+    return [=, this](int depth, int across) { return read<ACROSS_FIRST, AS_STORED>(row + across, depth); };
   }
 
  private:
+  enum Order { DOWN_FIRST, ACROSS_FIRST };
+  enum Quarter { AS_STORED, TRANSPOSED };
+
   static constexpr int COLUMNS = round_up(WIDTH, 32), SLAB_COLUMNS = COLUMNS % 64 ? 32 : 64;
   static constexpr int CHUNKS = SLAB_COLUMNS / 8, ROW_BYTES = 16 * CHUNKS;
 
   // Within the first slab.
   static INLINE u32 offset_of(u32 row, u32 column) {
-    return row * ROW_BYTES + (column / 8 ^ row % 8 * CHUNKS / 8) * 16;
+    return row * ROW_BYTES + ((column / 8) ^ (row % 8 * CHUNKS / 8)) * 16;
   }
 
   // The swizzle repeats every 8 rows, so a thread's `offset` moves by such steps with one exclusive or.
   INLINE u32 address(u32 offset, u32 row, u32 column) const {
-    return shared_address(slabs_) + (offset ^ column % SLAB_COLUMNS * 2) +
+    return shared_address(slabs_) + (offset ^ (column % SLAB_COLUMNS * 2)) +
            (column / SLAB_COLUMNS * ROWS + row) * ROW_BYTES;
   }
 
   // The four quarters of 16 by 16 elements, in the order that keeps each operand in adjacent registers.
-  template <bool DOWN_FIRST, bool TRANSPOSED>
+  template <Order ORDER, Quarter QUARTER>
   INLINE uint4 read(int row, int column) const {
     const u32 lane = threadIdx.x % 32, first = lane & 8, second = lane / 16 * 8;
-    const u32 start =
-        address(DOWN_FIRST ? offset_of(lane % 8 + first, second) : offset_of(lane % 8 + second, first), row, column);
+    const u32 start = address(
+        ORDER == DOWN_FIRST ? offset_of(lane % 8 + first, second) : offset_of(lane % 8 + second, first), row, column);
     uint4 quarters;
-    if constexpr (TRANSPOSED) {
+    if constexpr (QUARTER == TRANSPOSED) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(quarters.x), "=r"(quarters.y), "=r"(quarters.z), "=r"(quarters.w)
                    : "r"(start));

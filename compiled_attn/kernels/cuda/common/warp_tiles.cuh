@@ -95,8 +95,9 @@ struct QueryTile {
       }
       const float inverse = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1p-14f;
       scale = __frcp_rn(inverse);
-      UNROLL for (int q = 0; q < 2; ++q) inverse_scales[q] =
-          __shfl_sync(WHOLE_WARP, inverse, 8 * lane_quarter() + 4 * q);
+      UNROLL for (int q = 0; q < 2; ++q) {
+        inverse_scales[q] = __shfl_sync(WHOLE_WARP, inverse, 8 * lane_quarter() + 4 * q);
+      }
     }
     UNROLL for (int step = 0; step < steps_for(HEAD_DIM); ++step) {
       const auto [a, b, c, d] = read(row, step).values;
