@@ -10,6 +10,8 @@ if __name__ == "__main__":
         from compiled_attn.diagnostics.benchmark import benchmark
 
         sys.exit(benchmark())
+    elif sys.argv[1:2] == ["--benchmark"]:
+        sys.exit("compiled_attn: --benchmark takes no arguments")
     elif sys.argv[1:]:
         run(sys.argv[1:])
     else:

@@ -1,7 +1,9 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import builtins
 import inspect
 import re
+import symtable
 
 import pytest
 
@@ -30,6 +32,21 @@ def test_every_block_runs(tmp_path, monkeypatch):
     (shown,) = blocks_of(ROOT / "docs" / "fusion.md", "text")
     for line in shown.splitlines():
         assert " ".join(line.removeprefix("model").removesuffix("...").split()) in " ".join(printed.split())
+
+
+def test_each_recipe_needs_only_the_opening_lines(tmp_path):
+    opening, *recipes = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")
+    for recipe in recipes:
+        (page := tmp_path / "page.md").write_text(f"{opening}\n{recipe}")
+        module = symtable.symtable("".join(blocks_of(page)), "recipe", "exec")
+        defined = {x.get_name() for x in module.get_symbols() if x.is_assigned() or x.is_imported()}
+        assert set(globals_in(module)) <= defined | set(dir(builtins)), recipe.splitlines()[0]
+
+
+def globals_in(table):
+    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global())
+    for child in table.get_children():
+        yield from globals_in(child)
 
 
 def test_the_signature_of_flash():

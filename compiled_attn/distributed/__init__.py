@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from compiled_attn.distributed import ops  # noqa: F401  (it registers them)
 from compiled_attn.distributed.place import in_order, own_rows
-from compiled_attn.torch_internals.distributed import collectives
+from compiled_attn.torch_internals.distributed import all_gather
 
 __all__ = ["all_to_all_attention", "gather_sequence", "ring_attention", "shard_sequence"]
 
@@ -75,7 +75,7 @@ def shard_sequence(tensor: Tensor, mesh: DeviceMesh, dim: int, *, balanced: bool
 def gather_sequence(tensor: Tensor, mesh: DeviceMesh, dim: int, *, balanced: bool = True) -> Tensor:
     """The inverse of `shard_sequence`, on every rank. The result has no gradient."""
     _place(mesh)
-    return in_order(collectives.all_gather_tensor(tensor.detach()[None].contiguous(), 0, mesh), dim, balanced)
+    return in_order(all_gather(tensor.detach()[None].contiguous(), 0, mesh), dim, balanced)
 
 
 def _place(mesh: DeviceMesh) -> tuple[str, int, int]:

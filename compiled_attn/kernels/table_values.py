@@ -136,7 +136,7 @@ def _packing_rules(
     fault, starts, ends = Fault[name.upper()], packed.starts[:-1].long(), packed.starts[1:].long()
     yield Rule(fault, name, torch.stack([starts, ends], -1), rows, "the packed rows")
     falls = (starts - ends).clamp(min=0)
-    yield Rule(fault, f"the falls of {name}", falls, 0, "it must never fall", misleads_all=True)
+    yield Rule(fault, f"each fall of {name}", falls, 0, "it is a running sum of lengths", misleads_all=True)
     if packed.used is not None:
         yield Rule(Fault[used.upper()], used, packed.used, ends - starts, f"the sequence's rows in {name}", use_matters)
 

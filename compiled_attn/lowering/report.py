@@ -17,7 +17,7 @@ from compiled_attn.lowering.graph.sizes import Size
 from compiled_attn.lowering.graph.views import CASTS, is_selection, is_view
 from compiled_attn.lowering.sites.operands import BlockLists, Operand
 from compiled_attn.lowering.sites.site import Site
-from compiled_attn.variant.expression import SCORE, Expr, substitute
+from compiled_attn.variant.expression import SCORE, Expr, substitute, walk
 from compiled_attn.variant.masking import split_masks
 from compiled_attn.variant.readable import readable
 from compiled_attn.variant.variant import Variant
@@ -63,7 +63,7 @@ def _after(separator: str, text: str | None) -> str:
 class Report(tuple[SiteReport, ...]):
     def __repr__(self) -> str:
         if not self:
-            return "No attention was found."
+            return "No attention to fuse was found. Calls of compiled_attn's own functions are not listed."
         rows = [("Source", "Module", "Outcome", "Details"), *(site._cells() for site in self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -71,7 +71,9 @@ class Report(tuple[SiteReport, ...]):
 
 
 def report_fused(anchor: Node, site: Site, kernel: str, copied: Iterable[Value]) -> SiteReport:
-    masking, score = split_masks(site.variant.score)
+    # An addend is only guessed to be a mask, so it reads as the sum that it is.
+    guesses = {node: node.args[0] for node in walk(site.variant.score) if node.op == "mask"}
+    masking, score = split_masks(substitute(site.variant.score, guesses))
     operands, product = site.operands, Expr("input", SCORE.kind, value="dot(q, k)")
     names = {f"tensor{slot}": _name(operand) for slot, operand in enumerate(operands.tensors)}
     for kind, numbers in (("int", operands.ints), ("float", operands.floats)):

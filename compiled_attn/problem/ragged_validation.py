@@ -100,7 +100,8 @@ def _check_keys(call: Call[Any], sequences: Sequences[Any], key_name: str, value
     _expect(value_name, call.value, (*key.shape[:-1], None), [key.dtype])
     count, heads, *_ = key.shape
     if heads == 0 or query.shape[1] % heads != 0:
-        raise ValueError(f"{key_name}'s number of heads must divide query's, {query.shape[1]}, got {heads}")
+        layout = "" if sequences.packed_keys else "; flash_kvcache takes a cache's heads before its slots"
+        raise ValueError(f"{key_name}'s number of heads must divide query's, {query.shape[1]}, got {heads}{layout}")
     if not sequences.packed_keys and cache.rows is None and cache.pages is None and count < batch:
         raise ValueError(f"{key_name} must have a row for each of {batch} sequences, got shape {tuple(key.shape)}")
     for name, tensor in ((key_name, key), ("page_table", cache.pages)):

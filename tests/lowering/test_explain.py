@@ -51,6 +51,14 @@ test_explain.py:NN  layers.1  not fused         the weights are changed before t
     assert caplog.messages == list(map(str, report))
 
 
+def test_an_addend_that_may_be_a_mask_reads_as_a_sum():
+    def attention(q, bias):
+        return (q @ q.mT + bias).softmax(-1) @ q
+
+    (site,) = compiled_attn.explain(attention, torch.randn(2, 2, 20, 8), torch.randn(20, 20))
+    assert (site.score, site.mask) == ("dot(q, k) + bias[i, j]", None)
+
+
 def test_parts_that_are_compiled_already_and_graph_breaks():
     layer = torch.compile(Capped())
 
@@ -76,7 +84,7 @@ def test_a_graph_break_inside_the_attention():
 
 def test_a_model_without_attention():
     report = compiled_attn.explain(lambda x: x.exp().sum(), torch.ones(3, 3))
-    assert (len(report), str(report)) == (0, "No attention was found.")
+    assert len(report) == 0 and str(report).startswith("No attention to fuse was found.")
 
 
 def test_parentheses_and_long_expressions():

@@ -207,7 +207,7 @@ CPU = Backend.named("reference-cpu-float32")
     [
         ({"cu_seqlens_k": torch.tensor([0, 303])}, ValueError, r"cu_seqlens_k must have shape \(4\), got \(2,\)"),
         ({"cu_seqlens_q": torch.zeros(4)}, TypeError, "cu_seqlens_q must be torch.int32 or torch.int64"),
-        ({"cu_seqlens_q": torch.tensor([0, 80, 70, 211])}, ValueError, r"must never fall\), got 10 at \[1\]"),
+        ({"cu_seqlens_q": torch.tensor([0, 80, 70, 211])}, ValueError, r"a running sum of lengths\), got 10 at \[1\]"),
         ({"cu_seqlens_k": torch.tensor([0, 1, 2, 304])}, ValueError, "cu_seqlens_k must be between 0 and 303"),
         ({"seqused_q": torch.tensor([1, 2, 3])}, ValueError, r"seqused_q must be between 0 and 1 .* got 2 at \[1\]"),
         ({"bias": torch.zeros(139)}, ValueError, r"between 0 and 139 \(the size of attn_mask or bias"),
