@@ -48,7 +48,12 @@ class Warp {
       start_loading(shared_.values, args_.value, next);
     }
     Scores scores[STRIPS] = {};
-    add_product<HEAD_COLUMNS>(scores, queries(), shared_.keys[stage].transposed_right(0));
+    const auto keys = shared_.keys[stage].transposed_right(0);
+    if constexpr (HOLDS_QUERIES) {
+      add_product<HEAD_COLUMNS>(scores, held(held_queries_), keys);
+    } else {
+      add_product<HEAD_COLUMNS>(scores, shared_.queries.left(warp_row()), keys);
+    }
     if constexpr (STAGES == 1) {
       finish_copies();
       if (next < work_.iterations) start_loading(shared_.keys, args_.key, next);
@@ -96,12 +101,6 @@ class Warp {
         pairs[0] = quarters.x, pairs[1] = quarters.y, pairs[2] = quarters.z, pairs[3] = quarters.w;
       }
     }
-  }
-
-  INLINE auto queries() const {
-    return [this](int strip, int depth) {
-      return HOLDS_QUERIES ? held(held_queries_)(strip, depth) : shared_.queries.left(warp_row())(strip, depth);
-    };
   }
 
   const Arguments& args_;
