@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import compiled_attn
-from compiled_attn.diagnostics import benchmark, timing
+from compiled_attn.diagnostics import benchmark, bug_report, timing
 from tests.support import run_python
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -46,6 +46,15 @@ def test_a_wrong_kernel_is_not_timed(tiny, capsys, monkeypatch):
     assert benchmark.print_table(torch.device("cpu")) == 1
     output, errors = capsys.readouterr()
     assert rows_in(output)[2][3] == "failed" and "the output is off by" in errors and "as accurate" not in output
+
+
+def test_the_self_test_checks_every_head(monkeypatch):
+    def wrong_in_the_first(*args, flash=compiled_attn.flash, **options):
+        return flash(*args, **options) + torch.tensor([[0.1, 0], [0, 0]])[..., None, None]
+
+    monkeypatch.setattr(compiled_attn, "flash", wrong_in_the_first)
+    with pytest.raises(AssertionError, match="the output is off by"):
+        bug_report._compare_with_float64(torch.float32, torch.device("cpu"))
 
 
 @needs_no_gpu

@@ -12,15 +12,15 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 _RESULTS = "the output", "the query's gradient", "the key's gradient", "the value's gradient"
 
 
-def check_accuracy(attend: Attention, inputs: Sequence[Tensor], visible: Tensor) -> str:
-    """Raises unless the output and each gradient are about as near to float64 as eager's, in the last head.
+def check_accuracy(attend: Attention, inputs: Sequence[Tensor], visible: Tensor, heads: tuple[int, ...] = ()) -> str:
+    """Raises unless the output and each gradient are about as near to float64 as eager's.
 
-    `visible` is the mask that `attend` applies.
+    `visible` is the mask that `attend` applies. `heads` indexes those to check, where float64 has no room for all.
     """
     grad_out, written_out = torch.randn_like(inputs[0]), functools.partial(_written_out, visible)
-    head = [x[-1, -1] for x in (*inputs, grad_out)]
-    got = [x[-1, -1] for x in _results(attend, *inputs, grad_out)]
-    eager, exact = _results(written_out, *head), _results(written_out, *(x.double() for x in head))
+    checked = [x[heads] for x in (*inputs, grad_out)]
+    got = [x[heads] for x in _results(attend, *inputs, grad_out)]
+    eager, exact = _results(written_out, *checked), _results(written_out, *(x.double() for x in checked))
     errors = []
     for name, ours, theirs, truth in zip(_RESULTS, got, eager, exact, strict=True):
         error, eagers = ((x - truth).abs().max().item() for x in (ours, theirs))

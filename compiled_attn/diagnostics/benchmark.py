@@ -90,7 +90,7 @@ def _race(case: Case, kernels: list[str], device: torch.device) -> dict[str, dic
             forward = functools.partial(attend, *inputs)
             _train(forward, inputs)[0].sum().item()  # waits, so that a crash is not blamed on the next
             if name in kernels:
-                check_accuracy(attend, inputs, case.mask(device))
+                check_accuracy(attend, inputs, case.mask(device), heads=(-1, -1))
             forwards[name] = forward
         except Exception as error:  # on a card that nobody has tried, any contender may fail in any way
             print(f"{name}, {case.name}, head dim {case.dim}: {error!r:.300}", file=sys.stderr, flush=True)

@@ -84,7 +84,8 @@ def test_a_graph_break_inside_the_attention():
 
 def test_a_model_without_attention():
     report = compiled_attn.explain(lambda x: x.exp().sum(), torch.ones(3, 3))
-    assert len(report) == 0 and str(report).startswith("No attention to fuse was found.")
+    message = "No attention to fuse was found. Calls of compiled_attn's own functions are not listed."
+    assert (len(report), str(report)) == (0, message)
 
 
 def test_parentheses_and_long_expressions():
