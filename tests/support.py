@@ -110,6 +110,10 @@ def eager_attention(
     return weights.to(value.dtype) @ value, scores.logsumexp(-1).masked_fill(is_empty[..., 0], NEG_INF)
 
 
+def only_output(*args, **options):
+    return eager_attention(*args, **options)[0]
+
+
 def outputs_and_gradients(function, args, kwargs):
     """By name. The incoming gradients are the same numbers in every dtype."""
     outputs = function(*args, **kwargs)

@@ -32,6 +32,12 @@ class Requirement(NamedTuple):
     holds: Callable[[Problem], bool]
 
 
+ALIGNED_ROWS = Requirement(
+    "distinct rows that start at multiples of 16 bytes",
+    lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
+)
+
+
 def heads_fit(problem: Problem) -> bool:
     """In float32, even the smallest tiles of wide heads would spill."""
     return problem.width <= (MAX_GPU_HEAD_DIM if problem.dtype.itemsize == 2 else MAX_NARROW_HEAD_DIM)

@@ -9,7 +9,7 @@ import torch
 from compiled_attn.problem.layout import ceil_div
 from compiled_attn.problem.records import Problem
 from compiled_attn.variant.band import evaluate_band
-from compiled_attn.variant.expression import KEY, QUERY, SCORE
+from compiled_attn.variant.expression import SCORE
 
 # A band is narrow if its average query sees no more keys than this.
 _NARROW_KEYS = {"forward": 1024, "backward": 768}
@@ -45,7 +45,7 @@ def workload(problem: Problem, direction: str = "forward") -> str:
     band = evaluate_band(variant.limits, problem.scores.ints, queries, keys)
     if problem.call.dropout_p:
         return "heavy"
-    if any(node.op == "load" and {QUERY, KEY} <= node.sources for node in variant.clear_score.sources):
+    if variant.matrix_biases:
         return "biased"
     if variant.clear_score is not SCORE:
         return "heavy"

@@ -21,6 +21,10 @@ class Device(NamedTuple):
     def is_nvidia(self) -> bool:
         return self.arch.startswith("sm")
 
+    def is_nvidia_from(self, capability: int) -> bool:
+        """Such as 80 for sm80."""
+        return self.is_nvidia and int(self.arch[2:]) >= capability
+
 
 @functools.cache
 def describe_device(device: torch.device) -> Device:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from compiled_attn.variant.band import split_band, where_shown
 from compiled_attn.variant.bounds import MAX_SIZE
-from compiled_attn.variant.expression import SCORE, Expr, scalar, substitute, walk
+from compiled_attn.variant.expression import KEY, QUERY, SCORE, Expr, scalar, substitute, walk
 from compiled_attn.variant.masking import FAR_FILL, Masking, split_masks
 from compiled_attn.variant.primitives import FILL, Kind
 from compiled_attn.variant.text import from_text, to_text
@@ -75,6 +75,11 @@ class Variant:
     @functools.cached_property
     def has_near_constant(self) -> bool:
         return any(node.is_fill() and node.value > FAR_FILL for node in walk(self.mixed_score))
+
+    @property
+    def matrix_biases(self) -> list[Expr]:
+        """The loads that differ for each query and key, and that clear tiles read too."""
+        return [node for node in self.clear_score.sources if node.op == "load" and {QUERY, KEY} <= node.sources]
 
     @property
     def computed_ints(self) -> list[int]:

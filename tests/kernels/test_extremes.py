@@ -8,7 +8,13 @@ import torch
 from compiled_attn import flash, flash_varlen
 from tests.interfaces.test_ring import through_ring
 from tests.ops.ragged import eager_varlen, starts
-from tests.support import assert_flash_matches, assert_matches, eager_attention, outputs_and_gradients, widened
+from tests.support import (
+    assert_flash_matches,
+    assert_matches,
+    only_output,
+    outputs_and_gradients,
+    widened,
+)
 
 pytestmark = pytest.mark.usefixtures("default_settings")
 
@@ -23,10 +29,6 @@ ON_GPU = [
     )
 ]
 IN_16_BITS = ["reference-cpu-bfloat16", "triton-cpu-float16", *(x for x in ON_GPU if "32" not in x.values[0])]
-
-
-def only_output(*args, **options):
-    return eager_attention(*args, **options)[0]
 
 
 LARGE_OPTIONS = {

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from compiled_attn import flash
 from compiled_attn.kernels.vendor.attention import _kernel_for
 from compiled_attn.torch_internals import attention
-from tests.support import Backend, assert_flash_matches, assert_matches, eager_attention
+from tests.support import Backend, assert_flash_matches, assert_matches, only_output
 
 ON_GPU = [pytest.param(("cuda", x), marks=pytest.mark.gpu) for x in ("CUDNN_ATTENTION", "FLASH_ATTENTION")]
 
@@ -18,10 +18,6 @@ def backend(request):
     order = [getattr(SDPBackend, preferred), SDPBackend.MATH]
     with Backend.named(f"torch-{device}-float16").forced() as chosen, sdpa_kernel(order, set_priority=True):
         yield chosen
-
-
-def only_output(*args, **options):
-    return eager_attention(*args, **options)[0]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from compiled_attn.kernels.backend import Requirement
+from compiled_attn.kernels.backend import ALIGNED_ROWS, Requirement
 from compiled_attn.kernels.triton_common.support import HAS_TRITON
 from compiled_attn.problem.device import Device, is_installed
 from compiled_attn.problem.records import Problem
@@ -21,10 +21,7 @@ COMMON_REQUIREMENTS = (
         "head dims that are multiples of 8, or of 16 in eight bits",
         lambda p: p.head_dim * p.key.dtype.itemsize % 16 == p.value_dim * p.key.dtype.itemsize % 16 == 0,
     ),
-    Requirement(
-        "distinct rows that start at multiples of 16 bytes",
-        lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
-    ),
+    ALIGNED_ROWS,
 )
 
 

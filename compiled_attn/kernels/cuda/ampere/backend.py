@@ -14,11 +14,6 @@ from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
 
-def _has_instructions(problem: Problem) -> bool:
-    device = problem.scores.device
-    return device.is_nvidia and int(device.arch[2:]) >= 80
-
-
 def _decodes(problem: Problem) -> bool:
     """Only that kernel reads eight bits, since cp.async converts nothing."""
     return has_few_queries(problem) or problem.key.dtype.itemsize == 1
@@ -27,7 +22,7 @@ def _decodes(problem: Problem) -> bool:
 class AmpereBackend(GpuBackend):
     name = "ampere"
     requirements = (
-        Requirement("an NVIDIA GPU from Ampere (sm80) on", _has_instructions),
+        Requirement("an NVIDIA GPU from Ampere (sm80) on", lambda p: p.scores.device.is_nvidia_from(80)),
         *COMMON_REQUIREMENTS,
         CONVERTS_FP8,
         Requirement(f"head dims up to {MAX_NARROW_HEAD_DIM}", lambda p: p.width <= MAX_NARROW_HEAD_DIM),

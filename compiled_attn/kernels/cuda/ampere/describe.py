@@ -21,7 +21,7 @@ from compiled_attn.kernels.steps.tile_lists import add_tile_lists
 from compiled_attn.problem.layout import Layout
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import NULL, Pointer, Program
-from compiled_attn.variant.expression import BATCH, KEY, QUERY
+from compiled_attn.variant.expression import BATCH
 
 _RESIDENTS = 2  # blocks that share a multiprocessor, roughly
 
@@ -73,7 +73,6 @@ def _add_schedule(
     finale = finale_of(problem, stationary, by_key, heads_per_block, wanted)
     if problem.sequences.queries:
         items += math.prod(finale)
-    biases = [node for node in variant.clear_score.sources if node.op == "load" and {QUERY, KEY} <= node.sources]
-    batches_first = not problem.is_ragged and any(BATCH not in node.sources for node in biases)
+    batches_first = not problem.is_ragged and any(BATCH not in node.sources for node in variant.matrix_biases)
     lists = add_tile_lists(program, problem, stationary, step, by_key)
     return Schedule(lists, NULL, items, finale, heads_per_block, batches_first)
