@@ -43,11 +43,11 @@ class Backend(NamedTuple):
     def forced(self):
         if self.kernel != "reference" and self.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton is not interpreting")
-        if self.kernel == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        if self.kernel == "hopper" and not self.is_emulated and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
         with contextlib.ExitStack() as stack:
             if self.is_emulated:
-                stack.enter_context(pytest.importorskip("tests.emulator").emulated())
+                stack.enter_context(pytest.importorskip("tests.emulator").emulated(self.kernel))
             if self.is_small or self.is_emulated:
                 room = ampere_tuning.SMALL if self.is_small else ampere_tuning.LARGE
                 stack.enter_context(mock.patch.object(ampere_tuning, "shared_memory_of", lambda _: room))

@@ -1,4 +1,4 @@
-"""Runs the Ampere back end's CUDA sources on the CPU, compiled by g++ with a function for each `asm` statement.
+"""Runs the CUDA back ends' sources on the CPU, compiled by g++ with a function for each `asm` statement.
 
 It finds wrong indices, missing barriers and waits, bank conflicts and accesses outside of tensors. It says nothing
 about speed, or about what NVRTC makes of the same sources.
@@ -15,31 +15,53 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from compiled_attn.kernels.cuda.ampere.backend import AmpereBackend
+import torch
+
 from compiled_attn.kernels.cuda.compiler import files_of
+from compiled_attn.kernels.cuda.generate import PTX_NAMES
 from compiled_attn.kernels.cuda.kernel import CudaKernel
+from compiled_attn.kernels.plan import BACKENDS
+from compiled_attn.problem.device import Device
 from compiled_attn.runtime.cache import cached
-from compiled_attn.runtime.launch import HostCall, Pointer
+from compiled_attn.runtime.driver import Clear
+from compiled_attn.runtime.launch import HostCall, Pointer, TensorMap
 from compiled_attn.runtime.packing import format_of, number_in, pack
 
-FLAGS = "-std=c++20 -O1 -w -fpermissive -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+FLAGS = "-std=c++20 -O1 -w -Wno-psabi -fpermissive -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
 MAIN = """
-#include "instructions.h"
+#include "warpgroups.h"
 #include "{file}"
 extern "C" const char* launch(const char* packed, unsigned blocks, const Range* tensors) {{
   static const char* arguments;
   arguments = packed;
-  return emulator::run_grid([] {{ {name}(*(const Arguments*)arguments); }}, blocks, {threads} / 32, {shared}, tensors);
+  const auto body = [] {{ {name}(*(const Arguments*)arguments); }};
+  return emulator::run_grid(body, emulator::forget_block, blocks, {threads}, {shared}, tensors);
+}}
+"""
+PRODUCTS = """
+template <bool ACCUMULATE, bool TRANSPOSED> void mma(float (&d)[{columns} / 2], u64 a, u64 b) {{
+  ptx::wgmma(ptx::finish_{element}, ACCUMULATE, TRANSPOSED, d, {columns}, a, nullptr, b);
+}}
+template <bool ACCUMULATE, bool TRANSPOSED> void mma(float (&d)[{columns} / 2], const u32 (&a)[4], u64 b) {{
+  ptx::wgmma(ptx::finish_{element}, ACCUMULATE, TRANSPOSED, d, {columns}, 0, a, b);
 }}
 """
 
 
 @contextlib.contextmanager
-def emulated():
-    """The back end then takes CPU tensors. Its first and last requirements are for a GPU and for NVRTC."""
+def emulated(name, multiprocessors=4):
+    """That back end then takes CPU tensors. Its first and last requirements are for a GPU and for NVRTC."""
+    backend, device = type(BACKENDS[name]), Device("cpu", 0, "", multiprocessors, shared_memory=227 << 10)
+
+    def products(dtype, columns):
+        return PRODUCTS.format(element=PTX_NAMES[dtype], columns=columns)
+
     with (
         mock.patch.object(CudaKernel, "bind", bind),
-        mock.patch.object(AmpereBackend, "requirements", AmpereBackend.requirements[1:-1]),
+        mock.patch.object(Clear, "bind", lambda step, _: HostCall(torch.Tensor.zero_, (step.buffer,))),
+        mock.patch.object(backend, "requirements", backend.requirements[1:-1]),
+        mock.patch("compiled_attn.kernels.dispatch.describe_device", lambda _: device),
+        mock.patch("compiled_attn.kernels.cuda.hopper.generate.mma_functions", products),
     ):
         yield
 
@@ -65,11 +87,18 @@ def bind(kernel, blocks, args, device):
 
     def launch(blocks, *values):
         packed, copies = ctypes.create_string_buffer(size), {}
+
+        def address(tensor, byte_offset):
+            if (start := tensor.untyped_storage().data_ptr()) not in copies:
+                copies[start] = Guarded(start, tensor.untyped_storage().nbytes())
+            return tensor.data_ptr() + byte_offset - start + copies[start].start
+
         for (offset, leaf), value in zip(fields, values, strict=True):
-            if isinstance(leaf, Pointer) and leaf.tensor:
-                if (start := value.untyped_storage().data_ptr()) not in copies:
-                    copies[start] = Guarded(start, value.untyped_storage().nbytes())
-                value = value.data_ptr() + leaf.byte_offset - start + copies[start].start
+            if isinstance(leaf, TensorMap):
+                box = leaf.columns, leaf.rows, leaf.tensor.dtype.itemsize
+                value = struct.pack("10q3i", address(*value[:2]), *value[2:], *box)
+            elif isinstance(leaf, Pointer) and leaf.tensor:
+                value = address(value, leaf.byte_offset)
             struct.pack_into(format_of(leaf), packed, offset, value)
         bounds = [end for copy in copies.values() for end in (copy.start, copy.start + copy.size)]
         failure = load(kernel)(packed, blocks, struct.pack(f"{len(bounds) + 2}Q", *bounds, 0, 0))
@@ -78,6 +107,8 @@ def bind(kernel, blocks, args, device):
             assert copy.write_back(), f"{kernel.name}: a store outside of a tensor"
 
     def value_of(leaf):
+        if isinstance(leaf, TensorMap):
+            return leaf.tensor._replace(is_view=False), leaf.byte_offset, *leaf.sizes, *leaf.byte_strides
         if isinstance(leaf, Pointer):
             return leaf.tensor._replace(is_view=False) if leaf.tensor else 0
         return number_in(leaf)
@@ -110,7 +141,7 @@ def load(kernel):
 
 
 def with_functions(source):
-    """Each `asm` statement becomes a call of its function in instructions.h."""
+    """Each `asm` statement becomes a call of its function in the headers beside this file."""
 
     def call(statement):
         opcodes = re.findall(r"(?<![.\w])(?!mov\.)[a-z]\w*(?:\.[\w:]+)+", statement["text"]) or ["nothing"]

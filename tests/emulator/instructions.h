@@ -8,7 +8,13 @@ namespace ptx {
 using emulator::from_all_lanes;
 using u16 = unsigned short;
 
-inline float from_f16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+// The compiler's own conversion is a slow call.
+inline float from_f16(u16 bits) {
+  const unsigned size = (bits & 0x7fff) << 13;
+  return (size >> 23 == 31 ? __uint_as_float(size | 0x7f800000) : __uint_as_float(size) * 0x1p112f) *
+         (bits >> 15 ? -1 : 1);
+}
+
 inline float from_bf16(u16 bits) { return __uint_as_float(unsigned(bits) << 16); }
 inline unsigned to_f16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 
@@ -21,11 +27,17 @@ inline float from_e4m3(unsigned char bits) {
   return (bits & 127) == 127 ? NAN : 256 * from_f16((bits & 128) << 8 | (bits & 127) << 7);
 }
 
+// The nearest, and of two the even one.
+inline unsigned to_e4m3(float value) {
+  const float size = fminf(fabsf(value), 448);
+  const int exponent = max(ilogbf(size), -6), bits = (exponent + 6) * 8 + int(rintf(ldexpf(size, 3 - exponent)));
+  return value != value ? 127 : bool(signbit(value)) << 7 | bits;
+}
+
 inline void nothing(auto&...) {}
 inline void cvt_f32_f16(float& y, u16 bits) { y = from_f16(bits); }
 inline void cvt_rn_f16x2_f32(unsigned& pair, float high, float low) { pair = to_f16(high) << 16 | to_f16(low); }
 inline void cvt_rn_bf16x2_f32(unsigned& pair, float high, float low) { pair = to_bf16(high) << 16 | to_bf16(low); }
-inline void cvt_rn_satfinite_e4m3x2_f32(auto&&...) { emulator::require(false, "rounding to FP8 is not emulated"); }
 inline void div_full_f32(float& y, float a, float b) { y = a / b; }
 inline void sqrt_approx_f32(float& y, float x) { y = sqrtf(x); }
 inline void tanh_approx_f32(float& y, float x) { y = tanhf(x); }
@@ -34,6 +46,10 @@ inline void ex2_approx_ftz_f32(float& y, float x) { y = x < -126 ? 0 : exp2f(x);
 inline void cvt_rn_f16x2_e4m3x2(unsigned& low, unsigned& high, unsigned four) {
   cvt_rn_f16x2_f32(low, from_e4m3(four >> 8), from_e4m3(four));
   cvt_rn_f16x2_f32(high, from_e4m3(four >> 24), from_e4m3(four >> 16));
+}
+
+inline void cvt_rn_satfinite_e4m3x2_f32(unsigned& four, float a, float b, float c, float d) {
+  four = to_e4m3(a) | to_e4m3(b) << 8 | to_e4m3(c) << 16 | to_e4m3(d) << 24;
 }
 
 inline void sub_f16x2(unsigned& first, unsigned& second, unsigned other) {
@@ -51,22 +67,14 @@ inline void ld_global_nc_L2_cache_hint_L2_128B_v4_u32(unsigned& x, unsigned& y, 
 }
 
 inline void red_global_add_f32(float* total, float term) { *emulator::in_a_tensor(total) += term; }
+
+inline void red_global_add_v4_f32(void* total, float x, float y, float z, float w) {
+  auto& sums = *emulator::in_a_tensor((float4*)total);
+  sums = {sums.x + x, sums.y + y, sums.z + z, sums.w + w};
+}
+
+inline void st_shared_v4_u32(unsigned address) { memset(emulator::shared_at(address, 16), 0, 16); }
 inline void st_shared_b32(unsigned address, unsigned word) { memcpy(emulator::shared_at(address, 4), &word, 4); }
-
-// The target is lost at once, and the bytes arrive only when the thread waits for them.
-inline void cp_async_cg_shared_global_L2_128B(unsigned address, const void* source, int bytes) {
-  emulator::Thread& thread = emulator::self();
-  emulator::require(thread.copy_count < emulator::MOST_COPIES, "too many copies");
-  char* const target = (char*)memset(emulator::shared_at(address, 16), 0xff, 16);
-  thread.copies[thread.copy_count++] = {target, bytes ? emulator::in_a_tensor((const char*)source, 16) : nullptr};
-}
-
-inline void cp_async_wait_all() {
-  for (emulator::Thread& thread = emulator::self(); thread.copy_count > 0;) {
-    const auto [target, source] = thread.copies[--thread.copy_count];
-    source ? memcpy(target, source, 16) : memset(target, 0, 16);
-  }
-}
 
 // A lane has two neighbours in one row of each 8 by 8 matrix.
 inline unsigned own_pair(auto element) {
@@ -88,6 +96,12 @@ void load_matrices(unsigned& x, unsigned& y, unsigned& z, unsigned& w, unsigned 
 
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_shared_b16 = load_matrices<false>;
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16 = load_matrices<true>;
+
+inline void stmatrix_sync_aligned_m8n8_x4_shared_b16(unsigned address, unsigned x, unsigned y, unsigned z, unsigned w) {
+  unsigned* const* rows = from_all_lanes((unsigned*)emulator::shared_at(address, 16)) + threadIdx.x % 32 / 4;
+  const int pair = threadIdx.x % 4;
+  rows[0][pair] = x, rows[8][pair] = y, rows[16][pair] = z, rows[24][pair] = w;
+}
 
 inline void movmatrix_sync_aligned_m8n8_trans_b16(unsigned& pair) {
   const u16* const elements = (const u16*)from_all_lanes(pair);

@@ -58,6 +58,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 
 auto __ldg(const auto* address) { return *emulator::in_a_tensor(address); }
 auto __ldcs(const auto* address) { return __ldg(address); }
+inline unsigned atomicAdd(unsigned* total, unsigned term) { return (*emulator::in_a_tensor(total) += term) - term; }
+inline void* __cvta_shared_to_generic(size_t address) { return shared_bytes + address; }
 inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - shared_bytes; }
 
 auto __shfl_sync(unsigned, auto value, int lane) { return emulator::from_all_lanes(value)[lane % 32]; }
@@ -69,11 +71,8 @@ auto __shfl_up_sync(unsigned all, auto value, unsigned distance) {
 
 inline bool __any_sync(unsigned, bool vote) { return memchr(emulator::from_all_lanes(vote), true, 32); }
 inline bool __all_sync(unsigned all, bool vote) { return !__any_sync(all, !vote); }
-inline void __syncwarp() { emulator::pause(emulator::AT_WARP_OP); }
-inline void __syncthreads() { emulator::pause(emulator::AT_BARRIER); }
-
+inline void __syncwarp() { emulator::meet_warp(); }
 inline bool __syncthreads_or(bool vote) {
-  emulator::barrier_votes += vote;
-  __syncthreads();
-  return emulator::last_votes;
+  return emulator::meet(emulator::block.barriers[0], emulator::block_threads, vote);
 }
+inline void __syncthreads() { __syncthreads_or(false); }

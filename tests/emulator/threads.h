@@ -1,6 +1,6 @@
 // Runs a block's threads one after another, each on a stack of its own.
 //
-// A warp runs on until it reaches a barrier, and only then the next. So a missing barrier gives a wrong result, in
+// A warp runs on until it must wait for another, and only then the next. So a missing barrier gives a wrong result, in
 // the blocks that take their warps in one order or in those that take them in the other.
 #include <setjmp.h>
 #include <stdlib.h>
@@ -15,31 +15,33 @@ struct Range {
   const char *start, *end;
 };
 
-alignas(128) char shared_bytes[256 << 10];
+alignas(1024) char shared_bytes[256 << 10];
 
 namespace emulator {
 
-constexpr int MOST_THREADS = 512, MOST_COPIES = 256, STACK_BYTES = 256 << 10, SLOT_BYTES = 64;
-
-enum State { NEW, AT_WARP_OP, AT_BARRIER, DONE };
-
-struct Copy {
-  char* target;
-  const void* source;  // null for zeros
-};
+constexpr int MOST_THREADS = 512, STACK_BYTES = 256 << 10, SLOT_BYTES = 64;
 
 struct Thread {
   jmp_buf resume;
-  State state;
-  int warp_ops, copy_count;
-  Copy copies[MOST_COPIES];
+  bool has_begun, is_done;
+  int warp_ops;
 } threads[MOST_THREADS];
+
+// Of a fixed number of threads, again and again.
+struct Meeting {
+  unsigned arrived, round, votes, last_votes;
+};
+
+// All that a block starts without.
+struct {
+  Meeting warps[MOST_THREADS / 32], warpgroups[MOST_THREADS / 128], barriers[16];
+  unsigned progress;  // changes whenever a thread gets further
+} block;
 
 jmp_buf scheduler;
 const char* failure;
 const Range* tensors;  // up to an empty one
-unsigned shared_size;
-int barrier_votes, last_votes;
+unsigned shared_size, block_threads;
 void (*kernel)();
 
 inline Thread& self() { return threads[threadIdx.x]; }
@@ -48,19 +50,38 @@ inline void require(bool holds, const char* otherwise) {
   if (!holds) failure = otherwise, _longjmp(scheduler, 1);
 }
 
-[[gnu::noipa]] void pause(State state) {
-  self().state = state;
+[[gnu::noipa]] void pause() {
   if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
 }
+
+void wait_until(auto holds) {
+  while (!holds()) pause();
+  ++block.progress;
+}
+
+inline void arrive(Meeting& meeting, unsigned count, bool vote = false) {
+  ++block.progress, meeting.votes += vote;
+  if (++meeting.arrived == count) meeting = {0, meeting.round + 1, 0, meeting.votes};
+}
+
+// Returns the number of votes.
+inline unsigned meet(Meeting& meeting, unsigned count, bool vote = false) {
+  const unsigned round = meeting.round;
+  arrive(meeting, count, vote);
+  wait_until([&] { return meeting.round != round; });
+  return meeting.last_votes;
+}
+
+inline void meet_warp() { meet(block.warps[threadIdx.x / 32], 32); }
 
 // Each lane gives a value, and gets the warp's. Two sets of slots let a lane go on while others still read.
 template <typename T>
 const T* from_all_lanes(T value) {
   static_assert(sizeof(T) <= SLOT_BYTES);
-  alignas(16) static char slots[2][32 * SLOT_BYTES];
-  T* const values = reinterpret_cast<T*>(slots[self().warp_ops++ % 2]);
+  alignas(16) static char slots[MOST_THREADS / 32][2][32 * SLOT_BYTES];
+  T* const values = reinterpret_cast<T*>(slots[threadIdx.x / 32][self().warp_ops++ % 2]);
   values[threadIdx.x % 32] = value;
-  pause(AT_WARP_OP);
+  meet_warp();
   return values;
 }
 
@@ -68,6 +89,9 @@ inline char* shared_at(unsigned address, unsigned size) {
   require(address % size == 0 && address + size <= shared_size, "a wrong address in shared memory");
   return shared_bytes + address;
 }
+
+// Of 128 bytes, as TMA writes and wgmma reads.
+inline unsigned swizzled(unsigned address) { return address ^ address / 128 % 8 * 16; }
 
 template <typename T>
 T* in_a_tensor(T* address, unsigned size = sizeof(T)) {
@@ -82,43 +106,43 @@ T* in_a_tensor(T* address, unsigned size = sizeof(T)) {
   static char* const stacks = (char*)malloc(size_t(MOST_THREADS) * STACK_BYTES);
   threadIdx.x = index;
   if (_setjmp(scheduler)) return;
-  if (self().state != NEW) _longjmp(self().resume, 1);
+  if (self().has_begun) _longjmp(self().resume, 1);
+  self().has_begun = true;
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {.ss_sp = stacks + size_t(index) * STACK_BYTES, .ss_size = STACK_BYTES};
-  makecontext(&context, [] { kernel(), pause(DONE); }, 0);
+  makecontext(&context, [] { kernel(), self().is_done = true, ++block.progress, pause(); }, 0);
   setcontext(&context);
 }
 
-inline State run_warp(unsigned first) {
-  while (threads[first].state != DONE) {
+// Returns how many of its threads are left.
+inline unsigned run_warp(unsigned first) {
+  for (unsigned before = block.progress, left = 0;; before = block.progress, left = 0) {
     for (unsigned lane = first; lane < first + 32 && !failure; ++lane) {
-      resume(lane);
-      if (!failure && threads[lane].state != threads[first].state) failure = "a warp has diverged";
+      if (!threads[lane].is_done) resume(lane), ++left;
     }
-    if (failure || threads[first].state == AT_BARRIER) break;
+    if (failure || block.progress == before) return left;
   }
-  return threads[first].state;
 }
 
-inline void run_block(unsigned warps) {
+inline void run_block() {
   memset(shared_bytes, 0xff, shared_size);  // NaN in every float type
-  for (unsigned index = 0; index < 32 * warps; ++index) {
-    threads[index].state = NEW, threads[index].warp_ops = threads[index].copy_count = 0;
-  }
-  for (unsigned waiting = warps; waiting && !failure; last_votes = barrier_votes) {
-    waiting = barrier_votes = 0;
-    for (unsigned turn = 0; turn < warps; ++turn) {
-      waiting += run_warp(32 * (blockIdx.x % 2 ? warps - 1 - turn : turn)) == AT_BARRIER;
+  memset(threads, 0, sizeof(threads)), block = {};
+  for (unsigned left = block_threads; left && !failure;) {
+    const unsigned before = block.progress;
+    left = 0;
+    for (unsigned turn = 0; turn < block_threads; turn += 32) {
+      left += run_warp(blockIdx.x % 2 ? block_threads - 32 - turn : turn);
     }
-    if (!failure && waiting % warps) failure = "only some warps have reached a barrier";
+    if (!failure && left && block.progress == before) failure = "the block hangs";
   }
 }
 
-// Null if all went well.
-inline const char* run_grid(void (*body)(), unsigned blocks, unsigned warps, unsigned shared, const Range* ranges) {
-  kernel = body, gridDim.x = blocks, shared_size = shared, tensors = ranges, failure = nullptr;
-  for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) run_block(warps);
+// Null if all went well. `reset` forgets what a block has left unfinished.
+inline const char* run_grid(void (*body)(), void (*reset)(), unsigned blocks, unsigned count, unsigned shared,
+                            const Range* ranges) {
+  kernel = body, gridDim.x = blocks, block_threads = count, shared_size = shared, tensors = ranges, failure = nullptr;
+  for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) reset(), run_block();
   return failure;
 }
 

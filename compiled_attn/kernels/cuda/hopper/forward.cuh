@@ -123,14 +123,11 @@ struct PingPong {
   }
 
   INLINE void wait() const {
-    if constexpr (CONSUMERS == 1) return;
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP_THREADS) : "memory");
+    if constexpr (CONSUMERS > 1) meet_at(1 + consumer);
   }
 
   INLINE void pass() const {
-    if constexpr (CONSUMERS == 1) return;
-    const int next = consumer + 1 == CONSUMERS ? 0 : consumer + 1;
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
+    if constexpr (CONSUMERS > 1) arrive_at(1 + (consumer + 1 == CONSUMERS ? 0 : consumer + 1));
   }
 };
 

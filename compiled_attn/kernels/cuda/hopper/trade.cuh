@@ -1,6 +1,7 @@
 // Where two consumers share their rows, each computes one of a tile's two products, and they trade those here.
 #pragma once
 #include "scores.cuh"
+#include "warpgroups.cuh"
 
 struct Trade {
   static constexpr int QUADS = sizeof(Scores) / sizeof(float4);
@@ -11,7 +12,7 @@ struct Trade {
   INLINE void exchange(int consumer, const Scores& own, Scores& first, Scores& second) {
     const int thread = threadIdx.x % WARPGROUP_THREADS;
     UNROLL for (int quad = 0; quad < QUADS; ++quad) quads[consumer][quad][thread] = own.quad(quad);
-    asm volatile("bar.sync 1, %0;" ::"n"(2 * WARPGROUP_THREADS) : "memory");
+    meet_at(1);
     UNROLL for (int quad = 0; quad < QUADS; ++quad) {
       first.set_quad(quad, quads[0][quad][thread]);
       second.set_quad(quad, quads[1][quad][thread]);

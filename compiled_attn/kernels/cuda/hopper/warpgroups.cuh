@@ -19,6 +19,14 @@ INLINE bool is_elected() {
 INLINE bool leads_warp() { return threadIdx.x % 32 == 0; }
 INLINE bool leads_warpgroup() { return threadIdx.x % WARPGROUP_THREADS == 0; }
 
+// At one of the block's numbered barriers, a consumer waits for another, or only lets that one go on.
+INLINE void meet_at(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * WARPGROUP_THREADS) : "memory");
+}
+INLINE void arrive_at(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * WARPGROUP_THREADS) : "memory");
+}
+
 template <typename Shared, typename Schedule, typename Load, typename Help, typename Consume>
 INLINE void run_roles(Schedule schedule, Load load, Help help, Consume consume) {
   static_assert(sizeof(Shared) == SHARED_BYTES);

@@ -1,0 +1,169 @@
+// Asynchronous copies, and the barriers in shared memory that count them.
+//
+// A copy's target is lost at once, and its bytes arrive only when a thread waits for them.
+#include <initializer_list>
+
+#include "instructions.h"
+
+namespace emulator {
+
+constexpr int MOST_COPIES = 1 << 16;
+
+struct Copy {
+  char* target;
+  const void* source;  // null for zeros
+  int size;
+};
+
+// Those that a thread has started, or that a barrier counts.
+struct Copies {
+  Copy* list;
+  int count, committed[2];  // where the last two groups end
+
+  void add(Copy copy) {
+    if (!list) list = (Copy*)malloc(MOST_COPIES * sizeof(Copy));
+    require(count < MOST_COPIES, "too many copies");
+    list[count++] = copy;
+  }
+
+  void start(unsigned address, const void* source, int size) {
+    add({(char*)memset(shared_at(address, size), 0xff, size), source ? in_a_tensor((const char*)source, size) : nullptr,
+         size});
+  }
+
+  void finish(int end) {
+    for (Copy* copy = list; copy < list + end; ++copy) {
+      copy->source ? memcpy(copy->target, copy->source, copy->size) : memset(copy->target, 0, copy->size);
+    }
+    memmove(list, list + end, (count -= end) * sizeof(Copy));
+    for (int& group : committed) group = max(group - end, 0);
+  }
+} own_copies[MOST_THREADS];
+
+struct Barrier {
+  unsigned address, arrivals, awaited, phase;
+  int bytes;
+  Copies copies;
+
+  void arrive() {
+    require(awaited-- > 0, "too many arrivals at a barrier");
+    ++block.progress;
+  }
+
+  bool has_passed(unsigned parity) {
+    if (awaited == 0 && bytes == 0) copies.finish(copies.count), awaited = arrivals, ++phase, ++block.progress;
+    return phase % 2 != parity;
+  }
+} barriers[64];
+
+int barrier_count;
+
+inline Barrier& barrier_at(unsigned address) {
+  Barrier* found = barriers;
+  while (found < barriers + barrier_count && found->address != address) ++found;
+  require(found < barriers + barrier_count, "a barrier that was never set up");
+  return *found;
+}
+
+// As `emulated` writes it.
+struct TensorMap {
+  const char* start;
+  long long sizes[5], strides[4];
+  int columns, rows, element_bytes;
+};
+
+struct Sum {
+  float* total;
+  const float* terms;
+  int count;
+} unread_sums[MOST_THREADS];
+
+inline void forget_copies() {
+  for (Copies& copies : own_copies) copies = {copies.list};
+  barrier_count = 0;
+}
+
+}  // namespace emulator
+
+namespace ptx {
+
+using emulator::barrier_at;
+
+inline emulator::Copies& own_copies() { return emulator::own_copies[threadIdx.x]; }
+
+inline void cp_async_cg_shared_global_L2_128B(unsigned address, const void* source, int bytes) {
+  own_copies().start(address, bytes ? source : nullptr, 16);
+}
+
+inline void cp_async_wait_all() { own_copies().finish(own_copies().count); }
+inline void cp_async_wait_group(int later) { own_copies().finish(own_copies().committed[later]); }
+
+inline void cp_async_commit_group() {
+  own_copies().committed[1] = own_copies().committed[0], own_copies().committed[0] = own_copies().count;
+}
+
+inline void mbarrier_init_shared_cta_b64(unsigned address, unsigned arrivals) {
+  emulator::Barrier& barrier = emulator::barriers[emulator::barrier_count++];
+  barrier = {address, arrivals, arrivals, 0, 0, {barrier.copies.list}};
+}
+
+inline void mbarrier_arrive_shared_cta_b64(unsigned address, bool go) {
+  if (go) barrier_at(address).has_passed(0), barrier_at(address).arrive();
+}
+
+inline void mbarrier_arrive_expect_tx_shared_cta_b64(unsigned address, int bytes) {
+  mbarrier_arrive_shared_cta_b64(address, true), barrier_at(address).bytes += bytes;
+}
+
+inline void mbarrier_try_wait_parity_shared_cta_b64(unsigned address, unsigned parity) {
+  emulator::wait_until([&] { return barrier_at(address).has_passed(parity); });
+}
+
+inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(unsigned address) {
+  mbarrier_arrive_shared_cta_b64(address, true);
+  for (int& count = own_copies().count; count > 0;) barrier_at(address).copies.add(own_copies().list[--count]);
+}
+
+inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(unsigned target, const void* source,
+                                                                           int bytes, unsigned address) {
+  for (int at = 0; at < bytes; at += 16) barrier_at(address).copies.start(target + at, (const char*)source + at, 16);
+  barrier_at(address).bytes -= bytes, ++emulator::block.progress;
+}
+
+inline void cp_async_bulk_tensor_5d_shared_cluster_global_mbarrier_complete_tx_bytes(unsigned target, const void* given,
+                                                                                     int column, int first_row,
+                                                                                     int head, int batch, int outer,
+                                                                                     unsigned address) {
+  const auto& [start, sizes, strides, columns, rows, element_bytes] = *(const emulator::TensorMap*)given;
+  emulator::require(target % 1024 == 0 && columns * element_bytes == 128, "a box that does not suit the swizzle");
+  for (int row = 0; row < rows; ++row) {
+    const char* source = start;
+    bool exists = true;
+    for (int axis = 1; const int index : {first_row + row, head, batch, outer}) {
+      exists &= index >= 0 && index < sizes[axis], source += index * strides[axis++ - 1];
+    }
+    const long long first = column * element_bytes, end = exists ? sizes[0] * element_bytes : 0;
+    for (int byte = 0, size; byte < 128; byte += size) {
+      size = first + byte / 16 * 16 < end && end < first + byte / 16 * 16 + 16 ? 1 : 16;
+      barrier_at(address).copies.start(emulator::swizzled(target + 128 * row + byte),
+                                       first + byte < end ? source + first + byte : nullptr, size);
+    }
+  }
+  barrier_at(address).bytes -= 128 * rows, ++emulator::block.progress;
+}
+
+// It closes the statement that adds a warp's piece to global memory.
+inline void cp_async_bulk_commit_group(void* total, unsigned terms, int bytes) {
+  if (threadIdx.x % 32 == 0)
+    emulator::unread_sums[threadIdx.x] = {(float*)total, (float*)(shared_bytes + terms), bytes / 4};
+}
+
+inline void cp_async_bulk_wait_group_read() {
+  for (auto& [total, terms, count] = emulator::unread_sums[threadIdx.x]; count > 0; --count) {
+    red_global_add_f32(total++, *terms++);
+  }
+}
+
+inline void cp_async_bulk_prefetch_tensor_5d_L2_global(auto...) {}
+
+}  // namespace ptx
