@@ -6,16 +6,12 @@
 // it adds up a bias's. Without KV_STATIONARY it gives the queries' alone. With SHARES_ROWS, for the widest heads, both
 // consumers have the same rows and half the columns each.
 #include "bias_sums.cuh"
-#include "sides.cuh"
+#include "query_summer.cuh"
 #include "staging.cuh"
 #include "trade.cuh"
 
-constexpr int GRADIENT_STAGES = 2;
-
 using StationarySide = SideTiles<STATIONARY_ROWS, KV_STATIONARY, DIFFERENTIATES_SCORES>;
 using StreamedSide = SideTiles<STREAMED_ROWS, !KV_STATIONARY, true>;
-using ScoreGradients = SharedTile<STATIONARY_ROWS, STREAMED_ROWS>;
-using GradientChannel = Channel<ScoreGradients, GRADIENT_STAGES>;
 
 struct Shared {
   StationarySide stationary[STATIONARY_STAGES];
@@ -80,65 +76,13 @@ INLINE void load(const Arguments& args, Shared& shared) {
   }
 }
 
-// A consumer's part in the queries' gradient. That needs every consumer's score gradients, and lags by one iteration
-// so that none waits for another. Consumers compute one piece each, or take turns if a tile has only one.
-class QuerySummer {
- public:
-  INLINE QuerySummer(const Arguments& args, Shared& shared, int consumer)
-      : args_(args),
-        written_(shared.gradients.data(), shared.gradient_barriers),
-        read_(shared.gradients.data(), shared.gradient_barriers),
-        staging_(shared.pieces.data()[consumer]),
-        consumer_(consumer) {}
-
-  INLINE void await_room() { written_.reserve(); }
-
-  INLINE void share(const PackedScores& grad_scores) {
-    written_.reserve().store(consumer_ * WARPGROUP_ROWS, grad_scores);
-    share_with_async_units();
-    written_.publish().arrive_if(leads_warp());
-  }
-
-  // Whether this consumer has a piece of the oldest shared tile to `start` and `add`.
-  INLINE bool takes_piece() {
-    if (PIECES_PER_TILE == CONSUMERS || read_.passed() % CONSUMERS == consumer_) return true;
-    read_.skip();
-    return false;
-  }
-
-  INLINE void start(SumPiece::Registers& piece, const StationarySide& stationary) {
-    start_transposed_product(piece, read_.receive(), piece_row(index()), stationary.scored(), piece_column(index()));
-  }
-
-  INLINE void add(SumPiece::Registers& piece, const Work& work, int first_query) {
-    read_.release(leads_warp());
-    if constexpr (HAS_ALL_KEYS) {
-      const int first_row = first_query + piece_row(index());
-      store_piece(piece, args_.scoring.scale, row_address(args_.grad_query, work.head, first_row),
-                  args_.grad_query.row_stride, args_.scoring.sizes.queries - first_row, piece_column(index()));
-    } else {
-      staging_.add_to(sums_from(args_, work, first_query)[index()], piece);
-    }
-  }
-
- private:
-  static_assert(!SUMS_QUERIES || (CONSUMERS == GRADIENT_STAGES && PIECES_PER_TILE <= CONSUMERS));
-
-  INLINE int index() const { return consumer_ % PIECES_PER_TILE; }
-
-  const Arguments& args_;
-  GradientChannel written_, read_;  // the two ends of one channel
-  SumPiece& staging_;
-  const int consumer_;
-};
-
 // Computes its 64 rows of each work item.
 class Consumer {
  public:
   INLINE Consumer(const Arguments& args, Shared& shared, int consumer)
       : args_(args),
         channels_(shared),
-        summer_(args, shared, consumer),
+        summer_(args, shared.gradients.data(), shared.gradient_barriers, shared.pieces.data()[consumer], consumer),
         trades_(shared.trades.data()),
         consumer_(consumer) {}
 
@@ -165,11 +109,14 @@ class Consumer {
     int iteration = 0;
     NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(stationary, iteration);
     NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(stationary, iteration);
-    if (SUMS_QUERIES && work_.iterations > 0 && summer_.takes_piece()) {
-      SumPiece::Registers piece;
-      summer_.start(piece, stationary);
-      finish<0>(piece);
-      summer_.add(piece, work_, work_.first_row_of(iteration - 1));
+    if constexpr (SUMS_QUERIES) {
+      for (; iteration < round_up(work_.iterations, ROUND) + ROUND; ++iteration) {
+        if (!summer_.takes_piece(iteration)) continue;
+        SumPiece::Registers piece;
+        summer_.start(piece, stationary.scored(), iteration);
+        finish<0>(piece);
+        summer_.add(piece, work_, iteration);
+      }
     }
   }
 
@@ -181,13 +128,14 @@ class Consumer {
     score<MIXED>(stationary, streamed, first_streamed, weights, grad_scores);
 
     if constexpr (DIFFERENTIATES_VALUES) start_accumulation(grad_values_, weights, streamed.paired());
-    if constexpr (SUMS_QUERIES) summer_.share(grad_scores);
-    if (SUMS_QUERIES && iteration > 0 && summer_.takes_piece()) {
+    if constexpr (SUMS_QUERIES) summer_.share(grad_scores, work_, iteration);
+    if (SUMS_QUERIES && summer_.takes_piece(iteration)) {
+      if constexpr (ROUND > 1) finish<0>(grad_values_);  // which frees the weights' registers
       SumPiece::Registers piece;
-      summer_.start(piece, stationary);
+      summer_.start(piece, stationary.scored(), iteration);
       start_scored_gradient(grad_scores, streamed);
       finish<1>(piece);
-      summer_.add(piece, work_, work_.first_row_of(iteration - 1));
+      summer_.add(piece, work_, iteration);
       finish<0>(grad_scored_);
     } else if constexpr (DIFFERENTIATES_SCORES) {
       start_scored_gradient(grad_scores, streamed);

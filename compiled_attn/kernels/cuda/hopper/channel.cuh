@@ -22,11 +22,10 @@ struct Barrier {
 
   // Predicated rather than branched, so that the warp stays converged around its wgmmas.
   INLINE void arrive_if(bool condition) {
-    asm volatile(
-        "{ .reg .pred go; setp.ne.u32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-            shared_address(this)),
-        "r"(u32(condition))
-        : "memory");
+    asm volatile("{ .reg .pred go; setp.ne.u32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     shared_address(this)),
+                 "r"(u32(condition))
+                 : "memory");
   }
 
   // The phase then ends when copies have delivered this many bytes.
@@ -82,10 +81,10 @@ class Channel {
   // Reader: that slot again. To wait twice could hang, since another warp may have released it meanwhile.
   INLINE const Slot& received() const { return slots_[stage()]; }
 
-  // Called by all of a reader's threads, of which one `signals`.
-  INLINE void release(bool signals) {
+  // Called by all of a reader's threads, of which one `signals`. One that counts as two readers `moves_on` at its last.
+  INLINE void release(bool signals, bool moves_on = true) {
     barriers_.empty[stage()].arrive_if(signals);
-    ++passed_;
+    passed_ += moves_on;
   }
 
   // For a reader that leaves this slot to others.

@@ -124,7 +124,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
 
 def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
     """What a pass's consumers hand to each other, and to TMA."""
-    score_gradients = _tile_bytes(config.stationary_rows, config.streamed_rows)
+    score_gradients = _tile_bytes(config.stationary_rows, config.streamed_rows)  # a slab has room for two low tiles
     if config.gradients == "qkv":
         return 2 * score_gradients + config.stationary_rows * piece_columns(problem) * 4
     trades = 2 * 2 * WARPGROUP_ROWS * config.streamed_rows * 4

@@ -11,8 +11,9 @@ struct SumPiece {
 
   float4 quads[WARPGROUP_THREADS / 32][QUADS][32];
 
-  // Adds `piece` to `total`, which is in global memory, by way of this one in shared memory. Each warp sends its part.
-  INLINE void add_to(SumPiece& total, const Registers& piece) {
+  // Adds `piece` to `total`, which is in global memory, by way of this one in shared memory. Each warp sends its 16
+  // rows, and moves them down by `shift`.
+  INLINE void add_to(SumPiece& total, const Registers& piece, int shift) {
     const int warp = uniform(threadIdx.x / 32 % 4), lane = threadIdx.x % 32;
     wait_until_read();
     UNROLL for (int quad = 0; quad < QUADS; ++quad) quads[warp][quad][lane] = piece.quad(quad);
@@ -20,7 +21,7 @@ struct SumPiece {
     asm volatile(
         "{ .reg .pred leads; elect.sync _|leads, 0xffffffff;"
         " @leads cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-        " cp.async.bulk.commit_group; }" ::"l"(total.quads[warp]),
+        " cp.async.bulk.commit_group; }" ::"l"(total.quads[warp + shift / 16]),
         "r"(shared_address(quads[warp])), "n"(sizeof(quads[0]))
         : "memory");
   }

@@ -55,13 +55,14 @@ struct alignas(1024) SharedTile {
   }
 
   // A warpgroup writes 64 rows.
-  INLINE void store(int first_row, const PackedFragment<COLUMNS>& fragment) {
-    UNROLL for (int column = 0; column < COLUMNS; column += MMA_DEPTH) {
+  template <int COUNT>
+  INLINE void store(int first_row, const PackedFragment<COUNT>& fragment, u32 first_column = 0) {
+    UNROLL for (int column = 0; column < COUNT; column += MMA_DEPTH) {
       const u32(&pairs)[4] = fragment.pairs[column / MMA_DEPTH];
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(first_row, column)),
-          "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-          : "memory");
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       lane_address(first_row, first_column + column)),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
     }
   }
 
