@@ -16,9 +16,11 @@ from compiled_attn.ops.merge import merge
 from compiled_attn.ops.public import probabilities as _probabilities  # noqa: F401  (likewise)
 from compiled_attn.ops.public.functional import flash, flash_with_lse
 from compiled_attn.ops.public.ragged_functional import flash_kvcache, flash_varlen
+from compiled_attn.settings import batch_invariant
 
 __all__ = [
     "aoti_compile_and_package",
+    "batch_invariant",
     "disable",
     "enable",
     "explain",

@@ -1,8 +1,13 @@
-"""The environment variables. They are read at each use, so setting one after the import works."""
+"""The environment variables, and `batch_invariant`. They are read at each use, so they may be set after the import."""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import os
+from collections.abc import Iterator
+
+_is_batch_invariant = contextvars.ContextVar("compiled_attn_batch_invariant", default=False)
 
 
 def fuse_mode() -> str:
@@ -13,5 +18,30 @@ def fuse_mode() -> str:
     return mode
 
 
+def fuses_always() -> bool:
+    """Batch invariance needs that, or else a call's size would decide whose kernel runs."""
+    return fuse_mode() == "always" or is_batch_invariant()
+
+
 def is_checking() -> bool:
     return os.environ.get("COMPILED_ATTN_CHECK") == "1"
+
+
+@contextlib.contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Inside the block, a row's forward result has the same bits however it is batched, packed, paged or chunked.
+
+    This holds for compiled models too. `COMPILED_ATTN_BATCH_INVARIANT=1` does the same for a whole process.
+    """
+    token = _is_batch_invariant.set(True)
+    try:
+        yield
+    finally:
+        _is_batch_invariant.reset(token)
+
+
+is_in_invariant_block = _is_batch_invariant.get
+
+
+def is_batch_invariant() -> bool:
+    return is_in_invariant_block() or os.environ.get("COMPILED_ATTN_BATCH_INVARIANT") == "1"

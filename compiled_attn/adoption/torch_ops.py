@@ -28,6 +28,7 @@ from compiled_attn.ops.transforms import may_have_tangents
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.pose import pose_problem
 from compiled_attn.runtime.launcher import Launchers
+from compiled_attn.settings import is_in_invariant_block
 from compiled_attn.torch_internals import attention, eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 
@@ -37,7 +38,7 @@ _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 @functools.cache
 def install() -> list[torch.library.Library]:
     """The libraries hold the kernels. A CPU has a gain to offer only to tests, which fuse always."""
-    is_always = settings.fuse_mode() == "always"
+    is_always = settings.fuses_always()
     keys = ["AutogradCUDA", "CUDA", *(["AutogradCPU", "CPU"] if is_always else [])]  # inference mode skips autograd's
     least_operations = 0 if is_always else peers.MASKED_SDPA.least_operations_alone
     theirs = {
@@ -60,7 +61,11 @@ def _sdpa_kernel(theirs: Callable[..., Tensor], least_operations: float) -> Call
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         query = args[0]
         is_large = type(query) is Tensor and query.numel() * args[1].size(-2) >= least_sizes[query.requires_grad]
-        if is_large and _is_ours_to_take(*args) and (out := _sdpa(*args, **kwargs)) is not None:
+        if (
+            (is_large or is_in_invariant_block())
+            and _is_ours_to_take(*args)
+            and (out := _sdpa(*args, **kwargs)) is not None
+        ):
             return out
         return theirs(any_keys, *args, **kwargs)
 
@@ -135,7 +140,7 @@ def _varlen(*args: Any) -> Any:
 
 def _gains(peer: Peer, request: Request, is_training: bool) -> bool:
     try:
-        return _is_faster(None if settings.fuse_mode() == "always" else peer.alone(is_training), request)
+        return _is_faster(None if settings.fuses_always() else peer.alone(is_training), request)
     except (TypeError, ValueError):  # torch says what is wrong in its own words
         return False
 

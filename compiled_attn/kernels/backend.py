@@ -48,10 +48,10 @@ class Backend(abc.ABC):
     requirements: ClassVar[tuple[Requirement, ...]] = ()
     outruns_sdpa: ClassVar[bool] = False  # whether it was measured to, on the devices that it takes
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem, apart_from: Requirement | None = None) -> str | None:
         """The reason why it cannot take the problem, if there is one."""
         for need, holds in self.requirements:
-            if not holds(problem):
+            if (need, holds) != apart_from and not holds(problem):
                 where = problem.scores.device.arch or problem.scores.device.type
                 given = f"{problem.dtype} on {where}, with head dims {problem.head_dim} and {problem.value_dim}"
                 return f"the {self.name} kernel needs {need}; got {given}"

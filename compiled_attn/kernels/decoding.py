@@ -28,7 +28,7 @@ def has_few_queries(problem: Problem) -> bool:
     leading, (queries, keys) = scores.shape[:-2], problem.expected_lengths
     if problem.call.dropout_p:
         return False
-    if problem.sequences.splits > 1:
+    if problem.splits > 1:
         return True
     if keys < 16 * queries:
         return False

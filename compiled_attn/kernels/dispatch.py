@@ -19,7 +19,7 @@ from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.indices import index_check
 from compiled_attn.problem.kernel_form import KernelForm
 from compiled_attn.problem.layout import Layout
-from compiled_attn.problem.pose import allows_tf32, checked_problem, problem_of
+from compiled_attn.problem.pose import allows_tf32, checked_problem, problem_of, with_invariance
 from compiled_attn.problem.ragged_validation import check_ragged
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.problem.validation import check_devices, check_saved
@@ -27,6 +27,7 @@ from compiled_attn.runtime import faults
 from compiled_attn.runtime.fallback import CompileError, warn_once
 from compiled_attn.runtime.launch import BoundProgram, HostCall, Program
 from compiled_attn.runtime.launcher import Launchers
+from compiled_attn.settings import is_batch_invariant
 
 
 def forward(call: Call[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,7 +36,7 @@ def forward(call: Call[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     faults.raise_reported(device)
     if call.sequences is not None and table_values.are_checked(device):
         check_values(call)
-    results = _forward(call, kernel, allows_tf32(call.query.dtype))
+    results = _forward(call, kernel, allows_tf32(call.query.dtype), is_batch_invariant())
     if kernel is not None:
         choice.remember_choice(results[2], kernel)
     return results
@@ -43,7 +44,7 @@ def forward(call: Call[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
 
 def check_forward_after(append: Append[Tensor], call: Call[Tensor]) -> None:
     """Raises now what `forward` would raise once the cache has been written."""
-    _forward_check(call, choice.forced_kernel(), allows_tf32(call.query.dtype))
+    _forward_check(call, choice.forced_kernel(), allows_tf32(call.query.dtype), is_batch_invariant())
     if table_values.are_checked(call.query.device):
         check_values(call, append)
 
@@ -70,10 +71,10 @@ def _problem(call: Call[Layout], form: KernelForm, allow_tf32: bool) -> Problem:
 
 
 def describe_forward(
-    call: Call[Layout], kernel: str | None, allow_tf32: bool, out: Layout | None = None
+    call: Call[Layout], kernel: str | None, allow_tf32: bool, is_invariant: bool, out: Layout | None = None
 ) -> BoundProgram:
     """Its first result is `out`, if a kernel can write there."""
-    problem = _problem(call, form := KernelForm(), allow_tf32)
+    problem = with_invariance(_problem(call, form := KernelForm(), allow_tf32), is_invariant)
     first_steps = copying(form)
     if index_check(problem.scores):
         first_steps.append(HostCall(check_indices_at_once, (problem.call,)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from compiled_attn.kernels.backend import Backend, GpuBackend, Task, forward_of
+from compiled_attn.kernels.backend import ALIGNED_ROWS, Backend, GpuBackend, Task, forward_of
 from compiled_attn.kernels.cuda.ampere.backend import AmpereBackend
 from compiled_attn.kernels.cuda.hopper.backend import HopperBackend
 from compiled_attn.kernels.reference.backend import ReferenceBackend
@@ -39,8 +39,20 @@ def candidates(task: Task, forced: str | None = None) -> list[Backend]:
         if reason := backend.refusal(problem):
             raise RuntimeError(f"use_kernel({forced!r}): {reason}")
         return [backend]
+    if problem.is_batch_invariant:
+        return [_invariant_backend(problem)]
     able = [backend for backend in defaults_on(problem.scores.device) if runs(backend) and not backend.refusal(problem)]
     return sorted(able, key=lambda backend: -backend.expected_speed(task))
+
+
+def _invariant_backend(problem: Problem) -> Backend:
+    """The choice must not follow sizes or strides, and no other back end may stand in."""
+    backends = defaults_on(problem.scores.device)
+    able = (each for each in backends if not each.refusal(problem, apart_from=ALIGNED_ROWS))
+    backend = max(able, key=lambda each: each.expected_speed(problem), default=backends[-1])
+    if reason := backend.refusal(problem):
+        raise RuntimeError(f"for batch invariance, {reason}")
+    return backend
 
 
 def why_no_gpu_kernel(problem: Problem) -> str | None:

@@ -18,10 +18,9 @@ _TINY_LENGTH, _MANY_PER_MULTIPROCESSOR = 64, 8
 
 def has_many_tiny_sequences(problem: Problem) -> bool:
     """Such as an image's windows. Small tiles then pay, several to a multiprocessor."""
-    scores, reads_cache = problem.scores, problem.is_ragged and not problem.sequences.packed_keys
-    longest = torch.sym_max(*problem.expected_lengths)
+    scores, longest = problem.scores, torch.sym_max(*problem.expected_lengths)
     # A package for longer sequences too would take more than twice as long to build.
-    if reads_cache or getattr(longest, "upper_bound", longest) > _TINY_LENGTH:
+    if problem.reads_cache or getattr(longest, "upper_bound", longest) > _TINY_LENGTH:
         return False
     return math.prod(scores.shape[:-2]) >= _MANY_PER_MULTIPROCESSOR * scores.device.multiprocessors
 
@@ -39,6 +38,8 @@ def next_width(width: int, least: int) -> int:
 
 
 def workload(problem: Problem, direction: str = "forward") -> str:
+    if problem.is_batch_invariant:  # every call must have the same tiles of keys
+        return "plain"
     variant, (queries, keys) = problem.scores.variant, problem.expected_lengths
     if problem.sequences.packed_keys:  # most may be far shorter than the longest
         queries, keys = (ceil_div(x.shape[-2], problem.scores.shape[0]) for x in (problem.query, problem.key))

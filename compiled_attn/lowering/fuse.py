@@ -53,7 +53,7 @@ Objection = Callable[[Peer, Problem], Decline | None]
 
 
 def why_no_gain(peer: Peer, problem: Problem) -> Decline | None:
-    reason = None if settings.fuse_mode() == "always" else why_peer_wins(peer, problem)
+    reason = None if settings.fuses_always() else why_peer_wins(peer, problem)
     return Decline(reason, "COMPILED_ATTN_FUSE=always fuses it anyway") if reason else None
 
 

@@ -142,7 +142,7 @@ class FusionPass(CustomGraphPass):
 
     @staticmethod
     def _identity() -> str:
-        return f"{_source_hash()} {is_on()} {V.aot_compilation is True} {settings.fuse_mode()} {is_backend_chosen()}"
+        return f"{_source_hash()} {is_on()} {V.aot_compilation is True} {settings.fuses_always()} {is_backend_chosen()}"
 
 
 def _unpickled(identity: str) -> FusionPass:

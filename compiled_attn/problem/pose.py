@@ -43,10 +43,8 @@ def pose_problem(call: Call[Layout], device: Device, allow_tf32: bool = False) -
         spared = operator.index(call.sequences.spared_multiprocessors)
         device = device._replace(multiprocessors=max(device.multiprocessors - spared, 1))
     masks = Masks(call.tensors, call.ints, call.floats, scores_shape(call), None, call.variant, call.sequences)
-    scores = make_scores(masks, device)
-    if not has_tile_map(call):
-        scores = scores._replace(variant=scores.variant.unmapped)
-    return Problem(call, scores, allow_tf32)
+    problem = Problem(call, make_scores(masks, device), allow_tf32)
+    return problem if has_tile_map(call) else problem.without_tile_map
 
 
 def has_tile_map(call: Call[Any]) -> bool:
@@ -95,3 +93,14 @@ def _has_near_fills(variant: Variant, slots: Sequence[Layout | None]) -> bool:
         return False
     masks = (layout for slot, layout in enumerate(slots) if layout and slot in variant.mask_slots)
     return variant.has_near_constant or any(layout.dtype == torch.float16 for layout in masks)
+
+
+def with_invariance(problem: Problem, is_asked_for: bool) -> Problem:
+    """For a forward, whose `num_splits=1` asks for batch invariance too. A tile map would reorder the keys."""
+    if problem.call.dropout_p:
+        if is_asked_for:
+            raise ValueError("dropout_p must be 0 under batch_invariant(), since a row's mask depends on its place")
+        return problem
+    if is_asked_for or problem.sequences.splits == 1:
+        return problem.without_tile_map._replace(is_batch_invariant=True)
+    return problem

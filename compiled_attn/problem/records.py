@@ -9,7 +9,7 @@ import torch
 
 from compiled_attn.problem.call import Append, Cache, Call, Saved, Sequences
 from compiled_attn.problem.device import Device
-from compiled_attn.problem.layout import FP8, Layout, padded_shape
+from compiled_attn.problem.layout import FP8, Layout, ceil_div, padded_shape
 from compiled_attn.problem.tile_map import tile_map_shape
 from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.expression import AXES, SCORE, Expr, is_direct
@@ -66,6 +66,7 @@ class Problem(NamedTuple):
     allow_tf32: bool = False
     # In a backward whose products may differ from the forward's in their last bits. Large scores magnify those.
     sums_differently: bool = False
+    is_batch_invariant: bool = False  # only ever a forward's
 
     @property
     def query(self) -> Layout:
@@ -98,6 +99,23 @@ class Problem(NamedTuple):
         return tuple(torch.sym_max(torch.sym_min(hint, most), 1) for hint, most in pairs)
 
     @property
+    def splits(self) -> int:
+        """Of each sequence's keys, or 0 where the back end may choose."""
+        return 1 if self.is_batch_invariant else self.sequences.splits
+
+    @property
+    def mean_queries(self) -> Any:
+        return ceil_div(self.query.shape[-2], self.scores.shape[0]) if self.sequences.queries else self.query.shape[-2]
+
+    @property
+    def reads_cache(self) -> bool:
+        return self.is_ragged and not self.sequences.packed_keys
+
+    @property
+    def without_tile_map(self) -> Problem:
+        return self._replace(scores=self.scores._replace(variant=self.scores.variant.unmapped))
+
+    @property
     def chunk_size(self) -> int:
         """Of a cache that is read in chunks, and otherwise 0."""
         return chunk_size_of(self.scores.variant, self.scores.ints) if self.skips_first_keys else 0
@@ -105,8 +123,7 @@ class Problem(NamedTuple):
     @property
     def skips_first_keys(self) -> bool:
         """Whether a cache may begin with keys that no query sees, whose slots may then hold anything."""
-        reads_cache = self.is_ragged and not self.sequences.packed_keys
-        return reads_cache and any(limit.direction < 0 for limit in self.scores.variant.limits)
+        return self.reads_cache and any(limit.direction < 0 for limit in self.scores.variant.limits)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -143,9 +160,11 @@ class Problem(NamedTuple):
         """Whether clear tiles may take exp2(q·k * c - max * c) in one multiply-add.
 
         That rounds the maximum's product, so a row with a large maximum has it subtracted first. The scale must keep
-        the scores' order.
+        the scores' order. Under batch invariance, a mask that hides other keys must not change a row's arithmetic.
         """
-        return self.scores.variant.clear_score is SCORE and self.call.scale > 0 and not self.sums_differently
+        variant = self.scores.variant
+        is_plain = (variant.shown_score if self.is_batch_invariant else variant.clear_score) is SCORE
+        return is_plain and self.call.scale > 0 and not self.sums_differently
 
     @property
     def heads_per_section(self) -> Any:

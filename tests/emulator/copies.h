@@ -121,7 +121,8 @@ inline void mbarrier_try_wait_parity_shared_cta_b64(unsigned address, unsigned p
 
 inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(unsigned address) {
   mbarrier_arrive_shared_cta_b64(address, true);
-  for (int& count = own_copies().count; count > 0;) barrier_at(address).copies.add(own_copies().list[--count]);
+  auto& [list, count, committed] = own_copies();  // the thread itself waits for those that it has committed
+  while (count > committed[0]) barrier_at(address).copies.add(list[--count]);
 }
 
 inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(unsigned target, const void* source,

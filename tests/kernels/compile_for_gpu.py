@@ -24,7 +24,7 @@ from compiled_attn.kernels.triton_common.compiler import compile_triton
 from compiled_attn.problem.call import Cache, Call, Packed, Saved, Sequences
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.layout import FP8, Layout
-from compiled_attn.problem.pose import pose_problem
+from compiled_attn.problem.pose import pose_problem, with_invariance
 from compiled_attn.problem.records import BackwardProblem
 from compiled_attn.problem.tangents import Tangents
 from compiled_attn.problem.tile_map import CLEAR, MIXED
@@ -65,7 +65,7 @@ def problem_for(case, arch, dtype, dims, length=LENGTH):
     call = Call(key, key, value, sinks, seed, None, tensors, *numbers, 0.1, dropout_p, False, variant.text)
     if {"packed", "paged"} & set(features):
         call = as_ragged(call, features)
-    problem = pose_problem(call, device)
+    problem = with_invariance(pose_problem(call, device), "invariant" in features)
     states = problem.scores.variant.masking and problem.scores.tile_map
     return problem._replace(call=call._replace(tile_map=states))
 
@@ -97,15 +97,21 @@ def as_the_pass_makes_it(variant, tensors, features, length):
 def as_ragged(call, features):
     """Packed, or with "paged" a cache, which "decode" reads with one query and "draft" with 32.
 
-    "fp8" is for all, and "int8" for the cache. "batched" has packed queries beside a cache.
+    "fp8" is for all, and "int8" for the cache. "batched" has packed queries beside a cache. "grouped" has
+    four query heads to a key head, and "small pages" and "tiny pages" have 16 slots and 1.
     """
     cached = FP8 if "fp8" in features else torch.int8 if "int8" in features else call.query.dtype
     query = call.query._replace(dtype=FP8) if "fp8" in features else call.query
     key, value = (x._replace(dtype=cached) for x in (call.key, call.value))
     if queries := 1 if "decode" in features else 32 if "draft" in features else None:
         query = query._replace(shape=(2, 8, queries, query.shape[-1]))
+    page_size = 16 if "small pages" in features else 1 if "tiny pages" in features else LENGTH
+    if "paged" in features:
+        key, value = (
+            x._replace(shape=(2, 2 if "grouped" in features else 8, page_size, x.shape[-1])) for x in (key, value)
+        )
     packed = Packed(Layout.packed(torch.int32, (3,)))
-    cache = Cache(Layout.packed(torch.int32, (2,)), pages=Layout.packed(torch.int32, (2, 1)))
+    cache = Cache(Layout.packed(torch.int32, (2,)), pages=Layout.packed(torch.int32, (2, LENGTH // page_size)))
     sequences = Sequences(
         queries=packed if {"packed", "batched"} & set(features) else None,
         keys=cache if "paged" in features else packed,
@@ -122,7 +128,7 @@ def backward_of(problem, grad_slots=0, deterministic=False):
 
 def programs_for(problem, kernel, deterministic):
     yield plan(problem, kernel).describe(problem)
-    if problem.sequences.cache.pages or problem.dtype == FP8:
+    if problem.sequences.cache.pages or problem.dtype == FP8 or problem.is_batch_invariant:
         return
     slots = sum(1 << slot for slot in (1, 2) if problem.scores.tensors[slot] and kernel == "triton")
     task = backward_of(problem, slots, deterministic)

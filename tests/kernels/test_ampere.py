@@ -65,7 +65,7 @@ def test_weights_are_taken_again_when_the_maximum_is_far_out_of_date(emulated, l
     ("line", "instead"),
     [
         ('asm volatile("cp.async.wait_all;" ::: "memory");', ""),
-        ('"memory");\n  __syncthreads();', '"memory");'),
+        ("await_copies();\n  __syncthreads();", "await_copies();"),
         (" ^ (row % 8 * CHUNKS / 8)", ""),
         ("row.exists & is_inside", "is_inside"),
         ("if (exists && (room", "if ((room"),

@@ -16,6 +16,7 @@ FP8_ERROR, BFLOAT16_ERROR = 0.03, 2**-8
         "reference-cpu-float32",
         "triton-cpu-float32",
         "ampere-cpu-float32",
+        "hopper-cpu-float32",
         *(pytest.param(f"{kernel}-cuda-float32", marks=pytest.mark.gpu) for kernel in ("triton", "hopper", "ampere")),
     ]
 )

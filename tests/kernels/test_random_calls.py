@@ -16,6 +16,7 @@ DTYPES = {
     "hopper-cuda": ("bfloat16", "float16"),
     "ampere-cpu": ("float16", "float16-small"),
     "ampere-cuda": ("bfloat16", "float16-small", "float16", "bfloat16-small"),
+    "hopper-cpu": ("float16",),
 }
 # The calls by default, the calls in a family, and the longest sequence. The interpreter is slow.
 SIZES = {
@@ -25,6 +26,7 @@ SIZES = {
     "hopper-cuda": (200, 25, 700),
     "ampere-cpu": (32, 8, 200),
     "ampere-cuda": (200, 25, 700),
+    "hopper-cpu": (24, 8, 200),
 }
 
 

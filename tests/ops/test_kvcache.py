@@ -159,7 +159,7 @@ def test_any_strides(backend):
 
 @pytest.mark.parametrize(("queries", "heads"), [(1, 16), (3, 24)])
 def test_latent_attention(backend, queries, heads):
-    if backend.is_cuda_kernel:
+    if backend.kernel == "ampere":
         pytest.skip("leaves this to Triton")
     q, k, v = inputs(backend, queries, (heads, 1), (64, 512))
     qv = backend.randn(3, heads, queries, 512, grad=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any, NamedTuple
 
 from compiled_attn.kernels.arguments import Addressing, Float, Int, Scoring, Sizes, SplitKV, Unsigned
+from compiled_attn.runtime.launch import NULL
 
 Sinks = Annotated[Any, "const float*"]
 Gradient = Annotated[Any, "Matrix<Element>"]
@@ -19,6 +20,22 @@ class Finale(NamedTuple):
     tiles: Int
 
 
+class PartialResults(NamedTuple):
+    """By split, head and query."""
+
+    out: Annotated[Any, "float*"]
+    row_max: Annotated[Any, "float*"]
+    log_sum: Annotated[Any, "float*"]
+
+
+class Serving(NamedTuple):
+    """In a kernel that serves, this has the items instead; see steps/serving.py."""
+
+    entries: Annotated[Any, "const ServingEntry*"] = NULL
+    partial: PartialResults = PartialResults(NULL, NULL, NULL)
+    partial_width: Int = 0
+
+
 class Schedule(NamedTuple):
     tile_lists: Annotated[Any, "Matrix<const int>"]
     claimed: Annotated[Any, "u32*"]  # counts the items taken after each block's first; if null, blocks take turns
@@ -26,14 +43,7 @@ class Schedule(NamedTuple):
     finale: Finale
     heads_per_block: Int  # the query heads of a group that one block takes in a row, for one tile of keys
     batches_first: Int  # whether a head's batches follow each other, because they read the same bias
-
-
-class PartialResults(NamedTuple):
-    """By split, head and query."""
-
-    out: Annotated[Any, "float*"]
-    row_max: Annotated[Any, "float*"]
-    log_sum: Annotated[Any, "float*"]
+    serving: Serving = Serving()
 
 
 class DecodeArguments(NamedTuple):

@@ -23,6 +23,7 @@ class Source(NamedTuple):
     folder: str  # the back end's, beside this file
     file: str  # in that folder, or in common/
     architecture: str  # as NVRTC names it
+    contracts: bool = True  # whether it may fuse products and sums, which it does differently from kernel to kernel
 
 
 class Binary(NamedTuple):
@@ -69,7 +70,8 @@ def _run_nvrtc(source: Source, files: dict[str, str]) -> bytes:
     """The log, a null byte, and the cubin."""
     names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
     program = checked(nvrtc.nvrtcCreateProgram(files[source.file].encode(), b"kernel.cu", len(files), texts, names))
-    flags = [flag.encode() for flag in (f"--gpu-architecture={source.architecture}", *_FLAGS)]
+    own_flags = f"--gpu-architecture={source.architecture}", f"--fmad={str(source.contracts).lower()}"
+    flags = [flag.encode() for flag in (*own_flags, *_FLAGS)]
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))

@@ -38,6 +38,11 @@ def header(dtype: torch.dtype, constants: Mapping[str, int], *definitions: str) 
     return "\n".join([*lines, *definitions, ""])
 
 
+def input_types(problem: Problem) -> str:
+    cached = "Int8" if problem.key.dtype == torch.int8 else TYPE_NAMES[problem.key.dtype]
+    return f"using Query = {TYPE_NAMES[problem.dtype]};\nusing Cached = {cached};"
+
+
 def call_constants(problem: Problem) -> dict[str, int]:
     """Those of every kernel."""
     return {
@@ -46,6 +51,8 @@ def call_constants(problem: Problem) -> dict[str, int]:
         "IS_RAGGED": problem.is_ragged,
         "SKIPS_FIRST_KEYS": problem.skips_first_keys,
         "HAS_DESCALES": problem.key.dtype.itemsize == 1,
+        "IS_PAGED": problem.sequences.cache.pages is not None,
+        "IS_BFLOAT16": problem.dtype == torch.bfloat16,
         "PADDED_ROWS": arguments.PADDED_ROWS,
     }
 
@@ -58,7 +65,11 @@ def score_constants(problem: Problem, kv_stationary: bool, stationary_rows: int,
         "TILE_QUERIES": streamed_rows if kv_stationary else stationary_rows,
         "TILE_KEYS": stationary_rows if kv_stationary else streamed_rows,
         "FOLDS_SCALE": problem.folds_scale,
-        "NEEDS_EXACT_MAX": variant.needs_exact_max,
+        # Whether a maximum that is out of date still serves is decided for a warp's rows together.
+        "NEEDS_EXACT_MAX": variant.needs_exact_max or problem.is_batch_invariant,
+        "IS_BATCH_INVARIANT": problem.is_batch_invariant,
+        "SERVES": False,
+        "PACKED_HEADS": 1,
         "LARGEST_FOLDED_MAX": arguments.LARGEST_FOLDED_MAX,
         "ONLY_HIDES": variant.shown_score is SCORE,
         "HAS_LOWER_LIMIT": any(limit.direction < 0 for limit in variant.limits),

@@ -16,7 +16,6 @@ COMMON_REQUIREMENTS = (
     Requirement("the cuda-bindings package", lambda p: is_installed("cuda.bindings")),
     HAS_TRITON,
     Requirement("float16, bfloat16 or FP8", lambda p: p.dtype.itemsize <= 2),
-    Requirement("a call without qv", lambda p: p.sequences.qv is None),
     Requirement(
         "head dims that are multiples of 8, or of 16 in eight bits",
         lambda p: p.head_dim * p.key.dtype.itemsize % 16 == p.value_dim * p.key.dtype.itemsize % 16 == 0,

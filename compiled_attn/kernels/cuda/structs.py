@@ -16,6 +16,7 @@ _SHARED = (
     arguments.Table,
     arguments.Addressing,
     arguments.SplitKV,
+    arguments.ServingEntry,
     arguments.Results,
 )
 

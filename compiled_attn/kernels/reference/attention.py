@@ -56,7 +56,14 @@ class _Blocks:
         return rows.unflatten(2, (-1, self.problem.group_size)).flatten(3, 4)
 
     def product(self, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        return (self.by_key_head(rows) @ matrix).view(*rows.shape[:-1], matrix.shape[-1])
+        multiply = _product_in_order if self.problem.is_batch_invariant else torch.matmul
+        return multiply(self.by_key_head(rows), matrix).view(*rows.shape[:-1], matrix.shape[-1])
+
+    def weights_and_sums(self, lowered: Tensor) -> tuple[Tensor, Tensor]:
+        """On a CPU, `exp2` gives a row's last few elements other bits, and `exp` does not."""
+        if self.problem.is_batch_invariant:
+            return lowered.exp_(), _product_in_order(lowered, lowered.new_ones(lowered.shape[-1], 1))
+        return _exp_(lowered), lowered.sum(-1, keepdim=True)
 
     def raw_scores(self, block: Block) -> torch.Tensor:
         return self.product(self.query[block.rows], self.key[self.key_rows(block)].mT)
@@ -87,6 +94,14 @@ class _Blocks:
         return self.apply(self.variant.clear_score, self.variant.mixed_score, _NEG_INF, block, edges, {SCORE: raw})
 
 
+def _product_in_order(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Term by term, so that neither the sizes nor terms of 0 change a bit."""
+    total = rows.new_zeros(*rows.shape[:-1], matrix.shape[-1])
+    for column, row in zip(rows.split(1, -1), matrix.split(1, -2), strict=True):
+        total += column * row
+    return total
+
+
 def _exp_(scores: torch.Tensor) -> torch.Tensor:
     """On some CPUs, `exp` takes ten times as long as `exp2`, and longer still on a fill."""
     return scores.mul_(math.log2(math.e)).exp2_()
@@ -109,8 +124,8 @@ def forward(problem: Problem, call: Call[Tensor]) -> tuple[Tensor, ...]:
             sink = row_max[block.rows]
             highest = torch.maximum(scores.amax(-1, keepdim=True), sink)
             highest.masked_fill_(highest == _NEG_INF, 0)
-            weights = _exp_(scores.sub_(highest))
-            total = weights.sum(-1, keepdim=True) + (sink - highest).exp()
+            weights, total = blocks.weights_and_sums(scores.sub_(highest))
+            total += (sink - highest).exp()
             if problem.call.dropout_p:
                 weights.masked_fill_(dropped(problem, call.seed, block), 0)
             factor = (keep_scale(problem.call.dropout_p) / total).masked_fill_(total == 0, 0)

@@ -71,6 +71,8 @@ class TritonBackend(GpuBackend):
     def describe_forward(self, problem: Problem) -> Program:
         from compiled_attn.kernels.triton import describe
 
+        if problem.is_batch_invariant:
+            return describe.decode(problem)
         if _suits_tiny_kernels(problem):
             return describe.tiny_forward(problem, tuning.tiny_tiles(problem))
         if has_few_queries(problem) or not _forward_reads(problem):

@@ -70,11 +70,12 @@ def triton_attention_decode(
 
         first = tl.maximum(tl.min(i) + scoring.sizes.band_low, first_seen_key(addressing, scoring.sizes))
         end = tl.minimum(tl.minimum(tl.max(i) + 1, sequence.queries) + scoring.sizes.band_high, sequence.keys)
-        steps = tl.cdiv(tl.maximum(end - first, 0), spec.keys).to(tl.int64)
+        origin = first // spec.keys * spec.keys if spec.aligns_keys else first
+        steps = tl.where(end > first, tl.cdiv(end - origin, spec.keys), 0).to(tl.int64)
         row_of_cache = clamp(cache_row(addressing, head.batch), 0, addressing.cache_rows - 1)
         for step in range((steps * split // splits).to(tl.int32), (steps * (split + 1) // splits).to(tl.int32)):
-            j = first + step * spec.keys + tl.arange(0, spec.keys)
-            page, slot = _places(addressing, row_of_cache, sequence.key_start + tl.minimum(j, end - 1))
+            j = origin + step * spec.keys + tl.arange(0, spec.keys)
+            page, slot = _places(addressing, row_of_cache, sequence.key_start + clamp(j, first, end - 1))
             k = _load_cached(key, Head(head.outer, page, key_head), slot, spec.head_dim).to(q.dtype)
             v = _load_cached(value, Head(head.outer, page, key_head), slot, spec.value_dim).to(q.dtype)
             products = products_of(q, k, spec) * key_factor

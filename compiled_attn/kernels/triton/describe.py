@@ -55,7 +55,7 @@ def forward(problem: Problem, tiles: TritonTiles) -> Program:
 def decode(problem: Problem) -> Program:
     sequences, tiles = problem.sequences, _decode_tiles(problem)
     # Tiles for the longest sequence would be mostly empty in the others.
-    by_slots = bool(sequences.queries) and sequences.splits < 2 and problem.expected_lengths[0] >= tiles.rows
+    by_slots = bool(sequences.queries) and problem.splits < 2 and problem.expected_lengths[0] >= tiles.rows
 
     def launch(program: Program, blocks: int, results: Results, partial: Results, split_kv: SplitKV) -> None:
         inputs = (
@@ -65,7 +65,16 @@ def decode(problem: Problem) -> Program:
         )
         args = *inputs, results, partial, Pointer(problem.call.sinks), split_kv
         shape = TritonTiles(tiles.rows, tiles.keys, tiles.warps, tiles.stages)
-        launch_on_scores(program, triton_attention_decode, problem, shape, blocks, args, by_slots=by_slots)
+        launch_on_scores(
+            program,
+            triton_attention_decode,
+            problem,
+            shape,
+            blocks,
+            args,
+            by_slots=by_slots,
+            aligns_keys=problem.is_batch_invariant,
+        )
 
     if by_slots:
         program, unsplit = Program(problem.scores.device), SplitKV(NULL, 1, 0, problem.scores.shape[-2])
@@ -159,6 +168,7 @@ def _decode_tiles(problem: Problem) -> DecodeTiles:
     is_hopper = problem.scores.device.arch == "sm90"
     row_bytes = max(problem.dtype.itemsize, 2) * next_width(problem.width, 64)
     copies = 2 if problem.dtype == torch.float32 else 1  # Hopper's high products stage float32 as two TF32 terms
-    rows = 64 if decode_rows(problem) > 16 and row_bytes <= (1024 // copies if is_hopper else 256) else 16
+    has_many_rows = problem.is_batch_invariant or decode_rows(problem) > 16
+    rows = 64 if has_many_rows and row_bytes <= (1024 // copies if is_hopper else 256) else 16
     keys = max(min((max(1024 * rows, 32768) if is_hopper else 8192) // row_bytes, 64), 16)
     return DecodeTiles(rows, keys, 8 if rows * row_bytes > 16384 else 4, 1 if row_bytes > 256 else 2, 3)

@@ -32,6 +32,7 @@ class Job(NamedTuple):
     multiples: tuple[tuple[Path, int], ...]
     warps: int
     stages: int
+    contracts: bool
     device: Device
 
     def source(self) -> ASTSource:
@@ -52,8 +53,7 @@ def compile_triton(job: Job) -> Any:
     device = job.device
     # Triton also stages the variant's tensors in shared memory, so a table of tiles cannot know what will fit.
     for stages in range(job.stages, 0, -1):
-        # Triton means to stop fusing multiplications with additions by default, and warns whoever does not choose.
-        options = {"num_warps": job.warps, "num_stages": stages, "enable_fp_fusion": True}
+        options = {"num_warps": job.warps, "num_stages": stages, "enable_fp_fusion": job.contracts}
         binary = triton.compile(job._replace(stages=stages).source(), job.target(), options)
         if binary.metadata.shared <= device.shared_memory:
             return binary

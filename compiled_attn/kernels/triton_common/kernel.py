@@ -39,11 +39,21 @@ class TritonKernel:
     function: Any
     warps: int = 4
     stages: int = 1
+    contracts: bool = True  # whether it may fuse products and sums
 
     def job(self, args: tuple[Any, ...], device: Device) -> Job:
         constants = tuple((path, _value(leaf)) for path, leaf in leaves(args) if _type_name(leaf) == "constexpr")
         multiples = tuple((path, _multiple(leaf)) for path, leaf in leaves(args) if _multiple(leaf) > 1)
-        return Job(self.function, map_leaves(_type_name, args), constants, multiples, self.warps, self.stages, device)
+        return Job(
+            self.function,
+            map_leaves(_type_name, args),
+            constants,
+            multiples,
+            self.warps,
+            self.stages,
+            self.contracts,
+            device,
+        )
 
     def cubin(self, args: tuple[Any, ...], device: Device) -> Cubin:
         """Triton flattens tuples, drops constants, and appends pointers to scratch memory, which these kernels lack."""

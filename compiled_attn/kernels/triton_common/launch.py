@@ -53,5 +53,5 @@ def launch_on_scores(
         **switches,
         **{name: jit_expression(root, is_nvidia, problem.dtype.itemsize <= 2) for name, root in roots.items()},
     )
-    kernel = TritonKernel(function, tiles.warps, tiles.stages)
+    kernel = TritonKernel(function, tiles.warps, tiles.stages, contracts=not problem.is_batch_invariant)
     program.launch(kernel, blocks, *args, arguments.scoring(problem, spare), Constant(spec))

@@ -27,6 +27,7 @@ from compiled_attn.problem.pose import allows_tf32, has_tile_map, masks_of
 from compiled_attn.runtime import faults
 from compiled_attn.runtime.launch import BoundProgram, HostCall
 from compiled_attn.runtime.launcher import Launchers
+from compiled_attn.settings import is_batch_invariant
 from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 
@@ -55,7 +56,8 @@ class DirectPath:
             out = None
         faults.raise_reported(device := query.device)
         is_checked, kernel = self._has_tables and table_values.are_checked(device), choice.forced_kernel()
-        given = out, autocast_dtype(query), kernel, allows_tf32(query.dtype), is_checked, is_training, *args
+        arithmetic = autocast_dtype(query), kernel, allows_tf32(query.dtype), is_batch_invariant()
+        given = out, *arithmetic, is_checked, is_training, *args
         if (results := self._launchers.repeat(given)) is None:
             is_ordinary = self._admits(args) and eager.are_ordinary(tensors_in((out, args)))
             results = self._launchers(*given) if is_ordinary else _DECLINED
@@ -77,6 +79,7 @@ class DirectPath:
         cast_to: torch.dtype | None,
         kernel: str | None,
         allow_tf32: bool,
+        is_invariant: bool,
         is_checked: bool,
         is_training: bool,
         *args: Any,
@@ -107,7 +110,7 @@ class DirectPath:
             call = call._replace(tile_map=mapping.results._replace(device=chain.device))
 
         target = out.transpose(0, 1).unsqueeze(0) if out and request.is_packed else out
-        if not (forward := dispatch.describe_forward(call, kernel, allow_tf32, target)).has_kernels:
+        if not (forward := dispatch.describe_forward(call, kernel, allow_tf32, is_invariant, target)).has_kernels:
             return _DECLINED
         if mapping and (is_training or forward.reads(mapping.results)):  # a kernel for decoding does not
             chain.add(mapping)

@@ -16,7 +16,7 @@ from compiled_attn.runtime.launch import Program
 
 def _decodes(problem: Problem) -> bool:
     """Only that kernel reads eight bits, since cp.async converts nothing."""
-    return has_few_queries(problem) or problem.key.dtype.itemsize == 1
+    return (has_few_queries(problem) and not problem.is_batch_invariant) or problem.key.dtype.itemsize == 1
 
 
 class AmpereBackend(GpuBackend):
@@ -25,6 +25,10 @@ class AmpereBackend(GpuBackend):
         Requirement("an NVIDIA GPU from Ampere (sm80) on", lambda p: p.scores.device.is_nvidia_from(80)),
         *COMMON_REQUIREMENTS,
         CONVERTS_FP8,
+        Requirement("a call without qv", lambda p: p.sequences.qv is None),
+        Requirement(
+            "16-bit keys for batch invariance", lambda p: p.key.dtype.itemsize == 2 or not p.is_batch_invariant
+        ),
         Requirement(f"head dims up to {MAX_NARROW_HEAD_DIM}", lambda p: p.width <= MAX_NARROW_HEAD_DIM),
         working_nvrtc(architecture_of),
     )
@@ -34,6 +38,8 @@ class AmpereBackend(GpuBackend):
         return False
 
     def expected_speed(self, task: Task) -> float:
+        if forward_of(task).is_batch_invariant:
+            return 0.9
         if isinstance(task, Problem) and _decodes(task):
             return 0.5 if decode_rows(task) > DECODE_ROWS else 0.9
         return 0.5 if has_many_tiny_sequences(forward_of(task)) else 0.9

@@ -14,15 +14,12 @@ struct Shared {
 class Warp {
  public:
   INLINE Warp(const Arguments& args, Shared& shared, const Work& work) : args_(args), shared_(shared), work_(work) {
-    const float sink = args.sinks ? args.sinks[work.head.head] : -INF;
-    UNROLL for (OnlineSoftmax& softmax : softmax_) softmax = OnlineSoftmax(sink);
+    UNROLL for (OnlineSoftmax& softmax : softmax_) softmax = ResultRows{args, work}.begin_softmax();
   }
 
   INLINE void run() {
     if (work_.iterations > 0) begin();
-    int iteration = 0;
-    NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(iteration);
-    NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(iteration);
+    work_.iterate(0, [&]<bool MIXED>(int iteration) { step<MIXED>(iteration); });
     UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
       const ResultRows rows = {args_, work_, strip * STRIP_ROWS};
       rows.store_output(out_[strip], rows.store_statistics(softmax_[strip]));
@@ -64,7 +61,7 @@ class Warp {
     add_product<TILE_KEYS>(out_, held(weights), shared_.values[stage].right(0, 0));
   }
 
-  // From products to weights. It looks for new maxima only if the last ones do not serve.
+  // From products to weights.
   template <bool MIXED>
   INLINE void weigh(int strip, int first_key, Scores& scores, PackedScores& weights) {
     constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
@@ -74,16 +71,8 @@ class Warp {
       UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = tile.score(scores(r, c), r, c);
     }
     tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
-
-    OnlineSoftmax& softmax = softmax_[strip];
-    const auto take = [&] { return take_weights<SCALE_IS_PENDING>(weights, scores, softmax, tile.corner, scoring); };
-    if (!NEEDS_EXACT_MAX && softmax.allows<SCALE_IS_PENDING>()) {
-      const RowValues sums = take();
-      if (softmax.allows<SCALE_IS_PENDING>(sums)) return softmax.add(sums);
-    }
-    scores.pin();
-    out_[strip].scale_rows(softmax.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale).of);
-    softmax.add(take());
+    add_weights<SCALE_IS_PENDING>(weights, scores, softmax_[strip], tile.corner, scoring,
+                                  [&](RowValues correction) { out_[strip].scale_rows(correction.of); });
   }
 
   template <typename Tile>
@@ -96,9 +85,7 @@ class Warp {
     finish_copies();
     UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
       UNROLL for (int depth = 0; depth < HEAD_COLUMNS; depth += MMA_DEPTH) {
-        const uint4 quarters = shared_.queries.left(warp_row())(strip, depth);
-        u32* const pairs = held_queries_[strip].pairs[depth / MMA_DEPTH];
-        pairs[0] = quarters.x, pairs[1] = quarters.y, pairs[2] = quarters.z, pairs[3] = quarters.w;
+        held_queries_[strip].set_operand(depth / MMA_DEPTH, shared_.queries.left(warp_row())(strip, depth));
       }
     }
   }

@@ -54,11 +54,12 @@ def source(problem: Problem, file: str) -> Source:
 def _kernel(direction: str, problem: Problem, constants: dict[str, int], record: Any) -> CudaKernel:
     generated = generate.header(
         problem.dtype,
-        constants | {"IS_PAGED": problem.sequences.cache.pages is not None},
+        constants,
         generate.operands_struct(arguments.operands(problem.scores)),
         arguments_struct(record),
         generate.warp_mma(problem.dtype),
         *generate.variant_functions(problem.scores),
     )
     name, threads = f"ampere_attention_{direction}", 32 * constants["WARPS"]
-    return CudaKernel(source(problem, f"{direction}.cu"), name, generated, threads, constants["SHARED_BYTES"])
+    own_source = source(problem, f"{direction}.cu")._replace(contracts=not problem.is_batch_invariant)
+    return CudaKernel(own_source, name, generated, threads, constants["SHARED_BYTES"])

@@ -1,5 +1,6 @@
 // Tiles in shared memory: the copies that fill them, and their parts as the operands of a product.
 #pragma once
+#include "copies.cuh"
 #include "fragments.cuh"
 
 constexpr int BLOCK_THREADS = 32 * WARPS;
@@ -7,17 +8,10 @@ constexpr int BLOCK_THREADS = 32 * WARPS;
 constexpr int STRIP_ROWS = 16 * ROW_WARPS;
 
 INLINE int warp_row() { return threadIdx.x / 32 % ROW_WARPS * 16; }
-INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Of 16 bytes. Unless they `exist`, nothing is read and zeros arrive.
-INLINE void start_copy(u32 target, const void* source, bool exist = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exist ? 16 : 0)
-               : "memory");
-}
 
 // Afterwards, all that the block has begun to copy has arrived, and no warp still reads what it read before.
 INLINE void finish_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_copies();
   __syncthreads();
 }
 
@@ -120,10 +114,7 @@ class alignas(128) SharedTile {
 // A left operand that is in registers.
 template <int COLUMNS, int COUNT>
 INLINE auto held(const PackedFragment<COLUMNS> (&strips)[COUNT]) {
-  return [&](int strip, int depth) {
-    const u32* const pairs = strips[strip].pairs[depth / MMA_DEPTH];
-    return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-  };
+  return [&](int strip, int depth) { return strips[strip].operand(depth / MMA_DEPTH); };
 }
 
 // `sums += left · right`, for a warp.

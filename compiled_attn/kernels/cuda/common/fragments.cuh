@@ -54,6 +54,15 @@ struct Fragment {
     }
     __syncwarp();  // unless it knows that the warp has converged, ptxas gives up on uniform registers
   }
+
+  INLINE void store_row(int r, float factor, float* row, int width, bool exists) {
+    UNROLL for (int c = 0; c < PER_ROW; c += 2) {
+      const float2 pair = {(*this)(r, c) * factor, (*this)(r, c + 1) * factor};
+      if (exists && column_offset(c) < width)
+        *reinterpret_cast<float2*>(row + thread_column() + column_offset(c)) = pair;
+    }
+    __syncwarp();
+  }
 };
 
 // A fragment rounded to 16 bits, as the left operand of a product.
@@ -65,6 +74,15 @@ struct PackedFragment {
     UNROLL for (int pair = 0; pair < COLUMNS / 4; ++pair) {
       pairs[pair / 4][pair % 4] = Element::pack(fragment.values[2 * pair], fragment.values[2 * pair + 1]);
     }
+  }
+
+  // What one product of depth MMA_DEPTH takes.
+  INLINE uint4 operand(int step) const {
+    return make_uint4(pairs[step][0], pairs[step][1], pairs[step][2], pairs[step][3]);
+  }
+
+  INLINE void set_operand(int step, uint4 given) {
+    pairs[step][0] = given.x, pairs[step][1] = given.y, pairs[step][2] = given.z, pairs[step][3] = given.w;
   }
 
   INLINE void pin() {

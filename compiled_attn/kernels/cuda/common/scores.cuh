@@ -37,7 +37,7 @@ class ScoreTileWith {
   static constexpr bool SCALE_IS_PENDING = FOLDS_SCALE && (ONLY_HIDES || !MIXED);
 
   const Scoring& scoring;
-  Position corner;  // of this thread's element (0, 0)
+  Position corner;  // of this thread's element (0, 0); with PACKED_HEADS, `i` is still its row
   Loads loads;
 
   // `first_row` is the fragment's, in the stationary tile.
@@ -102,7 +102,7 @@ class ScoreTileWith {
       const int j = corner.j + Scores::row_offset(r), last = min(j - sizes.band_low, sizes.queries - 1);
       return {j - sizes.band_high - corner.i, j < sizes.keys ? last - corner.i : -1};
     } else {
-      const int i = corner.i + Scores::row_offset(r);
+      const int i = query_in(corner.i + Scores::row_offset(r));
       return {i + sizes.band_low - corner.j, min(i + sizes.band_high, sizes.keys - 1) - corner.j};
     }
   }
@@ -120,6 +120,7 @@ class ScoreTileWith {
     at.quotients[!KV_STATIONARY] = first_streamed_ / 16 + Scores::column_offset(c) / 16;
     (KV_STATIONARY ? at.j : at.i) += Scores::row_offset(r);
     (KV_STATIONARY ? at.i : at.j) += Scores::column_offset(c);
+    if constexpr (PACKED_HEADS > 1) at.head += head_in(at.i), at.i = query_in(at.i), at.quotients[0] = u32(at.i) / 16;
     return at;
   }
 };

@@ -12,10 +12,10 @@ struct RowValues {
 class OnlineSoftmax {
  public:
   // A sink of -inf is no sink.
-  INLINE explicit OnlineSoftmax(float sink = -INF) {
+  INLINE explicit OnlineSoftmax(RowValues sinks = {-INF, -INF}) {
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-      max_[r] = sink;
-      sum_[r] = sink == -INF ? 0.f : 0.25f;  // four threads share the row
+      max_[r] = sinks.of[r];
+      sum_[r] = sinks.of[r] == -INF ? 0.f : 0.25f;  // four threads share the row
     }
   }
 
@@ -67,9 +67,7 @@ class OnlineSoftmax {
     return __all_sync(WHOLE_WARP, (sums.of[0] + sums.of[1] <= LARGEST_SUM) & has_maxima);
   }
 
-  INLINE void add(RowValues sums) {
-    UNROLL for (int r = 0; r < Scores::ROWS; ++r) sum_[r] += sums.of[r];
-  }
+  INLINE void add(RowValues sums) { UNROLL for (int r = 0; r < Scores::ROWS; ++r) sum_[r] += sums.of[r]; }
 
   INLINE float row_max(int r) const { return max_[r] == -INF ? 0.f : max_[r]; }
 

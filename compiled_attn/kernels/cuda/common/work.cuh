@@ -9,30 +9,60 @@
 constexpr int STATIONARY_ROWS = KV_STATIONARY ? TILE_KEYS : TILE_QUERIES,
               STREAMED_ROWS = KV_STATIONARY ? TILE_QUERIES : TILE_KEYS;
 
+// A tile of queries may have rows for PACKED_HEADS heads that share their keys. A query's heads lie side by side.
+INLINE int query_in(u32 row) { return row / PACKED_HEADS; }
+INLINE int head_in(u32 row) { return row % PACKED_HEADS; }
+
+// Which of so many equal shares of its streamed tiles an item takes.
+struct Split {
+  int index = 0, count = 1;
+};
+
 struct Work {
   static constexpr int NONE_LEFT = -1;
 
-  Head head;  // of the queries
+  Head head;  // of the queries; the first, if several are packed
   int first_row;
-  // The first `mixed` iterations go to tiles that the band, a mask or a sequence's end touches; the rest are clear.
+  // So many iterations go to tiles that the band, a mask or a sequence's end touches; the rest are clear. They come
+  // first, unless the kernel IS_BATCH_INVARIANT.
   int mixed, iterations;
   const int* listed;       // with a tile map, the tiles in order
   int first, first_clear;  // without, the band's first tile and the first of its clear ones
   Sequence sequence;
   int unseen_keys;  // at the start of the first tile
+  bool is_later_split;
+  int first_partial;  // among the rows of the partial results; negative if the keys are not split
 
   INLINE int first_row_of(int iteration) const {
     if constexpr (HAS_TILE_MAP) return __ldg(listed + iteration) * STREAMED_ROWS;
+    if constexpr (IS_BATCH_INVARIANT) return (first + iteration) * STREAMED_ROWS;
     if (iteration >= mixed) return (first_clear + iteration - mixed) * STREAMED_ROWS;
     const int tile = first + iteration;
     return (tile < first_clear ? tile : tile + iterations - mixed) * STREAMED_ROWS;
+  }
+
+  INLINE bool is_mixed(int iteration) const {
+    return IS_BATCH_INVARIANT ? u32(first + iteration - first_clear) >= iterations - mixed : iteration < mixed;
+  }
+
+  // Calls `step<MIXED>(iteration)` for each from this one on.
+  template <typename Step>
+  INLINE void iterate(int iteration, Step step) const {
+    if constexpr (IS_BATCH_INVARIANT) {
+      NO_UNROLL for (; iteration < iterations; ++iteration) {
+        is_mixed(iteration) ? step.template operator()<true>(iteration) : step.template operator()<false>(iteration);
+      }
+    } else {
+      NO_UNROLL for (; iteration < mixed; ++iteration) step.template operator()<true>(iteration);
+      NO_UNROLL for (; iteration < iterations; ++iteration) step.template operator()<false>(iteration);
+    }
   }
 
   // The loader lets the scheduler go on when it gets this near the end.
   INLINE int iteration_to_claim_at() const { return max(iterations - 3, 0); }
 };
 
-INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<const int>& tile_lists) {
+INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<const int>& tile_lists, Split split = {}) {
   Work work = {head, tile * STATIONARY_ROWS};
   if constexpr (IS_RAGGED) work.sequence = sequence_at(call.addressing, call.sizes, head);
   const Sizes sizes = localised(call, work.sequence).sizes;
@@ -47,11 +77,17 @@ INLINE Work work_for(Head head, int tile, const Scoring& call, const Matrix<cons
               length = KV_STATIONARY ? sizes.queries : sizes.keys;
     const int low = KV_STATIONARY ? -sizes.band_high : sizes.band_low,
               high = KV_STATIONARY ? -sizes.band_low : sizes.band_high;
-    const int top = work.first_row, bottom = min(top + STATIONARY_ROWS, stationary_length) - 1;
-    work.first = max(top + low, first_seen) / STREAMED_ROWS;
-    const int end = max(ceil_div(min(bottom + high + 1, length), STREAMED_ROWS), work.first);
-    work.first_clear = min(ceil_div(max(bottom + low, first_seen), STREAMED_ROWS), end);
-    const int clear = max(min(top + high + 1, length) / STREAMED_ROWS - work.first_clear, 0);
+    const int top = query_in(work.first_row),
+              bottom = min(query_in(work.first_row + STATIONARY_ROWS - 1), stationary_length - 1);
+    const int first = max(top + low, first_seen) / STREAMED_ROWS;
+    const u32 tiles = max(ceil_div(min(bottom + high + 1, length), STREAMED_ROWS) - first, 0);
+    const auto start_of = [&](u32 index) -> int {
+      return first + tiles / split.count * index + min(index, tiles % split.count);
+    };
+    const int end = start_of(split.index + 1);
+    work.first = start_of(split.index);
+    work.first_clear = clamp(ceil_div(max(bottom + low, first_seen), STREAMED_ROWS), work.first, end);
+    const int clear = max(min(min(top + high + 1, length) / STREAMED_ROWS, end) - work.first_clear, 0);
     work.iterations = end - work.first;
     work.mixed = work.iterations - clear;
     if constexpr (SKIPS_FIRST_KEYS) work.unseen_keys = max(first_seen - work.first * STREAMED_ROWS, 0);

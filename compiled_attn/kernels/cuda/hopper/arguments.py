@@ -12,9 +12,12 @@ StagedMaps = Annotated[Any, "Array<TensorMap, STAGED_LOADS>"]
 
 
 class ForwardArguments(NamedTuple):
-    query: TensorMap
-    key: TensorMap
-    value: TensorMap
+    """A source is a `TensorMap`, or a `Matrix` whose rows are gathered."""
+
+    query: Annotated[Any, "QuerySource"]
+    key: Annotated[Any, "KeySource"]
+    value: Annotated[Any, "KeySource"]
+    value_query: Annotated[Any, "Matrix<const Query>"]
     results: FinalResults
     sinks: Sinks
     schedule: Schedule

@@ -21,15 +21,18 @@ from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
 
-def _tma_reads(problem: Problem) -> bool:
-    """Its boxes must fill swizzle patterns, and it converts nothing. The kernel for decoding takes the other caches."""
-    cache = problem.sequences.cache
-    has_aligned_pages = cache.pages is None or (problem.key.shape[-2] % 8 == 0 and cache.left_padding is None)
-    return problem.key.dtype == problem.dtype and has_aligned_pages
-
-
 def _decodes(problem: Problem) -> bool:
-    return has_few_queries(problem) or not _tma_reads(problem)
+    """Whether the kernel for decoding runs, which is the faster for its few rows."""
+    is_offered = (
+        problem.width <= MAX_NARROW_HEAD_DIM and problem.sequences.qv is None and not problem.is_batch_invariant
+    )
+    return is_offered and has_few_queries(problem) and decode_rows(problem) <= DECODE_ROWS
+
+
+def _latent_fits(problem: Problem) -> bool:
+    """Each of two consumers has whole slabs of the values, and shared memory holds three tiles of both kinds."""
+    has_room = problem.value_dim % 128 == 0 and problem.head_dim + problem.value_dim <= 576
+    return problem.sequences.qv is None or (has_room and problem.key.dtype.itemsize == 2)
 
 
 def _leaves_blocks_idle(problem: Problem) -> bool:
@@ -43,25 +46,24 @@ class HopperBackend(GpuBackend):
     requirements = (
         Requirement("a Hopper GPU (sm90)", lambda p: p.scores.device.arch == "sm90"),
         *COMMON_REQUIREMENTS,
-        Requirement(
-            f"head dims up to {MAX_GPU_HEAD_DIM}, or up to {MAX_NARROW_HEAD_DIM} in eight bits or in unaligned pages",
-            lambda p: heads_fit(p) and (p.width <= MAX_NARROW_HEAD_DIM or _tma_reads(p)),
-        ),
+        Requirement(f"head dims up to {MAX_GPU_HEAD_DIM}, or up to {MAX_NARROW_HEAD_DIM} in FP8", heads_fit),
+        Requirement("beside qv, 16-bit values whose width is a multiple of 128, and 576 columns at most", _latent_fits),
         working_nvrtc(lambda device: ARCHITECTURE),
     )
 
     def expected_speed(self, task: Task) -> float:
         if isinstance(task, BackwardProblem):
             return 0.5 if _leaves_blocks_idle(task.forward) or has_many_tiny_sequences(task.forward) else 1
-        if _decodes(task):
-            return 0.5 if decode_rows(task) > DECODE_ROWS or task.width > MAX_NARROW_HEAD_DIM else 1
-        return 0.5 if has_many_tiny_sequences(task) else 1
+        if task.is_batch_invariant or task.sequences.qv is not None:
+            return 1
+        reads_keys_twice = task.value_dim > MAX_NARROW_HEAD_DIM and has_few_queries(task)
+        return 0.5 if reads_keys_twice or has_many_tiny_sequences(task) else 1
 
     def describe_forward(self, problem: Problem) -> Program:
         from compiled_attn.kernels.cuda.decode import decode
         from compiled_attn.kernels.cuda.hopper import describe
 
-        if _decodes(problem) and problem.width <= MAX_NARROW_HEAD_DIM:
+        if _decodes(problem):
             return decode(problem, ARCHITECTURE)
         return describe.forward(problem, tuning.forward_tiles(problem))
 

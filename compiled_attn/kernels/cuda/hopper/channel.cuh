@@ -1,8 +1,6 @@
 // Rings of shared-memory slots that some threads fill and others drain.
 #pragma once
-#include "types.cuh"
-
-INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+#include "copies.cuh"
 
 // A barrier alone does not order ordinary loads and stores in shared memory with those of TMA and wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -33,6 +31,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
     return *this;
+  }
+
+  // Once this thread's `start_copy`s so far have finished.
+  INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   INLINE void wait(u32 parity) {

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import Results, matrix
-from compiled_attn.kernels.cuda.arguments import Schedule
+from compiled_attn.kernels.arguments import NO_MATRIX, Results, matrix
+from compiled_attn.kernels.cuda.arguments import Finale, PartialResults, Schedule, Serving
 from compiled_attn.kernels.cuda.compiler import Source
-from compiled_attn.kernels.cuda.hopper import kernels
+from compiled_attn.kernels.cuda.hopper import kernels, serving
 from compiled_attn.kernels.cuda.hopper.arguments import BackwardArguments, ForwardArguments, SideMaps
 from compiled_attn.kernels.cuda.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE, HopperPass, HopperTiles
@@ -25,6 +25,7 @@ from compiled_attn.kernels.steps.finish import finish_results
 from compiled_attn.kernels.steps.partial_sums import add_partial, add_totals
 from compiled_attn.kernels.steps.post_pass import add_post_pass
 from compiled_attn.kernels.steps.pre_pass import Backward, add_pre_pass
+from compiled_attn.kernels.steps.serving import ServingSchedule
 from compiled_attn.kernels.steps.tile_lists import add_tile_lists
 from compiled_attn.problem.layout import FP8, Layout, round_up
 from compiled_attn.problem.records import BackwardProblem, Problem
@@ -35,22 +36,39 @@ from compiled_attn.variant.expression import BATCH, HEAD
 
 def forward(problem: Problem, tiles: HopperTiles) -> Program:
     program = Program(problem.scores.device)
-    results = arguments.add_results(program, problem)
-    for piece in value_pieces(problem):
-        _add_forward(program, piece.of_problem(problem), tiles, piece, results)
+    results, pieces, served = arguments.add_results(program, problem), value_pieces(problem), None
+    if serving.serves(problem):
+        problem = problem.without_tile_map
+    tiles = kernels.fit_forward(pieces[0].of_problem(problem), tiles)
+    if serving.serves(problem):
+        served = ServingSchedule(program, problem, tiles.queries, tiles.keys, serving.packed_heads(problem))
+    for piece in pieces:
+        _add_forward(program, piece.of_problem(problem), tiles, piece, results, served)
+    if served:
+        served.add_merge(results)
     finish_results(program, problem)
     return program
 
 
-def _add_forward(program: Program, problem: Problem, tiles: HopperTiles, piece: ValuePiece, results: Results) -> None:
-    tiles = kernels.fit_forward(problem, tiles)
+def _add_forward(
+    program: Program,
+    problem: Problem,
+    tiles: HopperTiles,
+    piece: ValuePiece,
+    results: Results,
+    served: ServingSchedule | None,
+) -> None:
     kernel, staging = kernels.forward_kernel(problem, tiles)
-    blocks, schedule = _add_schedule(program, problem, staging, tiles.queries, tiles.keys)
-    key_rows = kernels.paged_rows(problem, tiles) or tiles.keys
+    if served:
+        blocks, schedule = program.device.multiprocessors, _serving_schedule(program, served, piece)
+    else:
+        blocks, schedule = _add_schedule(program, problem, staging, tiles.queries, tiles.keys)
+    key, value = _key_sources(problem, tiles, piece)
     args = ForwardArguments(
-        query=_tensor_map(problem, problem.query, WARPGROUP_ROWS, is_keys=False),
-        key=_tensor_map(problem, problem.key, key_rows, is_keys=True),
-        value=piece.move_map(_tensor_map(problem, problem.value, key_rows, is_keys=True)),
+        query=matrix(problem.query) if served else _tensor_map(problem, problem.query, WARPGROUP_ROWS, is_keys=False),
+        key=key,
+        value=value,
+        value_query=matrix(problem.sequences.qv),
         results=results._replace(out=piece.move_matrix(results.out)),
         sinks=Pointer(problem.call.sinks),
         schedule=schedule,
@@ -58,6 +76,22 @@ def _add_forward(program: Program, problem: Problem, tiles: HopperTiles, piece: 
         staged=add_tensor_maps(program, problem.scores, staging),
     )
     program.launch(kernel, blocks, args)
+
+
+def _key_sources(problem: Problem, tiles: HopperTiles, piece: ValuePiece) -> tuple[Any, Any]:
+    if serving.gathers_keys(problem):
+        return matrix(problem.key), piece.move_matrix(matrix(problem.value))
+    rows = serving.paged_rows(problem, tiles) or tiles.keys
+    key, value = (_tensor_map(problem, layout, rows, is_keys=True) for layout in (problem.key, problem.value))
+    return key, piece.move_map(value)
+
+
+def _serving_schedule(program: Program, served: ServingSchedule, piece: ValuePiece) -> Schedule:
+    if piece.first:  # the last piece's launch has counted
+        program.steps.append(Clear(served.claimed))
+    partial = PartialResults(piece.move_pointer(served.partial.out), *served.partial[1:])
+    own = Serving(Pointer(served.entries), partial, served.problem.value_dim)
+    return Schedule(NO_MATRIX, Pointer(served.claimed), 0, Finale(0, 0, 0), 1, 0, own)
 
 
 def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:

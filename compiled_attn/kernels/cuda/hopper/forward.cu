@@ -1,6 +1,8 @@
 // Attention forward. A block stays on its multiprocessor and works through tiles of queries.
 #include "forward.cuh"
 
+using LocalScoring = decltype(localised(Scoring(), Sequence()));
+
 // Computes its 64 rows of each work item.
 class Consumer {
  public:
@@ -32,7 +34,7 @@ class Consumer {
  private:
   INLINE void begin_item() {
     work_ = take_work(channels_.work);
-    softmax_ = OnlineSoftmax(args_.sinks ? args_.sinks[work_.head.head] : -INF);
+    softmax_ = rows().begin_softmax();
     out_ = {};
   }
 
@@ -55,13 +57,10 @@ class Consumer {
     channels_.keys.release(leads_warpgroup());
     if constexpr (HOLDS_QUERIES) queries_.release(leads_warpgroup());
     const int first_key = work_.first_row_of(0);
-    work_.mixed > 0 ? weigh_first<true>(first_key) : weigh_first<false>(first_key);
-    // A weight of 0 would not hide a NaN. Each warp clears them all, so that none waits for another.
-    if (SKIPS_FIRST_KEYS && work_.unseen_keys > 0) channels_.values.receive().clear_rows(work_.unseen_keys);
-
-    int iteration = 1;
-    NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(work_.first_row_of(iteration));
-    NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(work_.first_row_of(iteration));
+    work_.is_mixed(0) ? weigh_first<true>(first_key) : weigh_first<false>(first_key);
+    // Each warp clears them all, so that none waits for another.
+    if (LOADS_UNSEEN_KEYS && work_.unseen_keys > 0) channels_.values.receive().clear_rows(work_.unseen_keys);
+    work_.iterate(1, [&]<bool MIXED>(int iteration) { step<MIXED>(work_.first_row_of(iteration)); });
     if constexpr (!HOLDS_QUERIES) queries_.release(leads_warpgroup());
   }
 
@@ -80,14 +79,8 @@ class Consumer {
 
     finish<0>(out_);
     channels_.values.release(leads_warpgroup());
-    constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
-    if (!NEEDS_EXACT_MAX && (!MIXED || softmax_.allows<SCALE_IS_PENDING>())) {
-      const RowValues sums = weigh<MIXED>(corner);
-      if (softmax_.allows<SCALE_IS_PENDING>(sums)) return softmax_.add(sums);
-    }
-    scores_.pin();
-    out_.scale_rows(raise_maxima<MIXED>().of);
-    softmax_.add(weigh<MIXED>(corner));
+    add_weights<ScoreTile<MIXED>::SCALE_IS_PENDING, MIXED>(
+        weights_, scores_, softmax_, corner, scoring(), [&](RowValues correction) { out_.scale_rows(correction.of); });
   }
 
   // The last product and the results. With SCORES_NEXT_ITEM, the tensor cores go on to that item meanwhile.
@@ -110,27 +103,19 @@ class Consumer {
   template <bool MIXED>
   INLINE void weigh_first(int first_key) {
     const Position corner = apply_variant<MIXED>(first_key);
-    raise_maxima<MIXED>();
-    softmax_.add(weigh<MIXED>(corner));
+    constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
+    softmax_.raise_maxima<SCALE_IS_PENDING>(scores_, scoring().scale);
+    softmax_.add(take_weights<SCALE_IS_PENDING>(weights_, scores_, softmax_, corner, scoring()));
   }
 
   template <bool MIXED>
   INLINE Position apply_variant(int first_key) {
-    const auto& scoring = localised(args_.scoring, work_.sequence);
-    return ::apply_variant<MIXED>(scores_, scoring, work_, ping_pong_.consumer, first_key, channels_.staged);
+    return ::apply_variant<MIXED>(scores_, scoring(), work_, first_row(), first_key, channels_.staged);
   }
 
-  template <bool MIXED>
-  INLINE RowValues raise_maxima() {
-    return softmax_.raise_maxima<ScoreTile<MIXED>::SCALE_IS_PENDING>(scores_, args_.scoring.scale);
-  }
-
-  template <bool MIXED>
-  INLINE RowValues weigh(Position corner) {
-    return take_weights<ScoreTile<MIXED>::SCALE_IS_PENDING>(weights_, scores_, softmax_, corner, args_.scoring);
-  }
-
-  INLINE ResultRows rows() const { return {args_, work_, ping_pong_.consumer * WARPGROUP_ROWS}; }
+  INLINE LocalScoring scoring() const { return localised(args_.scoring, work_.sequence); }
+  INLINE int first_row() const { return ping_pong_.consumer * WARPGROUP_ROWS; }
+  INLINE ResultRows rows() const { return {args_, work_, first_row()}; }
 
   const Arguments& args_;
   Channels channels_;

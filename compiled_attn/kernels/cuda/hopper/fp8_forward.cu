@@ -51,7 +51,7 @@ INLINE void transpose(const ValueTile& values, TransposedValues& transposed, int
 INLINE void transpose_values(Shared& shared, int transposer) {
   Channels channels(shared);
   for (Work work; (work = take_work(channels.work)).iterations != Work::NONE_LEFT;) {
-    if (SKIPS_FIRST_KEYS && work.iterations > 0) channels.values.receive().clear_rows(work.unseen_keys);
+    if (LOADS_UNSEEN_KEYS && work.iterations > 0) channels.values.receive().clear_rows(work.unseen_keys);
     NO_UNROLL for (int iteration = 0; iteration < work.iterations; ++iteration) {
       transpose(channels.values.receive(), channels.transposed.reserve(), transposer);
       share_with_async_units();
@@ -84,17 +84,15 @@ class Consumer {
   INLINE void run() {
     ping_pong_.begin();
     while ((work_ = take_work(channels_.work)).iterations != Work::NONE_LEFT) {
-      softmax_ = OnlineSoftmax(args_.sinks ? args_.sinks[work_.head.head] : -INF);
+      const ResultRows rows = {args_, work_, ping_pong_.consumer * WARPGROUP_ROWS};
+      softmax_ = rows.begin_softmax();
       out_ = {};
       if (work_.iterations > 0) {
         const QueryTile& queries = queries_.receive();
         channels_.keys.receive();
-        int iteration = 0;
-        NO_UNROLL for (; iteration < work_.mixed; ++iteration) step<true>(queries, iteration);
-        NO_UNROLL for (; iteration < work_.iterations; ++iteration) step<false>(queries, iteration);
+        work_.iterate(0, [&]<bool MIXED>(int iteration) { step<MIXED>(queries, iteration); });
         queries_.release(leads_warpgroup());
       }
-      const ResultRows rows = {args_, work_, ping_pong_.consumer * WARPGROUP_ROWS};
       rows.store_output(out_, rows.store_statistics(softmax_));
     }
   }
@@ -110,7 +108,7 @@ class Consumer {
     finish<0>(scores);
     channels_.keys.release(leads_warpgroup());
 
-    apply_variant<MIXED>(scores, scoring, work_, ping_pong_.consumer, first_key, channels_.staged);
+    apply_variant<MIXED>(scores, scoring, work_, ping_pong_.consumer * WARPGROUP_ROWS, first_key, channels_.staged);
     const RowValues correction = softmax_.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale, HEADROOM);
     await_turn(scores);
     softmax_.add(softmax_.weigh<SCALE_IS_PENDING>(scores, scoring.scale, scores));

@@ -11,11 +11,12 @@ from compiled_attn.kernels.cuda.compiler import Source
 from compiled_attn.kernels.cuda.generate import (
     gradient_constants,
     header,
+    input_types,
     operands_struct,
     score_constants,
     variant_functions,
 )
-from compiled_attn.kernels.cuda.hopper import generate
+from compiled_attn.kernels.cuda.hopper import generate, serving
 from compiled_attn.kernels.cuda.hopper.arguments import BackwardArguments, ForwardArguments
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE, HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.staging import SLAB_ROW_BYTES, SWIZZLE_BYTES, Staging, plan_staging
@@ -43,11 +44,12 @@ class _Rings(NamedTuple):
     streamed_stages: int
     other_bytes: int = 0
     consumers_per_row: int = 1
+    stages_loads: bool = True
 
 
 def fit_forward(problem: Problem, tiles: HopperTiles) -> HopperTiles:
     """`tiles`, or narrower ones if only those leave room to stage every load, which is worth a factor of two."""
-    if problem.dtype == FP8:  # which stages nothing
+    if problem.is_batch_invariant or not _stages_loads(problem):
         return tiles
     choices = (tiles._replace(keys=keys) for keys in range(tiles.keys, _MMA_DEPTH, -_MMA_DEPTH))
     return next((choice for choice in choices if forward_kernel(problem, choice)[1].is_complete), tiles)
@@ -60,35 +62,49 @@ def fit_backward(problem: Problem, config: HopperPass) -> HopperPass:
     return next((choice for choice in choices if backward_kernel(problem, choice)[1].is_complete), config)
 
 
+def _stages_loads(problem: Problem) -> bool:
+    """In a forward."""
+    return problem.dtype != FP8 and problem.sequences.qv is None and serving.packed_heads(problem) == 1
+
+
 def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
-    is_fp8 = problem.dtype == FP8
+    is_fp8, gathers_keys = problem.dtype == FP8, serving.gathers_keys(problem)
     key_columns, value_columns = (dim * problem.dtype.itemsize // 2 for dim in (problem.head_dim, problem.value_dim))
     streamed_bytes = _tile_bytes(tiles.keys, key_columns) + _tile_bytes(tiles.keys, value_columns)
     streamed_bytes += is_fp8 * tiles.keys * problem.value_dim  # the transposed values
+    query_bytes = _tile_bytes(tiles.queries, key_columns)
     rings = _Rings(
-        False, tiles.queries, _tile_bytes(tiles.queries, key_columns), tiles.keys, streamed_bytes, streamed_stages=2
+        False, tiles.queries, query_bytes, tiles.keys, streamed_bytes, tiles.stages, stages_loads=_stages_loads(problem)
     )
+    name, own_columns = "fp8_forward" if is_fp8 else "forward", problem.value_dim
+    if problem.sequences.qv is not None:
+        # The queries count among the other bytes, since they never get a second stage.
+        query_bytes += _tile_bytes(tiles.queries, value_columns)
+        handover_bytes = _tile_bytes(tiles.queries, tiles.keys) + _WARPGROUP_THREADS * 2 * 4
+        rings = rings._replace(stationary_bytes=0, other_bytes=query_bytes + handover_bytes, consumers_per_row=2)
+        name, own_columns = "latent_forward", problem.value_dim // 2
     constants = {
         "HOLDS_QUERIES": tiles.holds_queries,
-        "PAGED_ROWS": paged_rows(problem, tiles),
+        "LAGS": tiles.holds_queries,
         "PIECE_COLUMNS": _output_piece_columns(problem),
+        "SERVES": serving.serves(problem),
+        "PACKED_HEADS": serving.packed_heads(problem),
+        "LOADERS": serving.loaders(problem),
+        "GATHERS_KEYS": gathers_keys,
+        "PAGED_ROWS": serving.paged_rows(problem, tiles),
     }
-    return _attention_kernel("fp8_forward" if is_fp8 else "forward", problem, rings, constants, [problem.value_dim])
+    definitions = (
+        f"using QuerySource = {'Matrix<const Query>' if constants['SERVES'] else 'TensorMap'};",
+        f"using KeySource = {'Matrix<const Cached>' if gathers_keys else 'TensorMap'};",
+        arguments_struct(ForwardArguments),
+    )
+    return _attention_kernel(name, problem, rings, constants, [own_columns], definitions)
 
 
 def _output_piece_columns(problem: Problem) -> int:
     """An FP8 forward adds to its output in equal pieces, as wide as its spare registers allow."""
     columns = round_up(problem.value_dim, _MMA_DEPTH)
     return next(width for width in range(_WIDEST_OUTPUT_PIECE, 0, -_MMA_DEPTH) if columns % width == 0)
-
-
-def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
-    """The most keys that always lie in one page and one tile; 0 without pages."""
-    if problem.sequences.cache.pages is None:
-        return 0
-    return next(
-        rows for rows in range(tiles.keys, 0, -8) if tiles.keys % rows == 0 and problem.key.shape[-2] % rows == 0
-    )
 
 
 def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
@@ -119,7 +135,7 @@ def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = Fals
     widths = [_own_columns(problem, config)] * config.differentiates_scores
     widths += [problem.value_dim] * config.differentiates_values
     name = "wide_backward" if config.gradients == "qk" else "backward"
-    return _attention_kernel(name, problem, rings, constants, widths)
+    return _attention_kernel(name, problem, rings, constants, widths, [arguments_struct(BackwardArguments)])
 
 
 def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
@@ -149,9 +165,14 @@ def piece_columns(problem: Problem) -> int:
 
 
 def _attention_kernel(
-    direction: str, problem: Problem, rings: _Rings, constants: dict[str, int], sum_widths: Sequence[int]
+    direction: str,
+    problem: Problem,
+    rings: _Rings,
+    constants: dict[str, int],
+    sum_widths: Sequence[int],
+    definitions: Sequence[str],
 ) -> tuple[CudaKernel, Staging]:
-    """`sum_widths` are the columns of a consumer's accumulators."""
+    """`sum_widths` are the columns of a consumer's accumulators. `definitions` end with that of `Arguments`."""
     scores = problem.scores
     queries, keys = (
         (rings.streamed_rows, rings.stationary_rows)
@@ -159,7 +180,7 @@ def _attention_kernel(
         else (rings.stationary_rows, rings.streamed_rows)
     )
     used = rings.stationary_bytes + rings.streamed_stages * rings.streamed_bytes + rings.other_bytes + _BARRIER_BYTES
-    room = 0 if problem.dtype == FP8 else scores.device.shared_memory - used
+    room = scores.device.shared_memory - used if rings.stages_loads else 0
     staging = plan_staging(scores, queries, keys, rings.kv_stationary, room)
     used += staging.stages * staging.stage_bytes
     stationary_stages = 2 if used + rings.stationary_bytes <= scores.device.shared_memory else 1
@@ -167,6 +188,7 @@ def _attention_kernel(
     consumers = rings.stationary_rows // WARPGROUP_ROWS * rings.consumers_per_row
     common = score_constants(problem, rings.kv_stationary, rings.stationary_rows, rings.streamed_rows) | {
         "CONSUMERS": consumers,
+        "LOADERS": 1,
         "ROW_WARPS": _WARPGROUP_THREADS // 32,
         "SCORE_COLUMNS": rings.streamed_rows,
         "IS_FP8": problem.dtype == FP8,
@@ -182,12 +204,14 @@ def _attention_kernel(
         problem.out.dtype,
         common | constants,
         operands_struct(arguments.operands(scores)),
-        arguments_struct(BackwardArguments if direction.endswith("backward") else ForwardArguments),
+        input_types(problem),
+        *definitions,
         generate.staged_loads(staging),
         *variant_functions(scores, staging.loads),
         *(generate.mma_functions(problem.dtype, width) for width in sorted({round_up(x, _MMA_DEPTH) for x in widths})),
     )
-    source, threads = Source("hopper", f"{direction}.cu", ARCHITECTURE), (1 + consumers) * _WARPGROUP_THREADS
+    source = Source("hopper", f"{direction}.cu", ARCHITECTURE, contracts=not problem.is_batch_invariant)
+    threads = (1 + consumers) * _WARPGROUP_THREADS
     return CudaKernel(source, f"hopper_attention_{direction}", generated, threads, used), staging
 
 

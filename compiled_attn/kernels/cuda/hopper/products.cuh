@@ -5,13 +5,13 @@
 INLINE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Starts result = left[first_row : first_row + 64] · rightᵀ.
-template <int LEFT_ROWS, int COLUMNS, int DEPTH>
+// Starts result = left[first_row : first_row + 64] · rightᵀ, or with ADDS +=.
+template <bool ADDS = false, int LEFT_ROWS, int COLUMNS, int DEPTH>
 INLINE void start_product(Fragment<COLUMNS>& result, const SharedTile<LEFT_ROWS, DEPTH>& left, int first_row,
                           const SharedTile<COLUMNS, DEPTH>& right) {
   const u64 a = left.descriptor(first_row), b = right.descriptor();
   begin_product();
-  mma<false, false>(result.values, a, b);
+  mma<ADDS, false>(result.values, a, b);
   UNROLL for (int k = MMA_DEPTH; k < DEPTH; k += MMA_DEPTH) {
     mma<true, false>(result.values, a + left.offset(0, k), b + right.offset(0, k));
   }

@@ -5,8 +5,6 @@
 
 using StagedMaps = Array<TensorMap, STAGED_LOADS>;
 
-constexpr int SLAB_ROW_BYTES = 128, CHUNK_BYTES = 16;  // the swizzle permutes the chunks of a row
-
 // The bytes that arrive for a tile. A clear one does without the masks.
 constexpr int staged_bytes(bool is_mixed) {
   int bytes = 0;
@@ -53,11 +51,9 @@ INLINE void stage_loads(const StagedMaps& maps, WorkChannel work_channel, Staged
     const Work work = work_channel.receive();
     work_channel.release(true);
     if (work.iterations == Work::NONE_LEFT) return;
-    NO_UNROLL for (int iteration = 0; iteration < work.mixed; ++iteration) send.operator()<true>(work, iteration);
-    if constexpr (STAGED_BYTES<false> > 0) {
-      NO_UNROLL for (int iteration = work.mixed; iteration < work.iterations; ++iteration)
-          send.operator()<false>(work, iteration);
-    }
+    work.iterate(0, [&]<bool MIXED>(int iteration) {
+      if constexpr (STAGED_BYTES<MIXED> > 0) send.operator()<MIXED>(work, iteration);
+    });
   }
 }
 
@@ -156,3 +152,16 @@ class StagedLoads {
 
 template <bool MIXED>
 using ScoreTile = ScoreTileWith<MIXED, StagedLoads<MIXED>>;
+
+// Turns a consumer's products into scores, and returns the position of this thread's first.
+template <bool MIXED>
+INLINE Position apply_variant(Scores& scores, const Scoring& scoring, const Work& work, int first_row, int first_key,
+                              StagedChannel& staged) {
+  ScoreTile<MIXED> tile(scoring, work, first_row, first_key, staged);
+  UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+    UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = tile.score(scores(r, c), r, c);
+  }
+  tile.loads.release(scores);
+  tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
+  return tile.corner;
+}

@@ -4,7 +4,8 @@
 #include "corners.cuh"
 #include "fragments.cuh"
 
-constexpr int SLAB_COLUMNS = 64;  // 128 bytes, the widest row that TMA can swizzle
+// The widest row that TMA can swizzle, which permutes its chunks.
+constexpr int SLAB_COLUMNS = 64, SLAB_ROW_BYTES = 128, CHUNK_BYTES = 16;
 
 // Copies the tensor map's box at (row, column). What lies past the tensor's end arrives as zeros.
 INLINE void load_box(void* target, const TensorMap& tensor, Head at, int row, int column, Barrier& loaded) {
@@ -28,9 +29,9 @@ struct alignas(1024) SharedTile {
   Element slabs[SLABS][ROWS][SLAB_COLUMNS];
 
   // `loaded` must expect the tile's bytes. The tensor map's boxes fill it from `row` on.
-  INLINE void load(const TensorMap& tensor, Corner corner, Barrier& loaded, int row = 0) {
+  INLINE void load(const TensorMap& tensor, Corner corner, Barrier& loaded, int row = 0, int first_column = 0) {
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      load_box(slabs[slab][row], tensor, corner.head, corner.row, slab * SLAB_COLUMNS, loaded);
+      load_box(slabs[slab][row], tensor, corner.head, corner.row, first_column + slab * SLAB_COLUMNS, loaded);
     }
   }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from compiled_attn.kernels.arguments import tile_count
 from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
-from compiled_attn.kernels.cuda.hopper import tuned
+from compiled_attn.kernels.cuda.hopper import serving, tuned
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
 from compiled_attn.kernels.workload import workload
 from compiled_attn.problem.layout import FP8, ceil_div, round_up
@@ -13,6 +13,8 @@ from compiled_attn.problem.records import BackwardProblem, Problem
 # A row of a table serves head dims and value dims up to these.
 WIDTHS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 _LOPSIDED = 16  # keys for each query
+_MANY_ROWS = 1024  # of a sequence, beside which the empty ones of a high tile do not count
+_LATENT_TILES = HopperTiles(64, 64)
 # For heads up to 128, and wider ones.
 _FP8_TILES = HopperTiles(192, 128), HopperTiles(128, 128)
 
@@ -26,10 +28,17 @@ def _row(problem: Problem, direction: str = "forward") -> tuple[int, int, str]:
 def forward_tiles(problem: Problem) -> HopperTiles:
     """The table's tiles, or lower ones where those would leave much of the GPU idle."""
     scores = problem.scores
+    if problem.sequences.qv is not None:
+        return _LATENT_TILES
     if problem.head_dim > MAX_NARROW_HEAD_DIM:  # as many keys as fit
         tiles = HopperTiles(128, 48 if problem.head_dim <= 384 else 32)
     else:
         tiles = _FP8_TILES[problem.width > 128] if problem.dtype == FP8 else tuned.FORWARD[_row(problem)]
+    if serving.serves(problem):  # which splits the keys instead
+        heads = serving.packed_heads(problem)
+        if problem.expected_lengths[0] * heads <= 64:
+            return tiles._replace(queries=64)
+        return tiles if problem.mean_queries * heads >= _MANY_ROWS else tiles._replace(queries=128)
 
     def cost(rows: int) -> int:
         waves = ceil_div(scores.shape[-3] * tile_count(problem, rows), scores.device.multiprocessors)

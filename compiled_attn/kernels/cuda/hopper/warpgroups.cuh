@@ -1,6 +1,6 @@
 // The roles in a block. In its first warpgroup, a scheduler thread picks work, a loader thread feeds shared memory
 // through TMA, and a stager thread does the same for the variant. With FP8, two warps transpose the values instead of
-// that last. Each further warpgroup is a consumer of 64 rows.
+// that last. A kernel that SERVES has one or two whole warps as LOADERS. Each further warpgroup is a consumer.
 #pragma once
 #include "products.cuh"
 #include "work.cuh"
@@ -16,6 +16,7 @@ INLINE bool is_elected() {
   return elected;
 }
 
+INLINE int loader_index() { return LOADERS == 2 && threadIdx.x >= 32; }
 INLINE bool leads_warp() { return threadIdx.x % 32 == 0; }
 INLINE bool leads_warpgroup() { return threadIdx.x % WARPGROUP_THREADS == 0; }
 
@@ -46,8 +47,8 @@ INLINE void run_roles(Schedule schedule, Load load, Help help, Consume consume) 
   if (warpgroup == 0) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     const int warp = uniform(threadIdx.x / 32);
-    if (warp == 0) {
-      if (is_elected()) load(shared);
+    if (warp == 0 || (LOADERS == 2 && warp == 3)) {
+      if (SERVES || is_elected()) load(shared);
     } else if (warp == 1) {
       if (is_elected()) schedule(shared);
     } else if constexpr (IS_FP8) {

@@ -26,12 +26,13 @@ from compiled_attn.ops.merge import merge_op
 from compiled_attn.problem.device import Device
 from compiled_attn.problem.kernel_form import KernelForm
 from compiled_attn.problem.layout import MAX_ROW_STRIDE, Layout
-from compiled_attn.problem.pose import allows_tf32, checked_problem, make_scores, pose_problem
+from compiled_attn.problem.pose import allows_tf32, checked_problem, make_scores, pose_problem, with_invariance
 from compiled_attn.problem.ragged_validation import check_append, check_packed_masks
 from compiled_attn.problem.records import append_results
 from compiled_attn.problem.validation import check_scores
 from compiled_attn.runtime import faults
 from compiled_attn.runtime.launch import Program
+from compiled_attn.settings import is_batch_invariant
 from compiled_attn.torch_internals.eager import argument_names, schema_of
 
 SHIMMED_OPS = (core.attention_forward.op, core.tile_map.op, core.cache_append.op, merge_op.op)
@@ -131,6 +132,7 @@ class Shim:
 
         def describe() -> Program:
             problem = checked_problem(call, self.device, allows_tf32(call.query.dtype))
+            problem = with_invariance(problem, is_batch_invariant())
             if any(x.broadcast_strides[-2] >= MAX_ROW_STRIDE for x in (problem.query, problem.key, problem.value)):
                 raise ValueError(f"rows must be less than {MAX_ROW_STRIDE} elements apart")
             if not isinstance(backend := plan(problem, choice.forced_kernel()), GpuBackend):
