@@ -30,17 +30,16 @@ class GatheredRows {
     }
   }
 
-  // Of WIDTH columns from `first_column` on.
+  // Of WIDTH columns from `first_column` on. The loop stays rolled, since a loader has few registers.
   template <int WIDTH>
   INLINE void start_copies(u32 tile, int first_column = 0) const {
-    constexpr int CHUNKS = WIDTH * sizeof(T) / CHUNK_BYTES;
-    UNROLL for (int rows = 0; rows < Own::LOADER_ROWS; rows += Own::ROWS_AT_ONCE) {
-      const u64 start = __shfl_sync(WHOLE_WARP, starts_[rows / 32], rows % 32 + threadIdx.x % 32 / Own::LANES);
-      const uint4* const source = reinterpret_cast<const uint4*>(start + first_column * sizeof(T)) + Own::first_chunk();
-      const bool exists = Own::first_row() + rows - existing_.start < existing_.length;
-      UNROLL for (int chunks = 0; chunks < CHUNKS; chunks += Own::LANES) {
-        const bool is_inside = chunks + Own::LANES <= CHUNKS || chunks + Own::first_chunk() < CHUNKS;
-        if (is_inside || !WIDENS) start_copy(Own::address(tile, rows, chunks), source + chunks, exists & is_inside);
+    UNROLL for (int first = 0; first < Own::LOADER_ROWS; first += 32) {
+      NO_UNROLL for (int eights = first; eights < min(first + 32, Own::LOADER_ROWS); eights += 8) {
+        UNROLL for (int rows = 0; rows < 8; rows += Own::ROWS_AT_ONCE) {
+          const u64 start = __shfl_sync(WHOLE_WARP, starts_[first / 32], eights + rows + threadIdx.x % 32 / Own::LANES);
+          const bool exists = Own::first_row() + eights + rows - existing_.start < existing_.length;
+          start_row<WIDTH>(tile + eights * SLAB_ROW_BYTES, rows, reinterpret_cast<const T*>(start) + first_column, exists);
+        }
       }
     }
   }
@@ -48,6 +47,16 @@ class GatheredRows {
  private:
   static constexpr bool WIDENS = sizeof(T) < sizeof(Query);
   using Own = OwnChunks<ROWS, WIDENS>;
+
+  template <int WIDTH>
+  static INLINE void start_row(u32 tile, int rows, const T* row, bool exists) {
+    constexpr int CHUNKS = WIDTH * sizeof(T) / CHUNK_BYTES;
+    const uint4* const source = reinterpret_cast<const uint4*>(row) + Own::first_chunk();
+    UNROLL for (int chunks = 0; chunks < CHUNKS; chunks += Own::LANES) {
+      const bool is_inside = chunks + Own::LANES <= CHUNKS || chunks + Own::first_chunk() < CHUNKS;
+      if (is_inside || !WIDENS) start_copy(Own::address(tile, rows, chunks), source + chunks, exists & is_inside);
+    }
+  }
 
   Span existing_;
   u64 starts_[ceil_div(Own::LOADER_ROWS, 32)];

@@ -38,7 +38,9 @@ def forward_tiles(problem: Problem) -> HopperTiles:
         heads = serving.packed_heads(problem)
         if problem.expected_lengths[0] * heads <= 64:
             return tiles._replace(queries=64)
-        return tiles if problem.mean_queries * heads >= _MANY_ROWS else tiles._replace(queries=128)
+        # A third consumer would also leave the loaders too few registers to gather.
+        is_high = problem.mean_queries * heads >= _MANY_ROWS and not serving.gathers_keys(problem)
+        return tiles if is_high else tiles._replace(queries=128)
 
     def cost(rows: int) -> int:
         waves = ceil_div(scores.shape[-3] * tile_count(problem, rows), scores.device.multiprocessors)
