@@ -86,6 +86,7 @@ def hopper_backward(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]]:
     if value_dim <= 128:
         return [
             *with_sums,
+            (HopperPass("qkv", 32),),
             (HopperPass("kv", 32, 3), HopperPass("q", 64)),
             (HopperPass("kv", 48, 3), HopperPass("q", 64, 3)),
             (HopperPass("v", 96), HopperPass("k", 96), HopperPass("q", 96)),

@@ -113,16 +113,6 @@ class SplitKV(NamedTuple):
     queries: Int
 
 
-class ServingEntry(NamedTuple):
-    """One sequence in the schedule of steps/serving.py. Each `first` is the sum over the entries before it."""
-
-    sequence: Int
-    splits: Int
-    first_item: Int
-    first_partial: Int  # among the rows of the partial results
-    first_merge: Int  # among the tiles of rows that are to be merged
-
-
 class Results(NamedTuple):
     out: Annotated[Any, "Matrix<T>"]
     row_max: Annotated[Any, "float*"]

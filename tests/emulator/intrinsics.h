@@ -69,6 +69,16 @@ auto __shfl_up_sync(unsigned all, auto value, unsigned distance) {
   return __shfl_sync(all, value, threadIdx.x % 32 - (threadIdx.x % 32 >= distance) * distance);
 }
 
+inline int reduced(int value, auto combine) {
+  const int* const values = emulator::from_all_lanes(value);
+  for (int lane = 0; lane < 32; ++lane) value = lane ? combine(value, values[lane]) : values[0];
+  return value;
+}
+
+inline int __reduce_add_sync(unsigned, int value) {
+  return reduced(value, [](int a, int b) { return a + b; });
+}
+inline int __reduce_min_sync(unsigned, int value) { return reduced(value, min<int, int>); }
 inline bool __any_sync(unsigned, bool vote) { return memchr(emulator::from_all_lanes(vote), true, 32); }
 inline bool __all_sync(unsigned all, bool vote) { return !__any_sync(all, !vote); }
 inline void __syncwarp() { emulator::meet_warp(); }

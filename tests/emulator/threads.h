@@ -19,7 +19,7 @@ alignas(1024) char shared_bytes[256 << 10];
 
 namespace emulator {
 
-constexpr int MOST_THREADS = 512, STACK_BYTES = 256 << 10, SLOT_BYTES = 64;
+constexpr int MOST_THREADS = 1024, STACK_BYTES = 256 << 10, SLOT_BYTES = 64;
 
 struct Thread {
   jmp_buf resume;

@@ -1,13 +1,15 @@
 """Hopper's forwards for a server's step: any mix of lengths, pages of any size, and latent attention."""
 
+import collections
 import functools
 
 import pytest
 import torch
 
 from compiled_attn import flash_kvcache
-from compiled_attn.kernels.arguments import ServingEntry
-from compiled_attn.kernels.steps.serving import ServingSchedule
+from compiled_attn.kernels.arguments import add_results
+from compiled_attn.kernels.cuda.hopper.config import HopperTiles
+from compiled_attn.kernels.cuda.hopper.serving_schedule import ServingSchedule
 from compiled_attn.problem.call import Cache, Call, Packed, Sequences, layouts_of
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.pose import pose_problem
@@ -103,6 +105,9 @@ def test_latent_attention(hopper, heads, page_size, width):
     check_step(hopper, (heads, 1), (64, width), page_size, None, 0, queries, keys, is_causal=True, scale=0.3, **options)
 
 
+Entry = collections.namedtuple("Entry", "sequence splits first_item")
+
+
 def schedule_for(queries, keys, device):
     """The entries, for 32 query heads and 8 key heads on 132 multiprocessors."""
 
@@ -116,13 +121,15 @@ def schedule_for(queries, keys, device):
         )
         problem = pose_problem(layouts_of(call), describe_device(query.device)._replace(multiprocessors=132))
         program = Program(problem.scores.device)
-        program.results = (ServingSchedule(program, problem, 128, 128, 4).entries,)
+        program.results = (
+            ServingSchedule(program, problem, HopperTiles(128, 128), add_results(program, problem)).entries,
+        )
         return program.bind()
 
-    one = torch.zeros(1, device=device)
+    one = torch.zeros(1, device=device, dtype=torch.float16)
     query, cache = one.expand(1, 32, sum(queries), 64), one.expand(len(keys), 8, max(keys), 64)
     (entries,) = Launchers(describe)(query, cache, starts(queries, device), torch.tensor(keys, device=device).int())
-    return [ServingEntry(*row) for row in entries.tolist()]
+    return [Entry(*row[:3]) for row in entries.tolist()]
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ class PartialResults(NamedTuple):
 
 
 class Serving(NamedTuple):
-    """In a kernel that serves, this has the items instead; see steps/serving.py."""
+    """In a kernel that serves, this has the items instead; see hopper/serving_schedule.cu."""
 
-    entries: Annotated[Any, "const ServingEntry*"] = NULL
+    entries: Annotated[Any, "struct ServingEntry*"] = NULL
     partial: PartialResults = PartialResults(NULL, NULL, NULL)
     partial_width: Int = 0
 

@@ -16,7 +16,6 @@ _SHARED = (
     arguments.Table,
     arguments.Addressing,
     arguments.SplitKV,
-    arguments.ServingEntry,
     arguments.Results,
 )
 

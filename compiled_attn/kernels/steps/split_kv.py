@@ -1,7 +1,6 @@
 """Split-KV: sharing out each sequence's keys among blocks, and merging their results. `merge` is that step alone."""
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -36,15 +35,6 @@ FEWEST_KEYS_IN_SPLIT = 256
 # The merge's launch takes as long as one block needs for 400 keys, so fewer than these are not split at all.
 FEWEST_KEYS_TO_SPLIT = 768
 NO_PARTIAL = Results(NULL, NULL, NULL)
-
-
-class Splits(NamedTuple):
-    """One sequence's partial results. Each split has room for so many `queries` of every head."""
-
-    first_row: Any
-    count: Any
-    queries: Any
-    are_wrong: Any
 
 
 class Decoding:
@@ -104,12 +94,6 @@ def add_partial_results(program: Program, rows: int, width: int) -> Results:
     )
 
 
-def merge_spec(width: int, are_many: bool) -> Spec:
-    """With many splits for each sequence there are few rows, and a program reads all of one's splits at once."""
-    at_once, rows, columns = (64, 1, 32) if are_many else (4, 4, 64 if width <= 64 else 128)
-    return Spec(width=width, splits=at_once, rows=rows, columns=columns)
-
-
 def _visible_keys(sizes: Sizes) -> int:
     return torch.sym_min(sizes.keys, sizes.queries + sizes.band_high - sizes.band_low)
 
@@ -140,9 +124,10 @@ def _launch_merge(
     width: int,
     are_many: bool,
 ) -> None:
-    spec = merge_spec(width, are_many)
-    tiles = ceil_div(sizes.heads * split_kv.queries, spec.rows.value) * ceil_div(width, spec.columns.value)
-    blocks = sizes.outer * sizes.batch * tiles
+    """With many splits for each sequence there are few rows, and a program reads all of one's splits at once."""
+    at_once, rows, columns = (64, 1, 32) if are_many else (4, 4, 64 if width <= 64 else 128)
+    blocks = sizes.outer * sizes.batch * ceil_div(sizes.heads * split_kv.queries, rows) * ceil_div(width, columns)
+    spec = Spec(width=width, splits=at_once, rows=rows, columns=columns)
     program.launch(TritonKernel(triton_merge), blocks, partial, results, split_kv, queries, sizes, word, Constant(spec))
 
 
@@ -203,49 +188,25 @@ def triton_merge(
     With the fault `word`, the schedule is the caller's. One that falls has misled every sequence's blocks.
     """
     rows, chunks = sizes.heads * split_kv.queries, tl.cdiv(spec.width, spec.columns)
-    tiles = tl.cdiv(rows, spec.rows) * chunks
-    sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    tile, tiles = tl.program_id(0) // chunks, tl.cdiv(rows, spec.rows)
+    sequence, row = tile // tiles, tile % tiles * spec.rows + tl.arange(0, spec.rows)
     begin, end = first_split(split_kv, sequence), first_split(split_kv, sequence + 1)
-    length = span(queries, sequence % sizes.batch, sizes.queries)[1]
+    start, length = span(queries, sequence % sizes.batch, sizes.queries)
     is_misled = tl.zeros([], tl.int1)
     if word is not None:
         is_misled = falls(split_kv.schedule, sizes.batch)
         report(word, tl.where(is_misled, SCHEDULE_FAULT, 0), sequence)
     if (is_misled == 0) & (((end - begin == 1) & (split_kv.schedule is not None)) | (length > split_kv.queries)):
         return
-    splits = Splits(begin.to(tl.int64) * rows, end - begin, split_kv.queries, is_misled)
-    merge_tile(partial, results, splits, sequence, tile, queries, sizes, spec)
-
-
-@triton.jit
-def merge_tile(
-    partial: Results,
-    results: Results,
-    splits: Splits,
-    sequence: tl.tensor,
-    tile: tl.tensor,
-    queries: Side,
-    sizes: Sizes,
-    spec: tl.constexpr,
-) -> None:
-    """One of a sequence's tiles of `spec.rows` by `spec.columns`."""
-    rows, chunks = sizes.heads * splits.queries, tl.cdiv(spec.width, spec.columns)
-    row, column = (
-        tile // chunks * spec.rows + tl.arange(0, spec.rows),
-        tile % chunks * spec.columns + tl.arange(0, spec.columns),
-    )
-    start, length = span(queries, sequence % sizes.batch, sizes.queries)
-    head, i = Head(sequence // sizes.batch, sequence % sizes.batch, row // splits.queries), row % splits.queries
+    column = tl.program_id(0) % chunks * spec.columns + tl.arange(0, spec.columns)
+    head, i = Head(sequence // sizes.batch, sequence % sizes.batch, row // split_kv.queries), row % split_kv.queries
     exists, in_width = (row < rows) & (i < length), column < spec.width
 
     row_max, row_sum = tl.full([spec.rows], -INF, tl.float32), tl.zeros([spec.rows], tl.float32)
     total = tl.zeros([spec.rows, spec.columns], tl.float32)
-    for first in range(0, splits.count, spec.splits):
-        split = first + tl.arange(0, spec.splits)[:, None]
-        index, is_read = (
-            splits.first_row + split.to(tl.int64) * rows + row[None, :],
-            (split < splits.count) & exists[None, :],
-        )
+    for first in range(begin, end, spec.splits):
+        flat_split = first + tl.arange(0, spec.splits)[:, None]
+        index, is_read = flat_split.to(tl.int64) * rows + row[None, :], (flat_split < end) & exists[None, :]
         outs = tl.load(partial.out + index[:, :, None] * spec.width + column, is_read[:, :, None] & in_width, 0.0)
         log_sums = tl.load(partial.log_sum + index, is_read, -INF)
         if partial.row_max is None:
@@ -259,11 +220,11 @@ def merge_tile(
         total = total * correction[:, None] + tl.sum(weights[:, :, None] * outs, 0)
         row_max, row_sum = new_max, row_sum * correction + tl.sum(weights, 0)
 
-    row_sum = tl.where(splits.are_wrong, float("nan"), row_sum)
+    row_sum = tl.where(is_misled, float("nan"), row_sum)
     total /= tl.where(row_sum == 0, 1.0, row_sum)[:, None]
     tl.store(row_address(results.out, head, start + i)[:, None] + column, total, exists[:, None] & in_width)
     index = (sequence.to(tl.int64) * (queries.starts is None) * sizes.heads + head.head) * queries.rows + start + i
-    row_max, is_stored = tl.where(row_max == -INF, 0.0, row_max), exists & (tile % chunks == 0)
+    row_max, is_stored = tl.where(row_max == -INF, 0.0, row_max), exists & (tl.program_id(0) % chunks == 0)
     if results.row_max is None:
         tl.store(results.log_sum + index, row_max + tl.log(row_sum), is_stored)
     else:

@@ -32,6 +32,9 @@ class OnlineSoftmax {
       const float old_max = max_[r];
       if constexpr (PENDING_SCALE) highest = __fmul_rn(highest, scale);
       max_[r] = fmaxf(old_max, headroom == 0.f ? highest : __fsub_ru(highest, headroom));
+      // A warp's rows come here together, so one that would not have come by itself must stay as it is.
+      if (IS_BATCH_INVARIANT && !NEEDS_EXACT_MAX && headroom == 0.f && highest - old_max <= SURE_OVERFLOW)
+        max_[r] = old_max;
       correction.of[r] = fast_exp2((old_max - row_max(r)) * LOG2_E);
       sum_[r] *= correction.of[r];
     }
@@ -77,6 +80,7 @@ class OnlineSoftmax {
 
  private:
   static constexpr float LARGEST_SUM = 1 << 14;  // and so the largest weight, which float16 still holds
+  static constexpr float SURE_OVERFLOW = 9.75f;  // a little over its logarithm
 
   float max_[Scores::ROWS], sum_[Scores::ROWS];
 };

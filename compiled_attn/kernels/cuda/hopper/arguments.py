@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated, Any, NamedTuple
 
-from compiled_attn.kernels.arguments import Scoring
-from compiled_attn.kernels.cuda.arguments import FinalResults, Gradient, Schedule, Sinks
+from compiled_attn.kernels.arguments import Int, Scoring, Side, Sizes
+from compiled_attn.kernels.cuda.arguments import FinalResults, Gradient, Schedule, Serving, Sinks
 from compiled_attn.runtime.launch import TensorMap
 
 StagedMaps = Annotated[Any, "Array<TensorMap, STAGED_LOADS>"]
@@ -23,6 +23,20 @@ class ForwardArguments(NamedTuple):
     schedule: Schedule
     scoring: Scoring
     staged: StagedMaps
+
+
+class ServingArguments(NamedTuple):
+    """Of the launches before and after a forward that serves."""
+
+    serving: Serving
+    claimed: Annotated[Any, "u32*"]
+    results: FinalResults
+    queries: Side
+    keys: Side
+    sizes: Sizes
+    blocks: Int  # of the forward
+    splits: Int  # 0 to choose them
+    partial_rows: Int
 
 
 class SideMaps(NamedTuple):

@@ -13,7 +13,6 @@ class HopperTiles(NamedTuple):
     queries: int  # 64 per warpgroup
     keys: int
     holds_queries: bool = False  # in registers
-    stages: int = 2
 
 
 class HopperPass(NamedTuple):

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import NO_MATRIX, Results, matrix
-from compiled_attn.kernels.cuda.arguments import Finale, PartialResults, Schedule, Serving
+from compiled_attn.kernels.arguments import Results, matrix
+from compiled_attn.kernels.cuda.arguments import Schedule
 from compiled_attn.kernels.cuda.compiler import Source
 from compiled_attn.kernels.cuda.hopper import kernels, serving
 from compiled_attn.kernels.cuda.hopper.arguments import BackwardArguments, ForwardArguments, SideMaps
 from compiled_attn.kernels.cuda.hopper.bias_sums import add_bias_gradient, add_bias_sums, shared_bias
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE, HopperPass, HopperTiles
 from compiled_attn.kernels.cuda.hopper.kernels import SLAB_COLUMNS, WARPGROUP_ROWS, WINDOW_ROWS
+from compiled_attn.kernels.cuda.hopper.serving_schedule import ServingSchedule
 from compiled_attn.kernels.cuda.hopper.staging import Staging, add_tensor_maps
 from compiled_attn.kernels.cuda.hopper.value_pieces import ValuePiece, value_pieces
 from compiled_attn.kernels.cuda.query_sums import add_query_gradient, add_query_sums
@@ -25,7 +26,6 @@ from compiled_attn.kernels.steps.finish import finish_results
 from compiled_attn.kernels.steps.partial_sums import add_partial, add_totals
 from compiled_attn.kernels.steps.post_pass import add_post_pass
 from compiled_attn.kernels.steps.pre_pass import Backward, add_pre_pass
-from compiled_attn.kernels.steps.serving import ServingSchedule
 from compiled_attn.kernels.steps.tile_lists import add_tile_lists
 from compiled_attn.problem.layout import FP8, Layout, round_up
 from compiled_attn.problem.records import BackwardProblem, Problem
@@ -41,11 +41,11 @@ def forward(problem: Problem, tiles: HopperTiles) -> Program:
         problem = problem.without_tile_map
     tiles = kernels.fit_forward(pieces[0].of_problem(problem), tiles)
     if serving.serves(problem):
-        served = ServingSchedule(program, problem, tiles.queries, tiles.keys, serving.packed_heads(problem))
+        served = ServingSchedule(program, problem, tiles, results)
     for piece in pieces:
         _add_forward(program, piece.of_problem(problem), tiles, piece, results, served)
     if served:
-        served.add_merge(results)
+        served.add_merge()
     finish_results(program, problem)
     return program
 
@@ -60,7 +60,7 @@ def _add_forward(
 ) -> None:
     kernel, staging = kernels.forward_kernel(problem, tiles)
     if served:
-        blocks, schedule = program.device.multiprocessors, _serving_schedule(program, served, piece)
+        blocks, schedule = served.blocks, served.of_piece(piece)
     else:
         blocks, schedule = _add_schedule(program, problem, staging, tiles.queries, tiles.keys)
     key, value = _key_sources(problem, tiles, piece)
@@ -81,17 +81,9 @@ def _add_forward(
 def _key_sources(problem: Problem, tiles: HopperTiles, piece: ValuePiece) -> tuple[Any, Any]:
     if serving.gathers_keys(problem):
         return matrix(problem.key), piece.move_matrix(matrix(problem.value))
-    rows = serving.paged_rows(problem, tiles) or tiles.keys
+    rows = serving.paged_rows(problem, tiles)
     key, value = (_tensor_map(problem, layout, rows, is_keys=True) for layout in (problem.key, problem.value))
     return key, piece.move_map(value)
-
-
-def _serving_schedule(program: Program, served: ServingSchedule, piece: ValuePiece) -> Schedule:
-    if piece.first:  # the last piece's launch has counted
-        program.steps.append(Clear(served.claimed))
-    partial = PartialResults(piece.move_pointer(served.partial.out), *served.partial[1:])
-    own = Serving(Pointer(served.entries), partial, served.problem.value_dim)
-    return Schedule(NO_MATRIX, Pointer(served.claimed), 0, Finale(0, 0, 0), 1, 0, own)
 
 
 def backward(task: BackwardProblem, passes: Sequence[HopperPass]) -> Program:

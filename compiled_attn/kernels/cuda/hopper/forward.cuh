@@ -68,27 +68,32 @@ INLINE void schedule(const Arguments& args, Shared& shared) {
             [&](const Work& work) { prefetch_queries(args.query, work); });
 }
 
-INLINE void load(const Arguments& args, Shared& shared) {
+// Of two loaders, the second has the values.
+INLINE void load(const Arguments& args, Shared& shared, int index) {
+  const bool has_keys = index == 0, has_values = index == LOADERS - 1;
   Channels channels(shared);
   u32 items = 0;
   load_items(args.scoring, channels.work, [&](Loader<>& loader, const Work& work, auto has_sent) {
+    const auto send_keys = [&](int iteration) {
+      if (has_keys) loader.send<HEAD_DIM>(channels.keys, loader.find_keys(args.key, iteration));
+    };
+    const auto send_values = [&](int iteration) {
+      if (has_values) loader.send<VALUE_DIM>(channels.values, loader.find_keys(args.value, iteration));
+    };
     // In the order of use: a tile's keys are needed before the previous tile's values, unless those get transposed.
-    int first_key = work.first_row_of(0);
-    loader.send_keys<HEAD_DIM>(channels.keys, args.key, first_key);
-    if constexpr (IS_FP8) loader.send_keys<VALUE_DIM>(channels.values, args.value, first_key);
+    send_keys(0);
+    if constexpr (IS_FP8) send_values(0);
     UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       QueryChannel queries(shared.queries[consumer], shared.query_barriers[consumer], items);
-      loader.send_queries<HEAD_DIM>(queries, args.query, consumer * WARPGROUP_ROWS);
+      if (has_keys) loader.send<HEAD_DIM>(queries, loader.find_queries(args.query, consumer * WARPGROUP_ROWS));
     }
     ++items;
     NO_UNROLL for (int iteration = 1; iteration < work.iterations; ++iteration) {
-      const int next_key = work.first_row_of(iteration);
-      loader.send_keys<HEAD_DIM>(channels.keys, args.key, next_key);
-      loader.send_keys<VALUE_DIM>(channels.values, args.value, IS_FP8 ? next_key : first_key);
+      send_keys(iteration);
+      send_values(IS_FP8 ? iteration : iteration - 1);
       has_sent(iteration);
-      first_key = next_key;
     }
-    if constexpr (!IS_FP8) loader.send_keys<VALUE_DIM>(channels.values, args.value, first_key);
+    if constexpr (!IS_FP8) send_values(work.iterations - 1);
   });
 }
 

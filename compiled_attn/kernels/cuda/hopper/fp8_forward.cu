@@ -156,6 +156,7 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_fp8_forward(const __grid_constant__ Arguments args) {
-  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
-                    transpose_values, [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
+  run_roles<Shared>([&](Shared& shared) { schedule(args, shared); },
+                    [&](Shared& shared, int loader) { load(args, shared, loader); }, transpose_values,
+                    [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }

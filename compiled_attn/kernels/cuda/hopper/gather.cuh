@@ -1,45 +1,57 @@
-// Tiles whose rows each have an address of their own. The loader warps copy them 16 bytes at a time.
+// Tiles whose rows each have an address of their own. A loader warp copies them 16 bytes at a time.
 #pragma once
 #include "warpgroups.cuh"
 
-// A lane's share of a tile. Loaders take equal stretches of its rows, and eight lanes take one row.
+// A lane's share of a tile. Eight lanes take one row.
 template <int ROWS, bool WIDENS>
 struct OwnChunks {
-  static constexpr int LOADER_ROWS = ROWS / LOADERS, ROWS_AT_ONCE = 4, LANES = 8;
+  static constexpr int ROWS_AT_ONCE = 4, LANES = 8;
 
-  static INLINE u32 first_row() { return loader_index() * LOADER_ROWS + threadIdx.x % 32 / LANES; }
+  static INLINE u32 first_row() { return threadIdx.x % 32 / LANES; }
   static INLINE u32 first_chunk() { return threadIdx.x % LANES; }
 
-  // Of the chunk that is so many `rows` and `chunks` past the lane's first. One of eight bits waits in the place of
-  // one of the two that it becomes, and neighbours choose so that they cover all banks.
-  static INLINE u32 address(u32 tile, u32 rows, u32 chunks) {
+  // A chunk of eight bits waits in the place of one of the two that it becomes. Neighbours choose so that they cover
+  // all banks.
+  INLINE explicit OwnChunks(u32 tile) {
     const u32 place = WIDENS ? 2 * first_chunk() + first_chunk() / 4 : first_chunk();
-    const u32 slab = place / LANES + (1 + WIDENS) * chunks / LANES, chunk = place % LANES ^ first_row() % 4 ^ rows % 8;
-    return tile + (slab * ROWS + first_row() + rows) * SLAB_ROW_BYTES + chunk * CHUNK_BYTES;
-  }
-};
-
-template <typename T, int ROWS>
-class GatheredRows {
- public:
-  // Rows outside of `existing` arrive as zeros. `row_at` must take any of the tile's.
-  template <typename RowAt>
-  INLINE GatheredRows(Span existing, RowAt row_at) : existing_(existing) {
-    UNROLL for (int first = 0; first < Own::LOADER_ROWS; first += 32) {
-      starts_[first / 32] = u64(row_at(loader_index() * Own::LOADER_ROWS + first + threadIdx.x % 32));
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u32 chunk = place % LANES ^ first_row() ^ half * ROWS_AT_ONCE;
+      firsts[half] = tile + (place / LANES * ROWS + first_row()) * SLAB_ROW_BYTES + chunk * CHUNK_BYTES;
+      asm volatile("" : "+r"(firsts[half]));  // or else every address that follows is kept in a register across loops
     }
   }
 
-  // Of WIDTH columns from `first_column` on. The loop stays rolled, since a loader has few registers.
+  // Of the chunk that is so many `rows` and `chunks` past the lane's first.
+  INLINE u32 address(u32 rows, u32 chunks) const {
+    return firsts[rows / ROWS_AT_ONCE % 2] + ((1 + WIDENS) * chunks / LANES * ROWS + rows) * SLAB_ROW_BYTES;
+  }
+
+  u32 firsts[2];  // with the swizzle of either half of 8 rows
+};
+
+// With FILLS, rows from `count` on arrive as zeros.
+template <typename T, int ROWS, bool FILLS = false>
+class GatheredRows {
+ public:
+  template <typename RowAt>
+  INLINE GatheredRows(RowAt row_at, int count = ROWS) : count_(count) {
+    UNROLL for (int first = 0; first < ROWS; first += 32) starts_[first / 32] = u64(row_at(first + threadIdx.x % 32));
+  }
+
+  // Of WIDTH columns from `first_column` on. A shuffle takes long beside the consumers, so many go at once.
   template <int WIDTH>
   INLINE void start_copies(u32 tile, int first_column = 0) const {
-    UNROLL for (int first = 0; first < Own::LOADER_ROWS; first += 32) {
-      NO_UNROLL for (int eights = first; eights < min(first + 32, Own::LOADER_ROWS); eights += 8) {
-        UNROLL for (int rows = 0; rows < 8; rows += Own::ROWS_AT_ONCE) {
-          const u64 start = __shfl_sync(WHOLE_WARP, starts_[first / 32], eights + rows + threadIdx.x % 32 / Own::LANES);
-          const bool exists = Own::first_row() + eights + rows - existing_.start < existing_.length;
-          start_row<WIDTH>(tile + eights * SLAB_ROW_BYTES, rows, reinterpret_cast<const T*>(start) + first_column, exists);
-        }
+    constexpr int BATCH = 32 / Own::ROWS_AT_ONCE;
+    const Own own(tile);
+    const int own_row = Own::first_row(), rows_left = count_ - own_row;
+    UNROLL for (int first = 0; first < ROWS; first += 32) {
+      u64 starts[BATCH];
+      UNROLL for (int rows = 0; rows < min(32, ROWS - first); rows += Own::ROWS_AT_ONCE) {
+        starts[rows / Own::ROWS_AT_ONCE] = __shfl_sync(WHOLE_WARP, starts_[first / 32], own_row + rows);
+      }
+      UNROLL for (int rows = 0; rows < min(32, ROWS - first); rows += Own::ROWS_AT_ONCE) {
+        const T* const start = reinterpret_cast<const T*>(starts[rows / Own::ROWS_AT_ONCE]) + first_column;
+        start_row<WIDTH>(own, first + rows, start, !FILLS || first + rows < rows_left);
       }
     }
   }
@@ -49,17 +61,17 @@ class GatheredRows {
   using Own = OwnChunks<ROWS, WIDENS>;
 
   template <int WIDTH>
-  static INLINE void start_row(u32 tile, int rows, const T* row, bool exists) {
+  static INLINE void start_row(const Own& own, int rows, const T* row, bool exists) {
     constexpr int CHUNKS = WIDTH * sizeof(T) / CHUNK_BYTES;
     const uint4* const source = reinterpret_cast<const uint4*>(row) + Own::first_chunk();
     UNROLL for (int chunks = 0; chunks < CHUNKS; chunks += Own::LANES) {
       const bool is_inside = chunks + Own::LANES <= CHUNKS || chunks + Own::first_chunk() < CHUNKS;
-      if (is_inside || !WIDENS) start_copy(Own::address(tile, rows, chunks), source + chunks, exists & is_inside);
+      if (is_inside || !WIDENS) start_copy(own.address(rows, chunks), source + chunks, exists & is_inside);
     }
   }
 
-  Span existing_;
-  u64 starts_[ceil_div(Own::LOADER_ROWS, 32)];
+  int count_;
+  u64 starts_[ceil_div(ROWS, 32)];
 };
 
 // Brings gathered tiles from eight bits to the queries' dtype, which holds each value exactly. A lane does that to its
@@ -86,10 +98,11 @@ class Widener {
 
   INLINE void widen() const {
     if (!loaded_) return;
+    const Own chunks_of_tile(tile_);
     NO_UNROLL for (u32 chunks = 0; chunks + Own::first_chunk() < chunks_; chunks += Own::LANES) {
-      NO_UNROLL for (u32 eights = 0; eights < Own::LOADER_ROWS; eights += 8) {
+      NO_UNROLL for (u32 eights = 0; eights < TILE_KEYS; eights += 8) {
         UNROLL for (u32 rows = 0; rows < 8; rows += Own::ROWS_AT_ONCE) {
-          const u32 own = Own::address(tile_ + eights * SLAB_ROW_BYTES, rows, chunks);
+          const u32 own = chunks_of_tile.address(rows, chunks) + eights * SLAB_ROW_BYTES;
           const uint4 bytes = chunk_at(own);
           const bool has_second = Own::first_chunk() >= 4;
           chunk_at(own) = widened(has_second ? bytes.z : bytes.x, has_second ? bytes.w : bytes.y);

@@ -74,7 +74,7 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
     streamed_bytes += is_fp8 * tiles.keys * problem.value_dim  # the transposed values
     query_bytes = _tile_bytes(tiles.queries, key_columns)
     rings = _Rings(
-        False, tiles.queries, query_bytes, tiles.keys, streamed_bytes, tiles.stages, stages_loads=_stages_loads(problem)
+        False, tiles.queries, query_bytes, tiles.keys, streamed_bytes, 2, stages_loads=_stages_loads(problem)
     )
     name, own_columns = "fp8_forward" if is_fp8 else "forward", problem.value_dim
     if problem.sequences.qv is not None:
@@ -85,7 +85,6 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
         name, own_columns = "latent_forward", problem.value_dim // 2
     constants = {
         "HOLDS_QUERIES": tiles.holds_queries,
-        "LAGS": tiles.holds_queries,
         "PIECE_COLUMNS": _output_piece_columns(problem),
         "SERVES": serving.serves(problem),
         "PACKED_HEADS": serving.packed_heads(problem),

@@ -59,21 +59,26 @@ struct Channels {
         work(shared.work, shared.work_barriers) {}
 };
 
-INLINE void load(const Arguments& args, Shared& shared) {
+// Of two loaders, the second has the second half of the values.
+INLINE void load(const Arguments& args, Shared& shared, int index) {
   Channels channels(shared);
   const auto send_queries = [&](const Loader<>& loader) {
     Queries& queries = channels.queries.reserve();
-    loader.query_rows(args.query, 0).start_copies<HEAD_DIM>(shared_address(&queries.for_keys));
-    loader.query_rows(args.value_query, 0).start_copies<VALUE_DIM>(shared_address(queries.for_values));
+    loader.find_queries(args.query, 0).start_copies<HEAD_DIM>(shared_address(&queries.for_keys));
+    loader.find_queries(args.value_query, 0).start_copies<VALUE_DIM>(shared_address(queries.for_values));
     channels.queries.publish().arrive_after_copies();
   };
   load_items(args.scoring, channels.work, [&](Loader<>& loader, const Work& work, auto has_sent) {
     NO_UNROLL for (int iteration = 0; iteration < work.iterations; ++iteration) {
-      const int first_key = work.first_row_of(iteration);
-      loader.send_keys<HEAD_DIM>(channels.keys, args.key, first_key);
-      UNROLL for (int half = 0; half < 2; ++half)
-          loader.send_keys<HALF>(channels.values[half], args.value, first_key, half * HALF);
-      if (iteration == 0) send_queries(loader);
+      const auto values = loader.find_keys(args.value, iteration);
+      if (index == 0) {
+        loader.send<HEAD_DIM>(channels.keys, loader.find_keys(args.key, iteration));
+        loader.send<HALF>(channels.values[0], values);
+      }
+      if (index == LOADERS - 1) {
+        loader.send<HALF>(channels.values[1], values, HALF);
+        if (iteration == 0) send_queries(loader);
+      }
       has_sent(iteration);
     }
   });
@@ -99,7 +104,6 @@ class Consumer {
     OnlineSoftmax softmax = rows.begin_softmax();
     work_.iterate(0, [&]<bool MIXED>(int iteration) { step<MIXED>(softmax, iteration); });
     const RowValues normalisers = rows.store_statistics(softmax);
-    if (LAGS && work_.iterations > 0) publish();
     channels_.handover.reserve().factors[thread()] = normalisers;
     publish();
     return normalisers;
@@ -131,7 +135,6 @@ class Consumer {
     start_product(scores, queries.for_keys, 0, channels_.keys.receive());
     UNROLL for (int half = 0; half < 2; ++half)
         start_product<true>(scores, queries.for_values[half], 0, channels_.values[half].receive());
-    if (LAGS && iteration > 0) publish();
     finish<0>(scores);
     channels_.keys.release(leads_warpgroup());
     channels_.values[1].skip();
@@ -152,7 +155,7 @@ class Consumer {
     handover.factors[thread()] = factors;
     UNROLL for (int depth = 0; depth < TILE_KEYS / MMA_DEPTH; ++depth) handover.weights[depth][thread()] =
         weights.operand(depth);
-    if (!LAGS) publish();
+    publish();
     accumulate(weights, iteration);
   }
 
@@ -181,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_latent_forward(const __grid_constant__ Arguments args) {
   run_roles<Shared>(
       [&](Shared& shared) { send_work(args.schedule, args.scoring, Channels(shared).work, [](const Work&) {}); },
-      [&](Shared& shared) { load(args, shared); }, [](Shared&, int) {},
+      [&](Shared& shared, int loader) { load(args, shared, loader); }, [](Shared&, int) {},
       [&](Shared& shared, int consumer) {
         consumer == 0 ? Consumer<0>(args, shared).run() : Consumer<1>(args, shared).run();
       });

@@ -6,68 +6,100 @@
 #include "gather.cuh"
 #include "schedule.cuh"
 
-constexpr int QUERY_WRITERS = SERVES ? 32 * LOADERS : 1, KEY_WRITERS = GATHERS_KEYS ? 32 * LOADERS : 1;
-// Keys that no query sees may be NaN, which a weight of 0 would not hide. Gathering leaves them out, but TMA cannot.
+constexpr int QUERY_WRITERS = SERVES ? 32 : 1, KEY_WRITERS = GATHERS_KEYS ? 32 : 1;
+// Keys that no query sees may be NaN, which a weight of 0 would not hide. Only gathering can leave them out.
 constexpr bool LOADS_UNSEEN_KEYS = SKIPS_FIRST_KEYS && !GATHERS_KEYS;
 
-// For one item.
+struct Box {
+  const TensorMap& tensor;
+  Corner corner;
+};
+
+// From pages, a tile comes in boxes of PAGED_ROWS that each lie in one. Each lane has one box's place.
+struct PagedBoxes {
+  const TensorMap& tensor;
+  Place place;
+  int keys_left;
+};
+
+// For one item. It finds a tile's rows before it waits for their slot, since that takes long in pages.
 template <typename T = Cached>
 class Loader {
  public:
   INLINE Loader(const Scoring& call, const Work& work)
       : call_(call), work_(work), key_head_(key_head_of(call.sizes, work.head)) {}
 
-  // A consumer's 64 rows, from `first_row` of the tile on.
-  template <int WIDTH, typename Ring>
-  INLINE void send_queries(Ring& ring, const TensorMap& tensor, int first_row) const {
-    auto& tile = ring.reserve();
-    tile.load(tensor, query_corner(work_.sequence, work_.head, work_.first_row + first_row),
-              ring.publish().arrive_expecting(sizeof(tile)));
+  // A consumer's 64, from `first_row` of the tile on.
+  INLINE Box find_queries(const TensorMap& tensor, int first_row) const {
+    return {tensor, query_corner(work_.sequence, work_.head, work_.first_row + first_row)};
   }
 
-  template <int WIDTH, typename Ring>
-  INLINE void send_queries(Ring& ring, const Matrix<const Query>& queries, int first_row) const {
-    const auto rows = query_rows(queries, first_row);
-    rows.template start_copies<WIDTH>(shared_address(&ring.reserve()));
-    ring.publish().arrive_after_copies();
+  // Surplus rows are zeros, which take the tensor cores less power.
+  INLINE GatheredRows<Query, WARPGROUP_ROWS, true> find_queries(const Matrix<const Query>& queries,
+                                                                int first_row) const {
+    const int first = work_.first_row + first_row;
+    const auto row_at = [&](int row) {
+      const Head head = {work_.head.outer, work_.head.batch, work_.head.head + head_in(first + row)};
+      return row_address(queries, head, work_.sequence.query_row(query_in(first + row)));
+    };
+    return {row_at, sizes().queries * PACKED_HEADS - first};
   }
 
-  INLINE GatheredRows<Query, WARPGROUP_ROWS> query_rows(const Matrix<const Query>& queries, int first_row) const {
-    const int first = work_.first_row + first_row, count = sizes().queries * PACKED_HEADS;
-    return {{0, max(count - first, 0)}, [&](int row) {
-              const Head head = {work_.head.outer, work_.head.batch, work_.head.head + head_in(first + row)};
-              return row_address(queries, head, work_.sequence.query_row(query_in(first + row)));
-            }};
-  }
-
-  // Or values: WIDTH columns from `first_column` on.
-  template <int WIDTH, typename Ring>
-  INLINE void send_keys(Ring& ring, const TensorMap& tensor, int first_key, int first_column = 0) const {
-    // From pages, a tile comes in boxes that each lie in one, and a lane takes each.
-    const int row = PAGED_ROWS == 0 ? 0 : threadIdx.x % 32 * PAGED_ROWS;
-    const Corner corner =
-        PAGED_ROWS == 0 ? key_corner(work_.sequence, key_head_, first_key) : paged_corner(first_key + row);
-    auto& tile = ring.reserve();
-    Barrier& loaded = ring.publish();
-    if constexpr (PAGED_ROWS == 0) {
-      if (!SERVES || is_elected()) tile.load(tensor, corner, loaded.arrive_expecting(sizeof(tile)), 0, first_column);
+  // Or values.
+  template <bool IN_PAGES = IS_PAGED>
+  INLINE auto find_keys(const TensorMap& tensor, int iteration) const {
+    const int first_key = work_.first_row_of(iteration);
+    if constexpr (IN_PAGES) {
+      return PagedBoxes{tensor, place_of(min(first_key + int(threadIdx.x % 32) * PAGED_ROWS, sizes().keys - 1)),
+                        sizes().keys - first_key};
     } else {
-      if (leads_warp()) loaded.arrive_expecting(sizeof(tile));
-      __syncwarp();
-      if (row < TILE_KEYS) tile.load(tensor, corner, loaded, row, first_column);
+      return Box{tensor, key_corner(work_.sequence, key_head_, first_key)};
     }
   }
 
+  // Surplus rows, and those that no query sees, repeat the nearest that is neither.
+  INLINE GatheredRows<T, TILE_KEYS> find_keys(const Matrix<const T>& cache, int iteration) const {
+    const int first_key = work_.first_row_of(iteration), first_seen = first_seen_key(localised(call_, work_.sequence));
+    const T* const head = row_address(cache, {key_head_.outer, 0, key_head_.head}, 0);
+    return {[&](int row) {
+      const Place place = place_of(clamp(first_key + row, first_seen, sizes().keys - 1));
+      return head + place.page * cache.batch_stride + i64(place.row) * cache.row_stride;
+    }};
+  }
+
+  // Each sends WIDTH columns from `first_column` on.
+
   template <int WIDTH, typename Ring>
-  INLINE void send_keys(Ring& ring, const Matrix<const T>& cache, int first_key, int first_column = 0) {
-    const int first = max(first_seen_key(localised(call_, work_.sequence)) - first_key, 0), count = sizes().keys;
-    const GatheredRows<T, TILE_KEYS> rows({first, max(count - first_key - first, 0)}, [&](int row) {
-      const Place place = place_of(min(first_key + row, count - 1));
-      return row_address(cache, {key_head_.outer, place.page, key_head_.head}, place.row);
-    });
+  INLINE void send(Ring& ring, const Box& box, int first_column = 0) const {
+    auto& tile = ring.reserve();
+    Barrier& loaded = ring.publish();
+    if (!SERVES || is_elected())
+      tile.load(box.tensor, box.corner, loaded.arrive_expecting(sizeof(tile)), 0, first_column);
+  }
+
+  template <int WIDTH, typename Ring>
+  INLINE void send(Ring& ring, const PagedBoxes& boxes, int first_column = 0) const {
+    constexpr int COUNT = TILE_KEYS / PAGED_ROWS;
+    Place places[COUNT];
+    UNROLL for (int box = 0; box < COUNT; ++box) {
+      places[box] = {__shfl_sync(WHOLE_WARP, boxes.place.page, box), __shfl_sync(WHOLE_WARP, boxes.place.row, box)};
+    }
+    auto& tile = ring.reserve();
+    Barrier& loaded = ring.publish();
+    if (!is_elected()) return;
+    loaded.arrive_expecting(sizeof(tile));
+    UNROLL for (int box = 0; box < COUNT; ++box) {
+      const Span used = {places[box].row, clamp(boxes.keys_left - box * PAGED_ROWS, 1, PAGED_ROWS)};
+      const Corner corner = corner_in(used, {0, places[box].page, key_head_.head}, 0);
+      tile.load(boxes.tensor, corner, loaded, box * PAGED_ROWS, first_column);
+    }
+  }
+
+  template <int WIDTH, typename Ring, typename Stored, int ROWS, bool FILLS>
+  INLINE void send(Ring& ring, const GatheredRows<Stored, ROWS, FILLS>& rows, int first_column = 0) {
     const u32 tile = shared_address(&ring.reserve());
     rows.template start_copies<WIDTH>(tile, first_column);
-    if constexpr (sizeof(T) < sizeof(Query)) {
+    if constexpr (sizeof(Stored) < sizeof(Query)) {
       widener_.add(tile, WIDTH, ring.publish());
     } else {
       ring.publish().arrive_after_copies();
@@ -84,11 +116,6 @@ class Loader {
   INLINE Place place_of(int j) const {
     if constexpr (IS_PAGED) return place_in_pages(call_.addressing, work_.sequence, j);
     return {IS_RAGGED ? work_.sequence.cache_row : key_head_.batch, work_.sequence.key_row(j)};
-  }
-
-  INLINE Corner paged_corner(int j) const {
-    const Place place = place_of(min(j, sizes().keys - 1));
-    return corner_in({place.row, clamp(sizes().keys - j, 1, PAGED_ROWS)}, {0, place.page, key_head_.head}, 0);
   }
 
   const Scoring& call_;

@@ -1,5 +1,6 @@
 // The scheduler thread, which hands a block's other roles their work.
 #pragma once
+#include "serving_entry.cuh"
 #include "warpgroups.cuh"
 
 using WorkChannel = Channel<Work, 1>;
@@ -13,8 +14,8 @@ INLINE Work take_work(WorkChannel& channel) {
   return work;
 }
 
-// An item of the schedule that steps/serving.py has made. A sequence's items go as those of a dense call do, with each
-// split of its keys for a head.
+// An item of the schedule that serving_schedule.cu has made. A sequence's items go as those of a dense call do, with
+// each split of its keys for a head.
 INLINE Work serving_work(u32 index, const Serving& serving, const Scoring& call) {
   const Sizes& sizes = call.sizes;
   const auto first_item = [&](int rank) { return __ldg(&serving.entries[rank].first_item); };

@@ -32,8 +32,9 @@ def gathers_keys(problem: Problem) -> bool:
 
 
 def loaders(problem: Problem) -> int:
-    """FP8 has other work for the second's warp."""
-    return 2 if gathers_keys(problem) and problem.dtype != FP8 else 1
+    """One warp cannot keep up with small pieces. FP8 has other work for the second."""
+    is_piecewise = gathers_keys(problem) or problem.sequences.cache.pages is not None
+    return 2 if is_piecewise and problem.dtype != FP8 else 1
 
 
 def packed_heads(problem: Problem) -> int:
@@ -45,8 +46,8 @@ def packed_heads(problem: Problem) -> int:
 
 
 def paged_rows(problem: Problem, tiles: HopperTiles) -> int:
-    """The most keys that always lie in one page and one tile; 0 unless TMA reads pages."""
+    """The most keys that always lie in one page and one tile; all of them, unless TMA reads pages."""
     if problem.sequences.cache.pages is None or gathers_keys(problem):
-        return 0
+        return tiles.keys
     heights = range(tiles.keys, 0, -_SWIZZLE_ROWS)
     return next(rows for rows in heights if tiles.keys % rows == 0 and problem.key.shape[-2] % rows == 0)

@@ -75,7 +75,7 @@ BACKWARD: dict[tuple[int, int, str], tuple[HopperPass, ...]] = {
     (128, 128, "masked"): (HopperPass("qkv", 64),),
     (128, 128, "biased"): (HopperPass("qkv", 64),),
     (128, 128, "heavy"): (HopperPass("qkv", 64),),
-    (192, 128, "plain"): (HopperPass("kv", 32, stages=3), HopperPass("q", 64)),
+    (192, 128, "plain"): (HopperPass("qkv", 32),),
     (192, 128, "narrow"): (HopperPass("kv", 32, stages=3), HopperPass("q", 64)),
     (192, 128, "short"): (HopperPass("kv", 32, stages=3), HopperPass("q", 64)),
     (192, 128, "masked"): (HopperPass("kv", 32, stages=3), HopperPass("q", 64)),

@@ -38,8 +38,8 @@ def forward_tiles(problem: Problem) -> HopperTiles:
         heads = serving.packed_heads(problem)
         if problem.expected_lengths[0] * heads <= 64:
             return tiles._replace(queries=64)
-        # A third consumer would also leave the loaders too few registers to gather.
-        is_high = problem.mean_queries * heads >= _MANY_ROWS and not serving.gathers_keys(problem)
+        # A third consumer would also leave the loaders too few registers for pages.
+        is_high = problem.mean_queries * heads >= _MANY_ROWS and serving.loaders(problem) == 1
         return tiles if is_high else tiles._replace(queries=128)
 
     def cost(rows: int) -> int:

@@ -16,7 +16,6 @@ INLINE bool is_elected() {
   return elected;
 }
 
-INLINE int loader_index() { return LOADERS == 2 && threadIdx.x >= 32; }
 INLINE bool leads_warp() { return threadIdx.x % 32 == 0; }
 INLINE bool leads_warpgroup() { return threadIdx.x % WARPGROUP_THREADS == 0; }
 
@@ -32,7 +31,8 @@ template <typename Shared, typename Schedule, typename Load, typename Help, type
 INLINE void run_roles(Schedule schedule, Load load, Help help, Consume consume) {
   static_assert(sizeof(Shared) == SHARED_BYTES);
   // Together within the multiprocessor's 512 registers per lane of a warpgroup.
-  constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+  constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : LOADERS == 2 && HEAD_DIM <= 128 ? 56 : 40;
+  constexpr int CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
   constexpr bool TRADES_REGISTERS = CONSUMERS > 1;
 
   extern __shared__ __align__(1024) char shared_bytes[];
@@ -47,8 +47,10 @@ INLINE void run_roles(Schedule schedule, Load load, Help help, Consume consume) 
   if (warpgroup == 0) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     const int warp = uniform(threadIdx.x / 32);
-    if (warp == 0 || (LOADERS == 2 && warp == 3)) {
-      if (SERVES || is_elected()) load(shared);
+    if (warp == 0) {
+      if (SERVES || is_elected()) load(shared, 0);
+    } else if (LOADERS == 2 && warp == 3) {
+      load(shared, 1);
     } else if (warp == 1) {
       if (is_elected()) schedule(shared);
     } else if constexpr (IS_FP8) {

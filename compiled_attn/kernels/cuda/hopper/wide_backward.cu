@@ -195,7 +195,7 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hopper_attention_wide_backward(const __grid_constant__ Arguments args) {
   run_roles<Shared>(
-      [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared) { load(args, shared); },
+      [&](Shared& shared) { schedule(args, shared); }, [&](Shared& shared, int) { load(args, shared); },
       [&](Shared& shared, int) { stage_loads(args.staged, Channels(shared).work, Channels(shared).staged); },
       [&](Shared& shared, int consumer) { Consumer(args, shared, consumer).run(); });
 }
