@@ -18,7 +18,7 @@ struct Copy {
 // Those that a thread has started, or that a barrier counts.
 struct Copies {
   Copy* list;
-  int count, committed[2];  // where the last two groups end
+  int count;
 
   void add(Copy copy) {
     if (!list) list = (Copy*)malloc(MOST_COPIES * sizeof(Copy));
@@ -31,12 +31,10 @@ struct Copies {
          size});
   }
 
-  void finish(int end) {
-    for (Copy* copy = list; copy < list + end; ++copy) {
+  void finish() {
+    for (const Copy* copy = list; count > 0; --count, ++copy) {
       copy->source ? memcpy(copy->target, copy->source, copy->size) : memset(copy->target, 0, copy->size);
     }
-    memmove(list, list + end, (count -= end) * sizeof(Copy));
-    for (int& group : committed) group = max(group - end, 0);
   }
 } own_copies[MOST_THREADS];
 
@@ -51,7 +49,7 @@ struct Barrier {
   }
 
   bool has_passed(unsigned parity) {
-    if (awaited == 0 && bytes == 0) copies.finish(copies.count), awaited = arrivals, ++phase, ++block.progress;
+    if (awaited == 0 && bytes == 0) copies.finish(), awaited = arrivals, ++phase, ++block.progress;
     return phase % 2 != parity;
   }
 } barriers[64];
@@ -95,12 +93,7 @@ inline void cp_async_cg_shared_global_L2_128B(unsigned address, const void* sour
   own_copies().start(address, bytes ? source : nullptr, 16);
 }
 
-inline void cp_async_wait_all() { own_copies().finish(own_copies().count); }
-inline void cp_async_wait_group(int later) { own_copies().finish(own_copies().committed[later]); }
-
-inline void cp_async_commit_group() {
-  own_copies().committed[1] = own_copies().committed[0], own_copies().committed[0] = own_copies().count;
-}
+inline void cp_async_wait_all() { own_copies().finish(); }
 
 inline void mbarrier_init_shared_cta_b64(unsigned address, unsigned arrivals) {
   emulator::Barrier& barrier = emulator::barriers[emulator::barrier_count++];
@@ -121,8 +114,7 @@ inline void mbarrier_try_wait_parity_shared_cta_b64(unsigned address, unsigned p
 
 inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(unsigned address) {
   mbarrier_arrive_shared_cta_b64(address, true);
-  auto& [list, count, committed] = own_copies();  // the thread itself waits for those that it has committed
-  while (count > committed[0]) barrier_at(address).copies.add(list[--count]);
+  for (auto& [list, count] = own_copies(); count > 0;) barrier_at(address).copies.add(list[--count]);
 }
 
 inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(unsigned target, const void* source,

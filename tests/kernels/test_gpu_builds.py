@@ -48,6 +48,7 @@ def build(compiler):
         (64, "bias", 0, 0),
         (128, "mask", 0, 32),
         (64, "bare+blocks+maxima", 0, 32),
+        ("192/128", "causal", 0, 0),
         (512, "causal", 0, 0),
     ],
 )
@@ -61,6 +62,14 @@ def test_hopper_serves_without_serialising(build):
     """What spills here is the loader's, or a few registers of FP8's."""
     for report in build("hopper", "sm90", "bfloat16", 128, "packed+causal", "paged+fp8", "paged+decode+int8+alibi"):
         assert report["stack"] <= 64 and not report["warnings"], report
+
+
+@pytest.mark.parametrize(
+    ("dim", "case"), [(128, "small pages"), (128, "tiny pages+invariant"), ("64/512", "qv+tiny pages")], ids=str
+)
+def test_hopper_reads_pages_without_spilling(build, dim, case):
+    for report in build("hopper", "sm90", "bfloat16", dim, f"paged+grouped+causal+{case}"):
+        assert report["stack"] == 0 and not report["warnings"], report
 
 
 def test_hopper_divides_without_a_subroutine():

@@ -17,7 +17,7 @@ from compiled_attn.runtime.launch import Program
 from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.variant.expression import SCORE
 from compiled_attn.variant.variant import Variant
-from tests.ops.ragged import FP8, eager_varlen, ints, paged, stale, starts
+from tests.ops.ragged import eager_varlen, ints, paged, stale, starts
 from tests.support import Backend, assert_as_accurate, widened
 
 # A prompt's chunk, single tokens, a draft, padding, and a whole prompt.
@@ -83,9 +83,8 @@ def test_groups_and_head_dims(hopper, heads, dims):
     check_step(hopper, heads, dims, 3, splits=2, is_causal=True, alibi_slopes=slopes, sinks=sinks, softcap=4.0)
 
 
-@pytest.mark.parametrize(("stored", "dims"), [(torch.int8, (128, 128)), (FP8, (48, 208))], ids=str)
-def test_eight_bit_caches(hopper, stored, dims):
-    check_step(hopper, dims=dims, page_size=16, stored=stored, is_causal=True, chunk_size=200)
+def test_an_eight_bit_cache(hopper):
+    check_step(hopper, page_size=16, stored=torch.int8, keys=(400, 430, 1, 257, 50, 33), is_causal=True, chunk_size=200)
 
 
 @pytest.mark.parametrize("queries", [(3, 1), (140, 30)], ids=["packed heads", "staged"])
@@ -139,8 +138,9 @@ def schedule_for(queries, keys, device):
         ([8], [32768], [16]),
         ([512] + [1] * 99, [4096] * 100, [1] * 100),
         ([4] * 8, [1024] * 7 + [65536], [1] * 7 + [26]),  # which make two full waves
+        ([1] * 1030, [128, 256] * 515, [1] * 1030),
     ],
-    ids=["even", "alone", "mixed", "one long"],
+    ids=["even", "alone", "mixed", "one long", "many"],
 )
 def test_the_schedule_splits_only_what_would_finish_last(hopper, queries, keys, splits):
     *entries, totals = schedule_for(queries, keys, hopper.device)

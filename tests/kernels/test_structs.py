@@ -8,7 +8,9 @@ from compiled_attn.kernels.cuda.structs import cuda_types
 from compiled_attn.runtime.packing import format_of
 from tests.kernels.compile_for_gpu import problem_for, programs_for
 
-FORMATS = {"int": "i", "u32": "i", "i64": "q", "float": "f", "TensorMap": "128s"}
+FORMATS = {"int": "i", "u32": "i", "i64": "q", "float": "f"} | dict.fromkeys(
+    ["TensorMap", "QuerySource", "KeySource"], "128s"
+)
 
 
 def scalars_in(record):
@@ -32,7 +34,7 @@ def test_nothing_follows_a_member_that_can_be_empty(kernel):
         assert "scoring" not in fields or fields[fields.index("scoring") + 1 :] in ((), ("staged",))
 
 
-@pytest.mark.parametrize("case", ["causal+mask+dropout", "packed+sinks", "paged+decode+int8"])
+@pytest.mark.parametrize("case", ["causal+mask+dropout", "packed+sinks", "paged+decode+int8", "paged+tiny pages"])
 @pytest.mark.parametrize("kernel", ["hopper", "ampere"])
 def test_every_field_is_packed_as_it_is_declared(case, kernel):
     launches = cuda_launches(case, kernel)

@@ -15,7 +15,6 @@ from compiled_attn.kernels.cuda.generate import (
     TYPE_NAMES,
     call_constants,
     header,
-    input_types,
     operands_struct,
     variant_function,
     warp_mma,
@@ -84,19 +83,17 @@ def _kernel(problem: Problem, tiles: DecodeTiles, architecture: str) -> CudaKern
         "RESIDENTS": tiles.residents,
         "SHARED_BYTES": shared_bytes,
         "SCHEDULE_BITS": SCHEDULE_BITS,
+        "IS_BFLOAT16": problem.dtype == torch.bfloat16,
         "PACKS_QUERIES": problem.sequences.queries is not None,
         "FAULT_BITS": FAULT_BITS,
         "REPORTED_LENGTH": REPORTED_LENGTH,
         **{f"{fault.name}_FAULT": fault.value for fault in Fault},
     }
-    factor = problem.dtype if problem.key.dtype.itemsize == 2 else torch.float16  # what the products take
     mixed = scores.variant.mixed_score
     generated = header(
         problem.out.dtype,
         call_constants(problem) | constants,
-        input_types(problem),
-        f"using Factor = {TYPE_NAMES[factor]};",
-        warp_mma(factor),
+        *_types(problem.dtype, problem.key.dtype),
         operands_struct(arguments.operands(scores)),
         variant_function("variant_score(float score", mixed, mixed, scores),
         arguments_struct(DecodeArguments),
@@ -104,3 +101,14 @@ def _kernel(problem: Problem, tiles: DecodeTiles, architecture: str) -> CudaKern
     return CudaKernel(
         Source("common", "decode.cu", architecture), "cuda_attention_decode", generated, 32 * tiles.warps, shared_bytes
     )
+
+
+def _types(query: torch.dtype, cached: torch.dtype) -> list[str]:
+    """`Factor` is what the products take."""
+    factor = query if cached.itemsize == 2 else torch.float16
+    names = {
+        "Query": TYPE_NAMES[query],
+        "Cached": "Int8" if cached == torch.int8 else TYPE_NAMES[cached],
+        "Factor": TYPE_NAMES[factor],
+    }
+    return [*(f"using {alias} = {name};" for alias, name in names.items()), warp_mma(factor)]

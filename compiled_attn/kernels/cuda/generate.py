@@ -38,11 +38,6 @@ def header(dtype: torch.dtype, constants: Mapping[str, int], *definitions: str) 
     return "\n".join([*lines, *definitions, ""])
 
 
-def input_types(problem: Problem) -> str:
-    cached = "Int8" if problem.key.dtype == torch.int8 else TYPE_NAMES[problem.key.dtype]
-    return f"using Query = {TYPE_NAMES[problem.dtype]};\nusing Cached = {cached};"
-
-
 def call_constants(problem: Problem) -> dict[str, int]:
     """Those of every kernel."""
     return {
@@ -52,7 +47,6 @@ def call_constants(problem: Problem) -> dict[str, int]:
         "SKIPS_FIRST_KEYS": problem.skips_first_keys,
         "HAS_DESCALES": problem.key.dtype.itemsize == 1,
         "IS_PAGED": problem.sequences.cache.pages is not None,
-        "IS_BFLOAT16": problem.dtype == torch.bfloat16,
         "PADDED_ROWS": arguments.PADDED_ROWS,
     }
 

@@ -5,7 +5,7 @@ from compiled_attn.kernels.cuda.ampere.config import AmperePass, AmpereTiles
 # fmt: off
 # By KiB of shared memory, head dim and workload; see tuning.py.
 FORWARD: dict[tuple[int, int, str], AmpereTiles] = {
-    (163, 64, "plain"): AmpereTiles(128, 64, 4, stages=2, holds_queries=True),
+    (163, 64, "plain"): AmpereTiles(128, 128, 4),
     (163, 64, "masked"): AmpereTiles(128, 64, 4, stages=2),
     (163, 64, "heavy"): AmpereTiles(128, 32, 4, stages=2),
     (163, 128, "plain"): AmpereTiles(128, 64, 4),
@@ -17,7 +17,7 @@ FORWARD: dict[tuple[int, int, str], AmpereTiles] = {
     (163, 256, "plain"): AmpereTiles(128, 64, 8),
     (163, 256, "masked"): AmpereTiles(128, 32, 8, stages=2),
     (163, 256, "heavy"): AmpereTiles(128, 32, 8, stages=2),
-    (99, 64, "plain"): AmpereTiles(128, 64, 4, stages=2, holds_queries=True),
+    (99, 64, "plain"): AmpereTiles(128, 128, 4),
     (99, 64, "masked"): AmpereTiles(128, 64, 4, stages=2),
     (99, 64, "heavy"): AmpereTiles(128, 32, 4, stages=2),
     (99, 128, "plain"): AmpereTiles(128, 32, 4),
@@ -33,10 +33,10 @@ FORWARD: dict[tuple[int, int, str], AmpereTiles] = {
 
 # Likewise.
 BACKWARD: dict[tuple[int, int, str], tuple[AmperePass, ...]] = {
-    (163, 64, "plain"): (AmperePass("qkv", 128, 64, 64, 8, stages=2),),
+    (163, 64, "plain"): (AmperePass("qkv", 256, 32, 32, 8, stages=2),),
     (163, 64, "masked"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
     (163, 64, "heavy"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
-    (163, 128, "plain"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
+    (163, 128, "plain"): (AmperePass("qkv", 128, 64, 32, 8, shares_rows=True),),
     (163, 128, "masked"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
     (163, 128, "heavy"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
     (163, 192, "plain"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
@@ -45,7 +45,7 @@ BACKWARD: dict[tuple[int, int, str], tuple[AmperePass, ...]] = {
     (163, 256, "plain"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
     (163, 256, "masked"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
     (163, 256, "heavy"): (AmperePass("qkv", 64, 64, 32, 8, shares_rows=True),),
-    (99, 64, "plain"): (AmperePass("qkv", 128, 64, 64, 8, stages=2),),
+    (99, 64, "plain"): (AmperePass("qkv", 256, 32, 32, 8),),
     (99, 64, "masked"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
     (99, 64, "heavy"): (AmperePass("qkv", 128, 64, 32, 8, stages=2),),
     (99, 128, "plain"): (AmperePass("qkv", 128, 32, 32, 8),),

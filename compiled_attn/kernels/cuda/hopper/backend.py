@@ -21,12 +21,14 @@ from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
 
+def _may_decode(problem: Problem) -> bool:
+    return problem.width <= MAX_NARROW_HEAD_DIM and problem.sequences.qv is None and not problem.is_batch_invariant
+
+
 def _decodes(problem: Problem) -> bool:
-    """Whether the kernel for decoding runs, which is the faster for its few rows."""
-    is_offered = (
-        problem.width <= MAX_NARROW_HEAD_DIM and problem.sequences.qv is None and not problem.is_batch_invariant
-    )
-    return is_offered and has_few_queries(problem) and decode_rows(problem) <= DECODE_ROWS
+    """That kernel is the faster for its few rows, and the only one that converts keys."""
+    has_few_rows = has_few_queries(problem) and decode_rows(problem) <= DECODE_ROWS
+    return _may_decode(problem) and (has_few_rows or problem.key.dtype != problem.dtype)
 
 
 def _latent_fits(problem: Problem) -> bool:
@@ -47,6 +49,10 @@ class HopperBackend(GpuBackend):
         Requirement("a Hopper GPU (sm90)", lambda p: p.scores.device.arch == "sm90"),
         *COMMON_REQUIREMENTS,
         Requirement(f"head dims up to {MAX_GPU_HEAD_DIM}, or up to {MAX_NARROW_HEAD_DIM} in FP8", heads_fit),
+        Requirement(
+            f"keys in the queries' dtype for head dims over {MAX_NARROW_HEAD_DIM}, for qv and for batch invariance",
+            lambda p: p.key.dtype == p.dtype or _may_decode(p),
+        ),
         Requirement("beside qv, 16-bit values whose width is a multiple of 128, and 576 columns at most", _latent_fits),
         working_nvrtc(lambda device: ARCHITECTURE),
     )
@@ -56,6 +62,8 @@ class HopperBackend(GpuBackend):
             return 0.5 if _leaves_blocks_idle(task.forward) or has_many_tiny_sequences(task.forward) else 1
         if task.is_batch_invariant or task.sequences.qv is not None:
             return 1
+        if _decodes(task):
+            return 0.5 if decode_rows(task) > DECODE_ROWS else 1
         reads_keys_twice = task.value_dim > MAX_NARROW_HEAD_DIM and has_few_queries(task)
         return 0.5 if reads_keys_twice or has_many_tiny_sequences(task) else 1
 

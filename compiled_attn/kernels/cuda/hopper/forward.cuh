@@ -73,7 +73,7 @@ INLINE void load(const Arguments& args, Shared& shared, int index) {
   const bool has_keys = index == 0, has_values = index == LOADERS - 1;
   Channels channels(shared);
   u32 items = 0;
-  load_items(args.scoring, channels.work, [&](Loader<>& loader, const Work& work, auto has_sent) {
+  load_items(args.scoring, channels.work, [&](const Loader& loader, const Work& work, auto has_sent) {
     const auto send_keys = [&](int iteration) {
       if (has_keys) loader.send<HEAD_DIM>(channels.keys, loader.find_keys(args.key, iteration));
     };

@@ -9,9 +9,9 @@ from compiled_attn.kernels import arguments
 from compiled_attn.kernels.arguments import ROW_VECTORS
 from compiled_attn.kernels.cuda.compiler import Source
 from compiled_attn.kernels.cuda.generate import (
+    TYPE_NAMES,
     gradient_constants,
     header,
-    input_types,
     operands_struct,
     score_constants,
     variant_functions,
@@ -93,8 +93,9 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
         "PAGED_ROWS": serving.paged_rows(problem, tiles),
     }
     definitions = (
+        f"using Query = {TYPE_NAMES[problem.dtype]};  // and keys and values",
         f"using QuerySource = {'Matrix<const Query>' if constants['SERVES'] else 'TensorMap'};",
-        f"using KeySource = {'Matrix<const Cached>' if gathers_keys else 'TensorMap'};",
+        f"using KeySource = {'Matrix<const Query>' if gathers_keys else 'TensorMap'};",
         arguments_struct(ForwardArguments),
     )
     return _attention_kernel(name, problem, rings, constants, [own_columns], definitions)
@@ -203,7 +204,6 @@ def _attention_kernel(
         problem.out.dtype,
         common | constants,
         operands_struct(arguments.operands(scores)),
-        input_types(problem),
         *definitions,
         generate.staged_loads(staging),
         *variant_functions(scores, staging.loads),

@@ -62,13 +62,13 @@ struct Channels {
 // Of two loaders, the second has the second half of the values.
 INLINE void load(const Arguments& args, Shared& shared, int index) {
   Channels channels(shared);
-  const auto send_queries = [&](const Loader<>& loader) {
+  const auto send_queries = [&](const Loader& loader) {
     Queries& queries = channels.queries.reserve();
     loader.find_queries(args.query, 0).start_copies<HEAD_DIM>(shared_address(&queries.for_keys));
     loader.find_queries(args.value_query, 0).start_copies<VALUE_DIM>(shared_address(queries.for_values));
     channels.queries.publish().arrive_after_copies();
   };
-  load_items(args.scoring, channels.work, [&](Loader<>& loader, const Work& work, auto has_sent) {
+  load_items(args.scoring, channels.work, [&](const Loader& loader, const Work& work, auto has_sent) {
     NO_UNROLL for (int iteration = 0; iteration < work.iterations; ++iteration) {
       const auto values = loader.find_keys(args.value, iteration);
       if (index == 0) {

@@ -23,7 +23,6 @@ struct PagedBoxes {
 };
 
 // For one item. It finds a tile's rows before it waits for their slot, since that takes long in pages.
-template <typename T = Cached>
 class Loader {
  public:
   INLINE Loader(const Scoring& call, const Work& work)
@@ -35,8 +34,7 @@ class Loader {
   }
 
   // Surplus rows are zeros, which take the tensor cores less power.
-  INLINE GatheredRows<Query, WARPGROUP_ROWS, true> find_queries(const Matrix<const Query>& queries,
-                                                                int first_row) const {
+  INLINE GatheredRows<WARPGROUP_ROWS, true> find_queries(const Matrix<const Query>& queries, int first_row) const {
     const int first = work_.first_row + first_row;
     const auto row_at = [&](int row) {
       const Head head = {work_.head.outer, work_.head.batch, work_.head.head + head_in(first + row)};
@@ -58,9 +56,9 @@ class Loader {
   }
 
   // Surplus rows, and those that no query sees, repeat the nearest that is neither.
-  INLINE GatheredRows<T, TILE_KEYS> find_keys(const Matrix<const T>& cache, int iteration) const {
+  INLINE GatheredRows<TILE_KEYS> find_keys(const Matrix<const Query>& cache, int iteration) const {
     const int first_key = work_.first_row_of(iteration), first_seen = first_seen_key(localised(call_, work_.sequence));
-    const T* const head = row_address(cache, {key_head_.outer, 0, key_head_.head}, 0);
+    const Query* const head = row_address(cache, {key_head_.outer, 0, key_head_.head}, 0);
     return {[&](int row) {
       const Place place = place_of(clamp(first_key + row, first_seen, sizes().keys - 1));
       return head + place.page * cache.batch_stride + i64(place.row) * cache.row_stride;
@@ -95,19 +93,10 @@ class Loader {
     }
   }
 
-  template <int WIDTH, typename Ring, typename Stored, int ROWS, bool FILLS>
-  INLINE void send(Ring& ring, const GatheredRows<Stored, ROWS, FILLS>& rows, int first_column = 0) {
-    const u32 tile = shared_address(&ring.reserve());
-    rows.template start_copies<WIDTH>(tile, first_column);
-    if constexpr (sizeof(Stored) < sizeof(Query)) {
-      widener_.add(tile, WIDTH, ring.publish());
-    } else {
-      ring.publish().arrive_after_copies();
-    }
-  }
-
-  INLINE void finish() {
-    if constexpr (sizeof(T) < sizeof(Query)) widener_.finish();
+  template <int WIDTH, typename Ring, int ROWS, bool FILLS>
+  INLINE void send(Ring& ring, const GatheredRows<ROWS, FILLS>& rows, int first_column = 0) const {
+    rows.template start_copies<WIDTH>(shared_address(&ring.reserve()), first_column);
+    ring.publish().arrive_after_copies();
   }
 
  private:
@@ -121,7 +110,6 @@ class Loader {
   const Scoring& call_;
   const Work& work_;
   const Head key_head_;
-  Widener<T> widener_;
 };
 
 // Calls `load(loader, work, has_sent)` for each item that has keys. That must call `has_sent` after each iteration.
@@ -136,11 +124,9 @@ INLINE void load_items(const Scoring& call, WorkChannel channel, Load load) {
     if (work.iteration_to_claim_at() == 0) let_scheduler_go_on();
     if (work.iterations == Work::NONE_LEFT) break;
     if (work.iterations == 0) continue;
-    Loader loader(call, work);
-    load(loader, work, [&](int iteration) {
+    load(Loader(call, work), work, [&](int iteration) {
       if (iteration > 0 && iteration == work.iteration_to_claim_at()) let_scheduler_go_on();
     });
-    loader.finish();
   }
   if constexpr (SERVES) await_copies();  // which must not outlive their thread
 }

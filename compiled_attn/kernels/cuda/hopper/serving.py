@@ -19,22 +19,18 @@ _FEWEST_STAGED_QUERIES = 64
 
 
 def serves(problem: Problem) -> bool:
-    return problem.reads_cache or problem.sequences.qv is not None or gathers_keys(problem) or has_few_queries(problem)
+    return problem.reads_cache or problem.sequences.qv is not None or has_few_queries(problem)
 
 
 def gathers_keys(problem: Problem) -> bool:
-    """TMA's boxes must fill swizzle patterns, and it converts nothing."""
+    """TMA's boxes must fill swizzle patterns."""
     cache = problem.sequences.cache
-    has_aligned_pages = cache.pages is None or (
-        problem.key.shape[-2] % _SWIZZLE_ROWS == 0 and cache.left_padding is None
-    )
-    return problem.key.dtype != problem.dtype or not has_aligned_pages
+    return cache.pages is not None and (problem.key.shape[-2] % _SWIZZLE_ROWS != 0 or cache.left_padding is not None)
 
 
 def loaders(problem: Problem) -> int:
-    """One warp cannot keep up with small pieces. FP8 has other work for the second."""
-    is_piecewise = gathers_keys(problem) or problem.sequences.cache.pages is not None
-    return 2 if is_piecewise and problem.dtype != FP8 else 1
+    """One warp cannot keep up with pages. FP8 has other work for the second."""
+    return 2 if problem.sequences.cache.pages is not None and problem.dtype != FP8 else 1
 
 
 def packed_heads(problem: Problem) -> int:

@@ -4,7 +4,7 @@
 // several limits on an item's steps, and takes the one under which it expects the blocks to finish first. It has an
 // entry for each sequence, those with the longest items first, and a last one with the totals.
 //
-// Both kernels run once through their code, so its length sets their time, and their loops stay rolled.
+// Its code runs once, and fetching that takes much of the time, so loops over sequences stay rolled.
 #include "sequences.cuh"
 #include "serving_entry.cuh"
 
@@ -20,7 +20,7 @@ INLINE int sequences_in(const Arguments& args) { return args.sizes.outer * args.
 
 template <typename T, typename Combine>
 INLINE T across_warp(T value, Combine combine) {
-  NO_UNROLL for (int distance = 1; distance < 32; distance *= 2) value =
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) value =
       combine(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
   return value;
 }
@@ -54,12 +54,22 @@ struct Demand {
   INLINE float item_steps(u32 splits) const { return __fdividef(steps, splits); }
 };
 
+// What every warp reads several times.
+struct Shared {
+  float costs[SCHEDULE_WARPS];
+  Demand demands[32 * SCHEDULE_WARPS];
+
+  INLINE Demand demand(const Arguments& args, int sequence) const {
+    return sequence < 32 * SCHEDULE_WARPS ? demands[sequence] : Demand(args, sequence);
+  }
+};
+
 // For a whole warp. It is infinite if the partial results do not fit, which wrong tables can bring about too.
-INLINE float expected_steps(const Arguments& args, float total, float limit) {
+INLINE float expected_steps(const Arguments& args, const Shared& shared, float total, float limit) {
   float items = 0, longest = 0;
   i64 partial_rows = 0;
   NO_UNROLL for (int sequence = lane(); sequence < sequences_in(args); sequence += 32) {
-    const Demand demand(args, sequence);
+    const Demand demand = shared.demand(args, sequence);
     const u32 splits = demand.splits(args, limit);
     items += demand.tiles * splits, longest = fmaxf(longest, ceilf(demand.item_steps(splits)));
     if (splits > 1) partial_rows += i64(demand.rows) * splits;
@@ -74,10 +84,10 @@ INLINE float expected_steps(const Arguments& args, float total, float limit) {
 }
 
 // Each warp tries one, and every block finds the same.
-INLINE float best_limit(const Arguments& args, float* costs) {
+INLINE float best_limit(const Arguments& args, Shared& shared) {
   float total = 0;
   NO_UNROLL for (int sequence = lane(); sequence < sequences_in(args); sequence += 32) {
-    const Demand demand(args, sequence);
+    const Demand demand = shared.demand(args, sequence);
     total += float(demand.tiles) * demand.steps;
   }
   total = warp_sum(total);
@@ -85,25 +95,30 @@ INLINE float best_limit(const Arguments& args, float* costs) {
     const float steps = __fdividef(total, 4 * args.blocks) * fast_exp2((index - 1) * (1.f / LIMITS_PER_OCTAVE));
     return index == 0 ? 0 : fmaxf(ceilf(steps), FEWEST_STEPS) + 0.001f;  // which absorbs a quotient's rounding
   };
-  const float own = expected_steps(args, total, limit_at(threadIdx.x / 32));
-  if (lane() == 0) costs[threadIdx.x / 32] = own;
+  const float own = expected_steps(args, shared, total, limit_at(threadIdx.x / 32));
+  if (lane() == 0) shared.costs[threadIdx.x / 32] = own;
   __syncthreads();
-  const float cost = costs[lane()];
+  const float cost = shared.costs[lane()];
   return limit_at(__reduce_min_sync(WHOLE_WARP, cost == -warp_max(-cost) ? lane() : 32));
 }
 
 // Each warp writes one entry.
-extern "C" __global__ void __launch_bounds__(32 * 32) hopper_serving_schedule(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(32 * SCHEDULE_WARPS)
+    hopper_serving_schedule(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(16) char shared_bytes[];
-  const float limit = best_limit(args, reinterpret_cast<float*>(shared_bytes));
-  const int count = sequences_in(args), own = blockIdx.x * 32 + threadIdx.x / 32;
+  static_assert(sizeof(Shared) == SHARED_BYTES && SCHEDULE_WARPS == 32);
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const int count = sequences_in(args), own = blockIdx.x * SCHEDULE_WARPS + threadIdx.x / 32;
+  if (threadIdx.x < count) shared.demands[threadIdx.x] = Demand(args, threadIdx.x);
+  __syncthreads();
+  const float limit = best_limit(args, shared);
   if (own > count) return;
-  const Demand own_demand(args, min(own, count - 1));
+  const Demand own_demand = shared.demand(args, min(own, count - 1));
   ServingEntry entry = {own, int(own_demand.splits(args, limit))};
   const float own_steps = own < count ? own_demand.item_steps(entry.splits) : -1;
   int rank = 0;
   NO_UNROLL for (int other = lane(); other < count; other += 32) {
-    const Demand demand(args, other);
+    const Demand demand = shared.demand(args, other);
     const u32 splits = demand.splits(args, limit), merged = splits > 1 ? demand.rows : 0;
     const float steps = demand.item_steps(splits);
     if (other == own || steps < own_steps || (steps == own_steps && other > own)) continue;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -30,6 +31,7 @@ from compiled_attn.runtime.launch import Pointer, Program
 
 _SOURCE = Source("hopper", "serving_schedule.cu", ARCHITECTURE)
 _ENTRY_INTS, _SCHEDULE_WARPS, _MERGE_WARPS = 5, 32, 4
+_SHARED_BYTES = 4 * _SCHEDULE_WARPS * (1 + 32 * 3)
 _PARTIAL_TILES_PER_BLOCK, _MERGES_PER_BLOCK = 2, 8
 
 
@@ -41,7 +43,8 @@ class ServingSchedule:
         self.program, self.blocks = program, program.device.multiprocessors
         self.entries = program.allocate("entries", Layout.packed(torch.int32, (sequences + 1, _ENTRY_INTS)))
         self._claimed = program.allocate("claimed", Layout.packed(torch.int32, ()))
-        partial, partial_rows = NO_PARTIAL, 0
+        partial = NO_PARTIAL
+        partial_rows: Any = 0
         if problem.splits > 1 or (problem.splits == 0 and problem.expected_lengths[1] >= FEWEST_KEYS_TO_SPLIT):
             asked_for = problem.splits * math.prod(problem.query.shape[:-1])
             partial_rows = torch.sym_max(asked_for, _PARTIAL_TILES_PER_BLOCK * self.blocks * tiles.queries)
@@ -62,10 +65,12 @@ class ServingSchedule:
             "TILE_KEYS": tiles.keys,
             "PACKED_HEADS": serving.packed_heads(problem),
             "FEWEST_STEPS": ceil_div(FEWEST_KEYS_IN_SPLIT, tiles.keys),
+            "SCHEDULE_WARPS": _SCHEDULE_WARPS,
+            "SHARED_BYTES": _SHARED_BYTES,
             "MERGE_WARPS": _MERGE_WARPS,
         }
         self._generated = header(problem.out.dtype, constants, arguments_struct(ServingArguments))
-        self._launch("schedule", ceil_div(sequences + 1, _SCHEDULE_WARPS), _SCHEDULE_WARPS)
+        self._launch("schedule", ceil_div(sequences + 1, _SCHEDULE_WARPS), _SCHEDULE_WARPS, _SHARED_BYTES)
 
     def of_piece(self, piece: ValuePiece) -> Schedule:
         """For that one's launch, which must be the next."""
@@ -79,7 +84,6 @@ class ServingSchedule:
         if self._args.serving.partial.out.tensor:
             self._launch("merge", _MERGES_PER_BLOCK * self.blocks, _MERGE_WARPS)
 
-    def _launch(self, name: str, blocks: int, warps: int) -> None:
-        """With a float of shared memory for each warp."""
-        kernel = CudaKernel(_SOURCE, f"hopper_serving_{name}", self._generated, 32 * warps, 4 * warps)
+    def _launch(self, name: str, blocks: int, warps: int, shared_bytes: int = 0) -> None:
+        kernel = CudaKernel(_SOURCE, f"hopper_serving_{name}", self._generated, 32 * warps, shared_bytes)
         self.program.launch(kernel, blocks, self._args)
