@@ -47,6 +47,8 @@ class Backend(abc.ABC):
     name: ClassVar[str]  # as `use_kernel` takes it
     requirements: ClassVar[tuple[Requirement, ...]] = ()
     outruns_sdpa: ClassVar[bool] = False  # whether it was measured to, on the devices that it takes
+    # If it visits no more than this share of the scores, even untuned tiles beat an SDPA that visits them all.
+    surely_gains_within: ClassVar[float] = 0
 
     def refusal(self, problem: Problem, apart_from: Requirement | None = None) -> str | None:
         """The reason why it cannot take the problem, if there is one."""

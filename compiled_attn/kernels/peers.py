@@ -9,7 +9,7 @@ import torch
 
 from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
 from compiled_attn.kernels.decoding import MIN_QUERIES, has_few_queries
-from compiled_attn.kernels.plan import BACKENDS, why_no_gpu_kernel
+from compiled_attn.kernels.plan import BACKENDS, defaults_on, why_no_gpu_kernel
 from compiled_attn.problem.records import Problem
 from compiled_attn.variant.expression import KEY, QUERY
 
@@ -49,8 +49,7 @@ VARLEN = Peer("varlen_attn", 128, 8e9, 48e9)
 FLEX = Peer("FlexAttention", 128, 8e9, 48e9)
 # On a CPU, the reference kernel gains only by skipping tiles, or by not storing very many scores.
 _MIN_CPU_SCORES_IF_SKIPPING, _MIN_CPU_SCORES = 2**23, 2**26
-# Where tiles are not tuned: the widest heads that get large ones, and the share of the scores that they may visit.
-_WIDEST_UNTUNED, _LARGEST_UNTUNED_SHARE = 128, 1 / 3
+_WIDEST_UNTUNED = 128  # heads that get large tiles on every GPU
 _HALF_A_TILE = 64  # by which the visited tiles overhang each edge of a band, on average
 
 
@@ -67,7 +66,7 @@ def why_peer_wins(peer: Peer, problem: Problem) -> str | None:
     if all(reasons.values()) and not (peer.name == MASKED_SDPA.name and _gains_untuned(problem)):
         needs = "; ".join(map(str, reasons.values()))
         reason = f"{peer.name} is replaced only on the {' or '.join(reasons)} kernel, and {needs}"
-        return f"{reason}; nor is its mask a narrow window" if peer.name == MASKED_SDPA.name else reason
+        return f"{reason}; nor does its mask hide enough tiles" if peer.name == MASKED_SDPA.name else reason
     if any(length < peer.least_length for length in _mean_lengths(problem)):
         return f"{peer.name} is as fast with fewer than {peer.least_length} queries or keys"
     if has_few_queries(problem):
@@ -83,7 +82,8 @@ def _gains_untuned(problem: Problem) -> bool:
     if problem.scores.device.type != "cuda" or problem.dtype.itemsize != 2 or problem.width > _WIDEST_UNTUNED:
         return False
     visited = _scores_before(high + _HALF_A_TILE, queries, keys) - _scores_before(low - _HALF_A_TILE, queries, keys)
-    return visited <= _LARGEST_UNTUNED_SHARE * queries * keys and not why_no_gpu_kernel(problem)
+    shares = [each.surely_gains_within for each in defaults_on(problem.scores.device) if not each.refusal(problem)]
+    return visited <= max(shares) * queries * keys
 
 
 def _scores_before(distance: int, queries: int, keys: int) -> int:

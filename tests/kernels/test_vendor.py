@@ -5,8 +5,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compiled_attn import flash
+from compiled_attn.kernels.plan import plan
 from compiled_attn.kernels.vendor.attention import _kernel_for
 from compiled_attn.torch_internals import attention
+from tests.kernels.compile_for_gpu import problem_for
 from tests.support import Backend, assert_flash_matches, assert_matches, only_output
 
 ON_GPU = [pytest.param(("cuda", x), marks=pytest.mark.gpu) for x in ("CUDNN_ATTENTION", "FLASH_ATTENTION")]
@@ -87,3 +89,17 @@ def test_the_calls_for_gpus_fit_torchs_schemas(kernel):
     out, lse = kernel.forward(inputs, False, 0.1)
     grads = kernel.backward([out, *inputs, out], lse.view(2, 4, 30), False, 0.1)
     assert [x.shape for x in grads] == [x.shape for x in inputs]
+
+
+@pytest.mark.parametrize(
+    ("arch", "case", "kernel"),
+    [
+        *((arch, "causal", "torch") for arch in ("sm100", "gfx942")),
+        *((arch, "causal", "ampere") for arch in ("sm80", "sm86", "sm89", "sm120")),
+        ("sm100", "causal+mask", "triton"),
+        ("sm100", "causal+invariant", "triton"),
+        ("sm90", "causal", "hopper"),
+    ],
+)
+def test_it_is_the_default_only_where_we_have_no_cuda_kernel(arch, case, kernel):
+    assert plan(problem_for(case, arch, torch.bfloat16, [128])).name == kernel

@@ -134,10 +134,17 @@ def test_by_default_it_is_taken_where_a_gain_is_expected(monkeypatch, arch, shap
 
 @pytest.mark.parametrize("arch", ["sm80", "sm100", "gfx942"])
 @pytest.mark.parametrize(
-    ("queries", "behind", "ahead", "is_taken"),
-    [(1024, 200, 0, True), (1024, 100, 100, True), (1024, 1024, 0, False), (1024, 300, 0, False), (256, 0, 300, False)],
+    ("queries", "behind", "ahead", "taken_on"),
+    [
+        (1024, 200, 0, "all"),
+        (1024, 100, 100, "all"),
+        (1024, 1024, 0, "sm80"),
+        (1024, 300, 0, "sm80"),
+        (1024, 700, 700, "none"),
+        (256, 0, 700, "none"),
+    ],
 )
-def test_other_chips_take_only_narrow_windows(monkeypatch, arch, queries, behind, ahead, is_taken):
+def test_other_chips_take_only_masks_that_hide_many_tiles(monkeypatch, arch, queries, behind, ahead, taken_on):
     monkeypatch.delenv("COMPILED_ATTN_FUSE")
     monkeypatch.setattr(fuse, "describe_device", lambda _: Device("cuda", 0, arch))
     query, key = (torch.empty(12, 12, length, 64, dtype=torch.bfloat16) for length in (queries, 1024))
@@ -150,7 +157,11 @@ def test_other_chips_take_only_narrow_windows(monkeypatch, arch, queries, behind
     fused = Fused(attention)
     fused.backend = lambda module, _: lambda *args: [None]
     fused()
-    assert fused.is_fused if is_taken else "nor is its mask a narrow window" in fused.reports[0].reason
+    assert (
+        fused.is_fused
+        if taken_on in ("all", arch)
+        else "nor does its mask hide enough tiles" in fused.reports[0].reason
+    )
 
 
 def through_module(returns_weights=False, **options):

@@ -132,6 +132,13 @@ CALLS = {
         key=empty(n % 40 + 1, 2, 1, 64),
         value=empty(n % 40 + 1, 2, 1, 64),
     ),
+    "mixed step": lambda n: flash_kvcache(
+        empty(n, 8, 64),
+        *empty(2, 9, 2, 16, 64),
+        empty(n % 40 + 1, dtype=torch.int32),
+        page_table=empty(n % 40 + 1, n // 8 + 1, dtype=torch.int32),
+        cu_seqlens_q=empty(n % 40 + 2, dtype=torch.int32),
+    ),
 }
 
 

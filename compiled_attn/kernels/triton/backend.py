@@ -50,6 +50,7 @@ def _suits_tiny_kernels(problem: Problem) -> bool:
 
 class TritonBackend(GpuBackend):
     name = "triton"
+    surely_gains_within = 1 / 3
     requirements = (
         HAS_TRITON,
         # The interpreter's bfloat16 products are wrong.

@@ -21,6 +21,7 @@ def _decodes(problem: Problem) -> bool:
 
 class AmpereBackend(GpuBackend):
     name = "ampere"
+    surely_gains_within = 2 / 3  # which a causal mask keeps to
     requirements = (
         Requirement("an NVIDIA GPU from Ampere (sm80) on", lambda p: p.scores.device.is_nvidia_from(80)),
         *COMMON_REQUIREMENTS,
@@ -34,8 +35,7 @@ class AmpereBackend(GpuBackend):
     )
 
     def is_default_on(self, device: Device) -> bool:
-        """Nowhere, until it has been run on a GPU."""
-        return False
+        return device.arch in ("sm80", "sm86", "sm89", "sm120")
 
     def expected_speed(self, task: Task) -> float:
         if forward_of(task).is_batch_invariant:

@@ -1,4 +1,4 @@
-"""Tiles that fit each chip's registers and shared memory, and have not been timed. benchmarks/tune.py replaces them."""
+"""Tiles that fit each chip. Only the plain ones up to 128 and of 256 were timed. benchmarks/tune.py writes this file."""
 
 from compiled_attn.kernels.cuda.ampere.config import AmperePass, AmpereTiles
 

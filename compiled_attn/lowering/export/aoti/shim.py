@@ -13,7 +13,7 @@ import torch
 
 from compiled_attn.kernels import choice
 from compiled_attn.kernels.backend import GpuBackend
-from compiled_attn.kernels.plan import plan
+from compiled_attn.kernels.plan import candidates
 from compiled_attn.kernels.steps.append import describe_append
 from compiled_attn.kernels.steps.split_kv import describe_merge
 from compiled_attn.kernels.steps.tile_map import describe_tile_map
@@ -135,7 +135,8 @@ class Shim:
             problem = with_invariance(problem, is_batch_invariant())
             if any(x.broadcast_strides[-2] >= MAX_ROW_STRIDE for x in (problem.query, problem.key, problem.value)):
                 raise ValueError(f"rows must be less than {MAX_ROW_STRIDE} elements apart")
-            if not isinstance(backend := plan(problem, choice.forced_kernel()), GpuBackend):
+            backends = candidates(problem, choice.forced_kernel())
+            if (backend := next((each for each in backends if isinstance(each, GpuBackend)), None)) is None:
                 raise ValueError("there are queries, but no sequence has both a query and a key")
             return backend.describe(problem)
 
