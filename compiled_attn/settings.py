@@ -31,7 +31,9 @@ def is_checking() -> bool:
 def batch_invariant() -> Iterator[None]:
     """Inside the block, a row's forward result has the same bits however it is batched, packed, paged or chunked.
 
-    This holds for compiled models too. `COMPILED_ATTN_BATCH_INVARIANT=1` does the same for a whole process.
+    Keys must keep their distance from the sequence's start, so skip padding on the left rather than mask it. Compile
+    a model and capture a CUDA graph inside the block too. `COMPILED_ATTN_BATCH_INVARIANT=1` does the same for a whole
+    process.
     """
     token = _is_batch_invariant.set(True)
     try:
@@ -40,8 +42,5 @@ def batch_invariant() -> Iterator[None]:
         _is_batch_invariant.reset(token)
 
 
-is_in_invariant_block = _is_batch_invariant.get
-
-
 def is_batch_invariant() -> bool:
-    return is_in_invariant_block() or os.environ.get("COMPILED_ATTN_BATCH_INVARIANT") == "1"
+    return _is_batch_invariant.get() or os.environ.get("COMPILED_ATTN_BATCH_INVARIANT") == "1"

@@ -8,6 +8,7 @@ either, as SDPA passes those by on Hopper and with any mask.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,6 @@ from compiled_attn.ops.transforms import may_have_tangents
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.pose import pose_problem
 from compiled_attn.runtime.launcher import Launchers
-from compiled_attn.settings import is_in_invariant_block
 from compiled_attn.torch_internals import attention, eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 
@@ -61,12 +61,14 @@ def _sdpa_kernel(theirs: Callable[..., Tensor], least_operations: float) -> Call
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         query = args[0]
         is_large = type(query) is Tensor and query.numel() * args[1].size(-2) >= least_sizes[query.requires_grad]
-        if (
-            (is_large or is_in_invariant_block())
-            and _is_ours_to_take(*args)
-            and (out := _sdpa(*args, **kwargs)) is not None
-        ):
-            return out
+        is_invariant = settings.is_batch_invariant()
+        if (is_large or is_invariant) and _is_ours_to_take(*args):
+            if (out := _sdpa(*args, **kwargs)) is not None:
+                return out
+            if is_invariant:
+                warnings.warn(
+                    "compiled_attn leaves this call of SDPA to torch, so it is not batch-invariant", stacklevel=2
+                )
         return theirs(any_keys, *args, **kwargs)
 
     return kernel

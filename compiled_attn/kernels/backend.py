@@ -34,7 +34,7 @@ class Requirement(NamedTuple):
 
 ALIGNED_ROWS = Requirement(
     "distinct rows that start at multiples of 16 bytes",
-    lambda p: p.query.suits_tma and p.key.suits_tma and p.value.suits_tma,
+    lambda p: all(x.suits_tma for x in (p.query, p.key, p.value, p.sequences.qv) if x),
 )
 
 

@@ -51,7 +51,7 @@ def _invariant_backend(problem: Problem) -> Backend:
     able = (each for each in backends if not each.refusal(problem, apart_from=ALIGNED_ROWS))
     backend = max(able, key=lambda each: each.expected_speed(problem), default=backends[-1])
     if reason := backend.refusal(problem):
-        raise RuntimeError(f"for batch invariance, {reason}")
+        raise RuntimeError(f"for batch_invariant() or num_splits=1, {reason}")
     return backend
 
 

@@ -58,3 +58,12 @@ def test_calls_that_are_left_to_torch_are_planned_once(on_hopper):
     both_ways(), both_ways()
     with mock.patch.object(torch_ops, "pose_problem", side_effect=AssertionError):
         both_ways()
+
+
+def test_batch_invariance_takes_short_calls_too(on_hopper, monkeypatch):
+    kernel, x = torch_ops._sdpa_kernel(lambda *_: "theirs", 1e9), torch.empty(1, 2, 8, 64, dtype=torch.bfloat16)
+    assert kernel(x, x, x) == "theirs"
+    monkeypatch.setenv("COMPILED_ATTN_BATCH_INVARIANT", "1")
+    assert kernel(x, x, x) == "ours"
+    with pytest.warns(UserWarning, match="not batch-invariant"):
+        assert kernel(x[0], x[0], x[0]) == "theirs"

@@ -10,6 +10,7 @@ from compiled_attn import flash_kvcache
 from compiled_attn.kernels.arguments import add_results
 from compiled_attn.kernels.cuda.hopper.config import HopperTiles
 from compiled_attn.kernels.cuda.hopper.serving_schedule import ServingSchedule
+from compiled_attn.kernels.plan import plan
 from compiled_attn.problem.call import Cache, Call, Packed, Sequences, layouts_of
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.pose import pose_problem
@@ -17,6 +18,7 @@ from compiled_attn.runtime.launch import Program
 from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.variant.expression import SCORE
 from compiled_attn.variant.variant import Variant
+from tests.kernels.compile_for_gpu import problem_for
 from tests.ops.ragged import eager_varlen, ints, paged, stale, starts
 from tests.support import Backend, assert_as_accurate, widened
 
@@ -148,3 +150,12 @@ def test_the_schedule_splits_only_what_would_finish_last(hopper, queries, keys, 
     lengths = [keys[entry.sequence] / entry.splits for entry in entries]
     assert lengths == sorted(lengths, reverse=True)
     assert totals.first_item == sum(8 * -(-count // 32) * each for count, each in zip(queries, splits, strict=True))
+
+
+def test_an_unaligned_qv_is_left_to_triton():
+    problem = problem_for("paged+decode+qv", "sm90", torch.bfloat16, (64, 512))
+    unaligned = problem.sequences._replace(qv=problem.sequences.qv._replace(starts_aligned=False))
+    assert [plan(x).name for x in (problem, problem._replace(call=problem.call._replace(sequences=unaligned)))] == [
+        "hopper",
+        "triton",
+    ]

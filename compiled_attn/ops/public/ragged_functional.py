@@ -58,7 +58,7 @@ def flash_varlen(
         cu_seqlens_k: Likewise.
         seqused_q: `(B,)`: how many of each sequence's rows are in use.
         seqused_k: Likewise.
-        max_seqlen_q: A hint: the most queries of a sequence. If it is low, the kernels for decoding run.
+        max_seqlen_q: A hint: the most queries of a sequence. If it is low, tiles are smaller.
         max_seqlen_k: A hint: the most keys of a sequence.
         attn_mask: Broadcasts to `(B, H, longest queries, longest keys)`, as `bias` does.
         deterministic: Makes this call's gradients bit-equal from run to run.
@@ -131,7 +131,7 @@ def flash_kvcache(
         page_table: `(B, pages per sequence)`.
         cache_batch_idx: `(B,)`: each sequence's row of the cache, or of `page_table`.
         cache_leftpad: `(B,)`: slots to ignore at each sequence's start. `cache_seqlens` counts them, positions do not.
-        max_seqlen_q: A hint: the most queries of a packed sequence. If it is low, the kernels for decoding run.
+        max_seqlen_q: A hint: the most queries of a packed sequence. If it is low, tiles are smaller.
         rotary_cos: `(positions, pairs)`. Turns the first `2 * pairs` columns of `query` and `key`.
         rotary_sin: Likewise.
         rotary_seqlens: `(B,)`: the first new token's row of `rotary_cos`; `cache_seqlens` by default.
@@ -143,7 +143,8 @@ def flash_kvcache(
         k_descale: Likewise, for an 8-bit cache.
         v_descale: Likewise.
         scheduler_metadata: From `flash_attn.get_scheduler_metadata`. It can save a launch, and changes only rounding.
-        num_splits: The number of splits of each sequence's keys. 0 chooses by their lengths.
+        num_splits: The number of splits of each sequence's keys. 0 chooses by their lengths, and 1 is
+            `batch_invariant` for this call.
         sm_margin: How many multiprocessors to leave to other kernels.
         out: Receives the result.
 

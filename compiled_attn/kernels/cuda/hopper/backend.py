@@ -20,6 +20,8 @@ from compiled_attn.kernels.workload import has_few_keys, has_many_tiny_sequences
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import Program
 
+_MOST_SCHEDULED = 4096
+
 
 def _may_decode(problem: Problem) -> bool:
     return problem.width <= MAX_NARROW_HEAD_DIM and problem.sequences.qv is None and not problem.is_batch_invariant
@@ -29,6 +31,12 @@ def _decodes(problem: Problem) -> bool:
     """That kernel is the faster for its few rows, and the only one that converts keys."""
     has_few_rows = has_few_queries(problem) and decode_rows(problem) <= DECODE_ROWS
     return _may_decode(problem) and (has_few_rows or problem.key.dtype != problem.dtype)
+
+
+def _serves_slowly(problem: Problem) -> bool:
+    """Wide values read the keys twice, and the schedule's time grows with the square of the count of sequences."""
+    has_many_sequences = math.prod(problem.scores.shape[:-3]) > _MOST_SCHEDULED
+    return has_few_queries(problem) and (problem.value_dim > MAX_NARROW_HEAD_DIM or has_many_sequences)
 
 
 def _latent_fits(problem: Problem) -> bool:
@@ -64,8 +72,7 @@ class HopperBackend(GpuBackend):
             return 1
         if _decodes(task):
             return 0.5 if decode_rows(task) > DECODE_ROWS else 1
-        reads_keys_twice = task.value_dim > MAX_NARROW_HEAD_DIM and has_few_queries(task)
-        return 0.5 if reads_keys_twice or has_many_tiny_sequences(task) else 1
+        return 0.5 if _serves_slowly(task) or has_many_tiny_sequences(task) else 1
 
     def describe_forward(self, problem: Problem) -> Program:
         from compiled_attn.kernels.cuda.decode import decode

@@ -33,7 +33,8 @@ struct Barrier {
     return *this;
   }
 
-  // Once this thread's `start_copy`s so far have finished.
+  // Once this thread's `start_copy`s so far have finished. wgmma then reads them without a fence, as in
+  // FlashAttention-3.
   INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }

@@ -7,6 +7,7 @@
 #include "staging.cuh"
 
 constexpr int HALF = VALUE_DIM / 2;
+constexpr int PARTS = TILE_KEYS / MMA_DEPTH;  // of a tile's weights
 
 using KeyTile = SharedTile<TILE_KEYS, HEAD_COLUMNS>;
 using HalfValues = SharedTile<TILE_KEYS, HALF>;
@@ -18,7 +19,7 @@ struct Queries {
 
 // From each thread of the first consumer to the same one of the second.
 struct Handover {
-  uint4 weights[TILE_KEYS / MMA_DEPTH][WARPGROUP_THREADS];
+  uint4 weights[PARTS][WARPGROUP_THREADS];
   alignas(8) RowValues factors[WARPGROUP_THREADS];  // for the output so far
 };
 
@@ -114,8 +115,7 @@ class Consumer {
       const Handover& handover = channels_.handover.receive();
       const RowValues correction = handover.factors[thread()];
       PackedScores weights;
-      UNROLL for (int depth = 0; depth < TILE_KEYS / MMA_DEPTH; ++depth)
-          weights.set_operand(depth, handover.weights[depth][thread()]);
+      UNROLL for (int part = 0; part < PARTS; ++part) weights.set_operand(part, handover.weights[part][thread()]);
       weights.pin();
       const bool is_corrected = __any_sync(WHOLE_WARP, (correction.of[0] != 1.f) | (correction.of[1] != 1.f));
       channels_.handover.release(leads_warp());
@@ -153,8 +153,7 @@ class Consumer {
 
     Handover& handover = channels_.handover.reserve();
     handover.factors[thread()] = factors;
-    UNROLL for (int depth = 0; depth < TILE_KEYS / MMA_DEPTH; ++depth) handover.weights[depth][thread()] =
-        weights.operand(depth);
+    UNROLL for (int part = 0; part < PARTS; ++part) handover.weights[part][thread()] = weights.operand(part);
     publish();
     accumulate(weights, iteration);
   }

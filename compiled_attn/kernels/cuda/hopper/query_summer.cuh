@@ -46,8 +46,8 @@ class QuerySummer {
     const int own = index(iteration);
     read_.release(leads_warp(), ends_round(iteration));
     // In a round of two, half of the warps have each tile's queries.
-    const int tile = ROUND == 1 ? 0 : uniform(threadIdx.x / 32 % 4 / ROUND),
-              source = iteration / ROUND * ROUND - ROUND + tile;
+    const int tile = ROUND == 1 ? 0 : uniform(threadIdx.x / 32 % 4 / ROUND);
+    const int source = (iteration / ROUND - 1) * ROUND + tile;  // the iteration that scored them
     if (ROUND > 1 && source >= work.iterations) return;
     const int first_query = work.first_row_of(source);
     if constexpr (HAS_ALL_KEYS) {

@@ -20,8 +20,7 @@ INLINE int sequences_in(const Arguments& args) { return args.sizes.outer * args.
 
 template <typename T, typename Combine>
 INLINE T across_warp(T value, Combine combine) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) value =
-      combine(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+  UNROLL for (int step = 1; step < 32; step *= 2) value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, step));
   return value;
 }
 
@@ -122,8 +121,10 @@ extern "C" __global__ void __launch_bounds__(32 * SCHEDULE_WARPS)
     const u32 splits = demand.splits(args, limit), merged = splits > 1 ? demand.rows : 0;
     const float steps = demand.item_steps(splits);
     if (other == own || steps < own_steps || (steps == own_steps && other > own)) continue;
-    ++rank, entry.first_item += demand.tiles * splits, entry.first_partial += merged * splits,
-        entry.first_merged += merged;
+    ++rank;
+    entry.first_item += demand.tiles * splits;
+    entry.first_partial += merged * splits;
+    entry.first_merged += merged;
   }
   const auto add_up = [](int& own) { own = __reduce_add_sync(WHOLE_WARP, own); };
   add_up(rank), add_up(entry.first_item), add_up(entry.first_partial), add_up(entry.first_merged);
@@ -155,11 +156,11 @@ extern "C" __global__ void __launch_bounds__(32 * MERGE_WARPS)
     if (highest == -INF) highest = 0;
     float4 total = {};
     _Pragma("unroll 4") for (int split = 0; split < entry.splits; ++split) {
-      const float4 out = __ldg(
-          reinterpret_cast<const float4*>(partial.out + index_of(split) * VALUE_DIM + min(column, VALUE_DIM - 4)));
+      const float* const own = partial.out + index_of(split) * VALUE_DIM + min(column, VALUE_DIM - 4);
+      const auto [a, b, c, d] = __ldg(reinterpret_cast<const float4*>(own));
       const float weight = __expf(maximum_of(split) - highest + __ldg(partial.log_sum + index_of(split)));
-      sum += weight, total = {total.x + weight * out.x, total.y + weight * out.y, total.z + weight * out.z,
-                              total.w + weight * out.w};
+      sum += weight;
+      total = {total.x + weight * a, total.y + weight * b, total.z + weight * c, total.w + weight * d};
     }
 
     const float factor = sum == 0 ? 0 : __fdividef(1, sum);
