@@ -7,6 +7,11 @@ import contextvars
 import os
 from collections.abc import Iterator
 
+# Every call asks for these two. `os.environ.get` takes half a microsecond to miss, so they are read from behind it.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_CHECK, _BATCH_INVARIANT = map(os.environ.encodekey, ("COMPILED_ATTN_CHECK", "COMPILED_ATTN_BATCH_INVARIANT"))
+_ON = os.environ.encodevalue("1")
+
 _is_batch_invariant = contextvars.ContextVar("compiled_attn_batch_invariant", default=False)
 
 
@@ -24,7 +29,7 @@ def fuses_always() -> bool:
 
 
 def is_checking() -> bool:
-    return os.environ.get("COMPILED_ATTN_CHECK") == "1"
+    return _ENVIRONMENT.get(_CHECK) == _ON
 
 
 @contextlib.contextmanager
@@ -43,4 +48,4 @@ def batch_invariant() -> Iterator[None]:
 
 
 def is_batch_invariant() -> bool:
-    return _is_batch_invariant.get() or os.environ.get("COMPILED_ATTN_BATCH_INVARIANT") == "1"
+    return _is_batch_invariant.get() or _ENVIRONMENT.get(_BATCH_INVARIANT) == _ON

@@ -33,6 +33,7 @@ from compiled_attn.torch_internals import attention, eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_NOT_INVARIANT = "compiled_attn leaves this call of SDPA to torch, so it is not batch-invariant"
 
 
 @functools.cache
@@ -66,9 +67,7 @@ def _sdpa_kernel(theirs: Callable[..., Tensor], least_operations: float) -> Call
             if (out := _sdpa(*args, **kwargs)) is not None:
                 return out
             if is_invariant:
-                warnings.warn(
-                    "compiled_attn leaves this call of SDPA to torch, so it is not batch-invariant", stacklevel=2
-                )
+                warnings.warn(_NOT_INVARIANT, stacklevel=2)
         return theirs(any_keys, *args, **kwargs)
 
     return kernel
