@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 import compiled_attn
-from tests.ops.ragged import eager_decode, eager_varlen, ints, paged, stale, starts
+from tests.ops.ragged import eager_decode, eager_step, eager_varlen, ints, paged, stale, starts
 from tests.support import NEG_INF, eager_attention
 
 OPTIONS = (
@@ -157,3 +157,40 @@ class Family:
         inputs = self._qkv((count, heads, queries), (count, key_heads, room))
         scores = count, heads, queries, max(lengths)
         return Call(attend, functools.partial(eager_decode, lengths=lengths), inputs, self._options(scores), scores)
+
+
+class ServingFamily(Family):
+    """Packed queries of any mix of lengths on a cache, which for odd seeds is a latent one."""
+
+    def __init__(self, seed, backend, longest):
+        super().__init__(seed, backend, longest)
+        self.draw, self.is_trained, self.is_latent = self._step, False, seed % 2
+        self.dim, self.value_dim = (
+            (64, self.random.choice([256, 512])) if self.is_latent else (min(self.dim, 256), min(self.value_dim, 256))
+        )
+        self.heads = (self.random.choice([5, 16, 80]), 1) if self.is_latent else self._heads()
+        self.page_size = self.random.choice([None, 1, 5, 16, 64])
+
+    def _step(self):
+        (heads, key_heads), count, page_size = self.heads, self.random.randint(1, 5), self.page_size
+        queries = [self.random.choice([0 if n else 1, 1, 1, 4, self._length()]) for n in range(count)]
+        keys = [self._length() * self.random.choice([1, 1, 4]) for _ in range(count)]
+        room, splits = -(-max(keys) // (page_size or 1)) * (page_size or 1), self.random.choice([0, 0, 3])
+
+        def attend(query, *caches, **options):
+            *caches, table = *(stale(cache, keys) for cache in caches), None
+            if page_size:
+                *caches, table = paged(caches, page_size)
+            tables = {"page_table": table, "cu_seqlens_q": starts(queries, self.backend.device)}
+            return compiled_attn.flash_kvcache(
+                query, *caches, ints(self.backend, keys), num_splits=splits, return_lse=True, **tables, **options
+            )
+
+        inputs, scores = (
+            self._qkv((sum(queries), heads), (count, key_heads, room)),
+            (count, heads, max(queries), max(keys)),
+        )
+        options = self._options(scores) | (
+            {"qv": self._input(sum(queries), heads, self.value_dim)} if self.is_latent else {}
+        )
+        return Call(attend, functools.partial(eager_step, queries=queries, keys=keys), inputs, options, scores)

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from tests.kernels.calls import Family
+from tests.kernels.calls import Family, ServingFamily
 from tests.support import Backend, evaluations, rounding_floor, worst_error
 
 DTYPES = {
@@ -40,10 +40,25 @@ def families():
 
 @pytest.mark.parametrize(("name", "seed", "count", "longest"), list(families()))
 def test_family(name, seed, count, longest):
+    check_family(Family, name, seed, count, longest)
+
+
+@pytest.mark.parametrize(
+    ("name", "seed", "count", "longest"),
+    [
+        *(("hopper-cpu-float16", seed, 4, 80) for seed in range(2)),
+        *(pytest.param("hopper-cuda-bfloat16", seed, 20, 500, marks=pytest.mark.gpu) for seed in range(2, 8)),
+    ],
+)
+def test_serving_family(name, seed, count, longest):
+    check_family(ServingFamily, name, seed, count, longest)
+
+
+def check_family(kind, name, seed, count, longest):
     """A small call has too few elements to show eager's worst error, so that is taken over the family."""
     ours, eagers = collections.defaultdict(list), collections.defaultdict(float)
     with Backend.named(name).forced() as backend:
-        family = Family(seed, backend, longest)
+        family = kind(seed, backend, longest)
         for call in (family.draw() for _ in range(count)):
             got, eager, exact = evaluations(call.ours, call.oracle, *call.args, **call.options)
             assert {key: x.shape for key, x in got.items()} == {key: x.shape for key, x in exact.items()}, str(call)

@@ -19,7 +19,7 @@ from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.variant.expression import SCORE
 from compiled_attn.variant.variant import Variant
 from tests.kernels.compile_for_gpu import problem_for
-from tests.ops.ragged import eager_varlen, ints, paged, stale, starts
+from tests.ops.ragged import eager_step, ints, paged, stale, starts
 from tests.support import Backend, assert_as_accurate, widened
 
 # A prompt's chunk, single tokens, a draft, padding, and a whole prompt.
@@ -30,16 +30,6 @@ QUERIES, KEYS, CAPACITY = (70, 1, 1, 4, 0, 33), (400, 1430, 1, 257, 50, 33), 144
 def hopper(request):
     with Backend.named(request.param).forced() as backend:
         yield backend
-
-
-def eager_step(query, key, value, queries, keys, qv=None, **options):
-    if qv is not None:
-        query, key = torch.cat([query, qv], -1), torch.cat([key, value], -1)
-    rows = [
-        torch.cat([row[:, :length] for row, length in zip(x, keys, strict=True)], 1).transpose(0, 1)
-        for x in (key, value)
-    ]
-    return eager_varlen(query, *rows, starts(queries, "cpu"), starts(keys, "cpu"), align="bottom_right", **options)
 
 
 def check_step(

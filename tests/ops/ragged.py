@@ -67,6 +67,17 @@ def eager_decode(query, keys, values, lengths, skips=None, qv=None, **options):
     return tuple(map(torch.stack, zip(*results, strict=True)))
 
 
+def eager_step(query, key, value, queries, keys, qv=None, **options):
+    """(out, lse), for packed queries of so many `queries` each, on a contiguous cache."""
+    if qv is not None:
+        query, key = torch.cat([query, qv], -1), torch.cat([key, value], -1)
+    rows = [
+        torch.cat([row[:, :length] for row, length in zip(x, keys, strict=True)], 1).transpose(0, 1)
+        for x in (key, value)
+    ]
+    return eager_varlen(query, *rows, starts(queries, "cpu"), starts(keys, "cpu"), align="bottom_right", **options)
+
+
 def stale(cache, lengths, skips=None):
     """A copy with NaN in every slot that is not in use."""
     slots = torch.arange(cache.shape[2], device=cache.device)

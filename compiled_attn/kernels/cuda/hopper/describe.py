@@ -36,12 +36,10 @@ from compiled_attn.variant.expression import BATCH, HEAD
 
 def forward(problem: Problem, tiles: HopperTiles) -> Program:
     program = Program(problem.scores.device)
-    results, pieces, served = arguments.add_results(program, problem), value_pieces(problem), None
-    if serving.serves(problem):
-        problem = problem.without_tile_map
+    results, pieces, serves = arguments.add_results(program, problem), value_pieces(problem), serving.serves(problem)
+    problem = problem.without_tile_map if serves else problem
     tiles = kernels.fit_forward(pieces[0].of_problem(problem), tiles)
-    if serving.serves(problem):
-        served = ServingSchedule(program, problem, tiles, results)
+    served = ServingSchedule(program, problem, tiles, results) if serves else None
     for piece in pieces:
         _add_forward(program, piece.of_problem(problem), tiles, piece, results, served)
     if served:

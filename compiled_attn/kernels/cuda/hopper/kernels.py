@@ -67,22 +67,25 @@ def _stages_loads(problem: Problem) -> bool:
     return problem.dtype != FP8 and problem.sequences.qv is None and serving.packed_heads(problem) == 1
 
 
-def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
-    is_fp8, gathers_keys = problem.dtype == FP8, serving.gathers_keys(problem)
+def _forward_rings(problem: Problem, tiles: HopperTiles) -> _Rings:
     key_columns, value_columns = (dim * problem.dtype.itemsize // 2 for dim in (problem.head_dim, problem.value_dim))
     streamed_bytes = _tile_bytes(tiles.keys, key_columns) + _tile_bytes(tiles.keys, value_columns)
-    streamed_bytes += is_fp8 * tiles.keys * problem.value_dim  # the transposed values
+    streamed_bytes += (problem.dtype == FP8) * tiles.keys * problem.value_dim  # the transposed values
     query_bytes = _tile_bytes(tiles.queries, key_columns)
     rings = _Rings(
         False, tiles.queries, query_bytes, tiles.keys, streamed_bytes, 2, stages_loads=_stages_loads(problem)
     )
-    name, own_columns = "fp8_forward" if is_fp8 else "forward", problem.value_dim
-    if problem.sequences.qv is not None:
-        # The queries count among the other bytes, since they never get a second stage.
-        query_bytes += _tile_bytes(tiles.queries, value_columns)
-        handover_bytes = _tile_bytes(tiles.queries, tiles.keys) + _WARPGROUP_THREADS * 2 * 4
-        rings = rings._replace(stationary_bytes=0, other_bytes=query_bytes + handover_bytes, consumers_per_row=2)
-        name, own_columns = "latent_forward", problem.value_dim // 2
+    if problem.sequences.qv is None:
+        return rings
+    # The queries count among the other bytes, since they never get a second stage.
+    query_bytes += _tile_bytes(tiles.queries, value_columns)
+    handover_bytes = _tile_bytes(tiles.queries, tiles.keys) + _WARPGROUP_THREADS * 2 * 4
+    return rings._replace(stationary_bytes=0, other_bytes=query_bytes + handover_bytes, consumers_per_row=2)
+
+
+def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, Staging]:
+    rings, gathers_keys = _forward_rings(problem, tiles), serving.gathers_keys(problem)
+    name = "latent_forward" if problem.sequences.qv else "fp8_forward" if problem.dtype == FP8 else "forward"
     constants = {
         "HOLDS_QUERIES": tiles.holds_queries,
         "PIECE_COLUMNS": _output_piece_columns(problem),
@@ -98,7 +101,9 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
         f"using KeySource = {'Matrix<const Query>' if gathers_keys else 'TensorMap'};",
         arguments_struct(ForwardArguments),
     )
-    return _attention_kernel(name, problem, rings, constants, [own_columns], definitions)
+    return _attention_kernel(
+        name, problem, rings, constants, [problem.value_dim // rings.consumers_per_row], definitions
+    )
 
 
 def _output_piece_columns(problem: Problem) -> int:
