@@ -81,8 +81,8 @@ def test_no_modules_import_each_other():
 def test_the_public_names():
     """Programs rely on these. A name may be added, and never removed."""
     names = {
-        "": "aoti_compile_and_package disable enable explain flash flash_kvcache flash_varlen flash_with_lse install "
-        "merge use_kernel",
+        "": "aoti_compile_and_package batch_invariant disable enable explain flash flash_kvcache flash_varlen "
+        "flash_with_lse install merge use_kernel",
         ".distributed": "all_to_all_attention gather_sequence ring_attention shard_sequence",
         ".flash_attn": "flash_attn_combine flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func "
         "flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func "

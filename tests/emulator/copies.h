@@ -7,7 +7,7 @@
 
 namespace emulator {
 
-constexpr int MOST_COPIES = 1 << 16;
+constexpr int COPIES_AT_ONCE = 256;
 
 struct Copy {
   char* target;
@@ -21,8 +21,7 @@ struct Copies {
   int count;
 
   void add(Copy copy) {
-    if (!list) list = (Copy*)malloc(MOST_COPIES * sizeof(Copy));
-    require(count < MOST_COPIES, "too many copies");
+    if (count % COPIES_AT_ONCE == 0) list = (Copy*)realloc(list, (count + COPIES_AT_ONCE) * sizeof(Copy));
     list[count++] = copy;
   }
 
@@ -77,7 +76,8 @@ struct Sum {
 } unread_sums[MOST_THREADS];
 
 inline void forget_copies() {
-  for (Copies& copies : own_copies) copies = {copies.list};
+  for (Copies& copies : own_copies) free(copies.list), copies = {};
+  for (Barrier& barrier : barriers) free(barrier.copies.list), barrier = {};
   barrier_count = 0;
 }
 
@@ -96,8 +96,7 @@ inline void cp_async_cg_shared_global_L2_128B(unsigned address, const void* sour
 inline void cp_async_wait_all() { own_copies().finish(); }
 
 inline void mbarrier_init_shared_cta_b64(unsigned address, unsigned arrivals) {
-  emulator::Barrier& barrier = emulator::barriers[emulator::barrier_count++];
-  barrier = {address, arrivals, arrivals, 0, 0, {barrier.copies.list}};
+  emulator::barriers[emulator::barrier_count++] = {address, arrivals, arrivals};
 }
 
 inline void mbarrier_arrive_shared_cta_b64(unsigned address, bool go) {

@@ -39,6 +39,7 @@ struct {
 } block;
 
 jmp_buf scheduler;
+char* stacks;
 const char* failure;
 const Range* tensors;  // up to an empty one
 unsigned shared_size, block_threads;
@@ -103,7 +104,6 @@ T* in_a_tensor(T* address, unsigned size = sizeof(T)) {
 }
 
 [[gnu::noipa]] void resume(unsigned index) {
-  static char* const stacks = (char*)malloc(size_t(MOST_THREADS) * STACK_BYTES);
   threadIdx.x = index;
   if (_setjmp(scheduler)) return;
   if (self().has_begun) _longjmp(self().resume, 1);
@@ -138,11 +138,13 @@ inline void run_block() {
   }
 }
 
-// Null if all went well. `reset` forgets what a block has left unfinished.
+// Null if all went well. `reset` frees what a block has left. A process that kept it for each kernel could not fork.
 inline const char* run_grid(void (*body)(), void (*reset)(), unsigned blocks, unsigned count, unsigned shared,
                             const Range* ranges) {
   kernel = body, gridDim.x = blocks, block_threads = count, shared_size = shared, tensors = ranges, failure = nullptr;
-  for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) reset(), run_block();
+  stacks = (char*)malloc(size_t(count) * STACK_BYTES);
+  for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) run_block(), reset();
+  free(stacks);
   return failure;
 }
 

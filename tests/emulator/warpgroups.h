@@ -60,7 +60,7 @@ struct Product {
 };
 
 struct Warpgroup {
-  Product products[MOST_PRODUCTS];
+  Product* products;  // a ring of MOST_PRODUCTS
   int begun, finished;
   void (*finish)(Product&);
 } warpgroups[MOST_THREADS / 128];
@@ -72,7 +72,7 @@ struct {
 
 inline void forget_block() {
   forget_copies(), memset(own_products, 0, sizeof(own_products));
-  for (Warpgroup& group : warpgroups) group.begun = group.finished = 0;
+  for (Warpgroup& group : warpgroups) free(group.products), group = {};
 }
 
 }  // namespace emulator
@@ -97,6 +97,7 @@ inline void wgmma(void finish(emulator::Product&), bool accumulates, bool is_tra
   emulator::Warpgroup& group = emulator::warpgroups[threadIdx.x / 128];
   const int index = emulator::own_products[threadIdx.x].started++, thread = threadIdx.x % 128;
   emulator::require(index - group.finished < emulator::MOST_PRODUCTS, "too many products");
+  if (!group.products) group.products = (emulator::Product*)malloc(emulator::MOST_PRODUCTS * sizeof(emulator::Product));
   emulator::Product& product = group.products[index % emulator::MOST_PRODUCTS];
   if (index == group.begun) {
     ++group.begun, group.finish = finish;

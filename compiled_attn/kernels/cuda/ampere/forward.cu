@@ -14,7 +14,8 @@ struct Shared {
 class Warp {
  public:
   INLINE Warp(const Arguments& args, Shared& shared, const Work& work) : args_(args), shared_(shared), work_(work) {
-    UNROLL for (OnlineSoftmax& softmax : softmax_) softmax = ResultRows{args, work}.begin_softmax();
+    const float sink = args.sinks ? args.sinks[work.head.head] : -INF;  // one for all rows, which saves registers
+    UNROLL for (OnlineSoftmax& softmax : softmax_) softmax = OnlineSoftmax({sink, sink});
   }
 
   INLINE void run() {
