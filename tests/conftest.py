@@ -104,7 +104,7 @@ def poisoned_buffers(monkeypatch):
         "triton-cpu-float32",
         "triton-cpu-float16",
         "ampere-cpu-float16",
-        *["hopper-cpu-float16"] * ("EMULATE_HOPPER" in os.environ),  # which takes another ten minutes
+        *["hopper-cpu-float16"] * ("EMULATE_HOPPER" in os.environ),  # which is slow
         *(
             pytest.param(name, marks=pytest.mark.gpu)
             for name in (
