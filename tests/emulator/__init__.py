@@ -61,7 +61,7 @@ def emulated(name, multiprocessors=4):
         mock.patch.object(Clear, "bind", lambda step, _: HostCall(torch.Tensor.zero_, (step.buffer,))),
         mock.patch.object(backend, "requirements", backend.requirements[1:-1]),
         mock.patch("compiled_attn.kernels.dispatch.describe_device", lambda _: device),
-        mock.patch("compiled_attn.kernels.cuda.hopper.generate.mma_functions", products),
+        mock.patch("compiled_attn.kernels.cuda.hopper.common.generate.mma_functions", products),
     ):
         yield
 

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from compiled_attn.kernels.cuda.compiler import compile_cuda
-from compiled_attn.kernels.cuda.hopper import kernels, tuned, tuning
+from compiled_attn.kernels.cuda.hopper import tuned, tuning
+from compiled_attn.kernels.cuda.hopper.backward.kernel import backward_kernel, fit_backward
+from compiled_attn.kernels.cuda.hopper.forward.kernel import fit_forward, forward_kernel
 from compiled_attn.kernels.plan import plan
 from tests.kernels.compile_for_gpu import SHARED_MEMORY, problem_for, reports
 from tests.support import run_python
@@ -75,7 +77,7 @@ def test_hopper_reads_pages_without_spilling(build, dim, case):
 def test_hopper_divides_without_a_subroutine():
     """It would be called for each score, even where a whole tile has one quotient."""
     problem = problem_for("bare+slopes", "sm90", torch.bfloat16, [64])
-    kernel, _ = kernels.forward_kernel(problem, tuning.forward_tiles(problem))
+    kernel, _ = forward_kernel(problem, tuning.forward_tiles(problem))
     assert b"slowpath" not in compile_cuda(kernel.source, kernel.generated).cubin
 
 
@@ -88,9 +90,9 @@ def test_hopper_takes_every_option_at_once(build):
 def test_every_row_of_the_tables_fits_and_can_stage_a_dense_operand(dims, case):
     problem = problem_for(case, "sm90", torch.bfloat16, dims)
     for row in (row for row in tuned.FORWARD if row[:2] == dims):
-        built = [kernels.forward_kernel(problem, kernels.fit_forward(problem, tuned.FORWARD[row]))]
+        built = [forward_kernel(problem, fit_forward(problem, tuned.FORWARD[row]))]
         for part in tuned.BACKWARD[row] + tuned.DETERMINISTIC[row]:
-            built.append(kernels.backward_kernel(problem, kernels.fit_backward(problem, part)))
+            built.append(backward_kernel(problem, fit_backward(problem, part)))
         for kernel, staging in built:
             assert kernel.shared_memory <= SHARED_MEMORY["sm90"], row
             assert staging.is_complete, row

@@ -9,7 +9,7 @@ import torch
 from compiled_attn import flash_kvcache
 from compiled_attn.kernels.arguments import add_results
 from compiled_attn.kernels.cuda.hopper.config import HopperTiles
-from compiled_attn.kernels.cuda.hopper.serving_schedule import ServingSchedule
+from compiled_attn.kernels.cuda.hopper.forward.serving_schedule import ServingSchedule
 from compiled_attn.kernels.plan import plan
 from compiled_attn.problem.call import Cache, Call, Packed, Sequences, layouts_of
 from compiled_attn.problem.device import describe_device

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compiled_attn.kernels.cuda.hopper.staging import plan_staging
+from compiled_attn.kernels.cuda.hopper.common.staging import plan_staging
 from compiled_attn.kernels.steps.copies import add_aligned_copy
 from compiled_attn.problem.device import Device, describe_device
 from compiled_attn.problem.layout import Layout

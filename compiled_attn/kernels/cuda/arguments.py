@@ -29,7 +29,7 @@ class PartialResults(NamedTuple):
 
 
 class Serving(NamedTuple):
-    """In a kernel that serves, this has the items instead; see hopper/serving_schedule.cu."""
+    """In a kernel that serves, this has the items instead; see Hopper's serving_schedule.cu."""
 
     entries: Annotated[Any, "struct ServingEntry*"] = NULL
     partial: PartialResults = PartialResults(NULL, NULL, NULL)

@@ -21,7 +21,7 @@ _PROBE = "__global__ void probe() {}"
 
 class Source(NamedTuple):
     folder: str  # the back end's, beside this file
-    file: str  # in that folder, or in common/
+    file: str  # anywhere in that folder, or in common/
     architecture: str  # as NVRTC names it
     contracts: bool = True  # whether it may fuse products and sums, which it does differently from kernel to kernel
 
@@ -62,7 +62,7 @@ def files_of(source: Source, generated: str) -> dict[str, str]:
 
 @functools.cache
 def _source_files(folder: str) -> dict[str, str]:
-    paths = sorted(path for name in ("common", folder) for path in Path(__file__).with_name(name).glob("*.cu*"))
+    paths = sorted(path for name in ("common", folder) for path in Path(__file__).with_name(name).rglob("*.cu*"))
     return {path.name: path.read_text(encoding="utf-8") for path in paths}
 
 

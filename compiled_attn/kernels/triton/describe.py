@@ -15,7 +15,7 @@ from compiled_attn.kernels.arguments import (
 )
 from compiled_attn.kernels.decoding import DecodeTiles, decode_rows
 from compiled_attn.kernels.steps.finish import finish_results
-from compiled_attn.kernels.steps.partial_sums import add_partial, add_totals
+from compiled_attn.kernels.steps.partial_sums import summed_into
 from compiled_attn.kernels.steps.post_pass import add_post_pass, added_matrices
 from compiled_attn.kernels.steps.pre_pass import Backward
 from compiled_attn.kernels.steps.split_kv import NO_PARTIAL, Decoding
@@ -113,14 +113,11 @@ def single_pass(task: BackwardProblem, tiles: TritonTiles) -> Program:
     key_heads = math.prod(problem.key.shape[:-2])
     steps = problem.group_size * ceil_div(problem.query.shape[-2], tiles.queries)
     shares: Any = torch.sym_max(torch.sym_min(program.device.multiprocessors // key_heads, steps // _FEWEST_STEPS), 1)
-    gradients = shared.grad_key, shared.grad_value
-    targets = [add_partial(program, x, shares) if shares > 1 else x for x in gradients]
-    args = shared.inputs, shared.forward_results, *map(matrix, (shared.grad_query, *targets)), shares
-    launch_on_scores(
-        program, triton_attention_single_pass, problem, tiles, key_heads * shares, args, SCORE, stages=tiles.stages
-    )
-    if shares > 1:
-        add_totals(program, targets, gradients)
+    with summed_into(program, (shared.grad_key, shared.grad_value), shares) as targets:
+        args = shared.inputs, shared.forward_results, *map(matrix, (shared.grad_query, *targets)), shares
+        launch_on_scores(
+            program, triton_attention_single_pass, problem, tiles, key_heads * shares, args, SCORE, stages=tiles.stages
+        )
     return add_post_pass(shared)
 
 

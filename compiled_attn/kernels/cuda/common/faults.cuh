@@ -1,4 +1,4 @@
-// Finds what is wrong with a sequence of a cache, as triton/faults.py does. A launch for that would slow decoding.
+// Finds what is wrong with a sequence of a cache, as triton_common/faults.py does. A launch would slow decoding.
 #pragma once
 #include "sequences.cuh"
 

@@ -76,13 +76,13 @@ class HopperBackend(GpuBackend):
 
     def describe_forward(self, problem: Problem) -> Program:
         from compiled_attn.kernels.cuda.decode import decode
-        from compiled_attn.kernels.cuda.hopper import describe
+        from compiled_attn.kernels.cuda.hopper.forward import describe
 
         if _decodes(problem):
             return decode(problem, ARCHITECTURE)
         return describe.forward(problem, tuning.forward_tiles(problem))
 
     def describe_backward(self, task: BackwardProblem) -> Program:
-        from compiled_attn.kernels.cuda.hopper import describe
+        from compiled_attn.kernels.cuda.hopper.backward import describe
 
         return describe.backward(task, tuning.backward_passes(task))

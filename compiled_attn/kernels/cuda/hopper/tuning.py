@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from compiled_attn.kernels.arguments import tile_count
 from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
-from compiled_attn.kernels.cuda.hopper import serving, tuned
+from compiled_attn.kernels.cuda.hopper import tuned
 from compiled_attn.kernels.cuda.hopper.config import HopperPass, HopperTiles
+from compiled_attn.kernels.cuda.hopper.forward import serving
 from compiled_attn.kernels.workload import workload
 from compiled_attn.problem.layout import FP8, ceil_div, round_up
 from compiled_attn.problem.records import BackwardProblem, Problem

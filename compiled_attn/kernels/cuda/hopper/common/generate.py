@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from compiled_attn.kernels.cuda.generate import PTX_NAMES
-from compiled_attn.kernels.cuda.hopper.staging import Staging
+from compiled_attn.kernels.cuda.hopper.common.staging import Staging
 
 
 def staged_loads(staging: Staging) -> str:

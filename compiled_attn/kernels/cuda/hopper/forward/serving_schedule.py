@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
 from compiled_attn.kernels import arguments
-from compiled_attn.kernels.arguments import NO_MATRIX, Results
-from compiled_attn.kernels.cuda.arguments import Finale, PartialResults, Schedule, Serving
+from compiled_attn.kernels.arguments import NO_MATRIX, Int, Results, Side, Sizes
+from compiled_attn.kernels.cuda.arguments import Finale, FinalResults, PartialResults, Schedule, Serving
 from compiled_attn.kernels.cuda.compiler import Source
 from compiled_attn.kernels.cuda.generate import call_constants, header
-from compiled_attn.kernels.cuda.hopper import serving
-from compiled_attn.kernels.cuda.hopper.arguments import ServingArguments
+from compiled_attn.kernels.cuda.hopper.common.value_pieces import ValuePiece
 from compiled_attn.kernels.cuda.hopper.config import ARCHITECTURE, HopperTiles
-from compiled_attn.kernels.cuda.hopper.value_pieces import ValuePiece
+from compiled_attn.kernels.cuda.hopper.forward import serving
 from compiled_attn.kernels.cuda.kernel import CudaKernel
 from compiled_attn.kernels.cuda.structs import arguments_struct
 from compiled_attn.kernels.steps.split_kv import (
@@ -33,6 +32,20 @@ _SOURCE = Source("hopper", "serving_schedule.cu", ARCHITECTURE)
 _ENTRY_INTS, _SCHEDULE_WARPS, _MERGE_WARPS = 5, 32, 4
 _SHARED_BYTES = 4 * _SCHEDULE_WARPS * (1 + 32 * 3)
 _PARTIAL_TILES_PER_BLOCK, _MERGES_PER_BLOCK = 2, 8
+
+
+class ServingArguments(NamedTuple):
+    """Of the launches before and after a forward that serves."""
+
+    serving: Serving
+    claimed: Annotated[Any, "u32*"]
+    results: FinalResults
+    queries: Side
+    keys: Side
+    sizes: Sizes
+    blocks: Int  # of the forward
+    splits: Int  # 0 to choose them
+    partial_rows: Int
 
 
 class ServingSchedule:

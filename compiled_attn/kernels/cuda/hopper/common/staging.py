@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+from compiled_attn.kernels.cuda.hopper.common.tensor_maps import SLAB_ROW_BYTES, SWIZZLE_BYTES
 from compiled_attn.kernels.steps.copies import add_aligned_copy
 from compiled_attn.problem.layout import Layout, ceil_div, padded_shape, round_up
 from compiled_attn.problem.records import Scores
 from compiled_attn.runtime.launch import Program, TensorMap
 from compiled_attn.variant.expression import Expr
 
-SLAB_ROW_BYTES = 128  # the widest row that TMA can swizzle
-SWIZZLE_BYTES = 8 * SLAB_ROW_BYTES  # the pattern repeats after this, and a tile must start where it does
+StagedMaps = Annotated[Any, "Array<TensorMap, STAGED_LOADS>"]
 
 
 class StagedLoad(NamedTuple):
@@ -50,7 +50,7 @@ def plan_staging(scores: Scores, queries: int, keys: int, kv_stationary: bool, r
     return Staging(loads, offset, 2 if 2 * offset <= room else 1, is_complete)
 
 
-def add_tensor_maps(program: Program, scores: Scores, staging: Staging) -> tuple[TensorMap, ...]:
+def add_staged_maps(program: Program, scores: Scores, staging: Staging) -> tuple[TensorMap, ...]:
     maps = []
     for node, load in staging.loads.items():
         view = scores.view(node)

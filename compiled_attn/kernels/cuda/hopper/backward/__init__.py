@@ -1,0 +1,1 @@
+"""The passes of Hopper's backward."""

@@ -1,0 +1,114 @@
+"""What a pass of Hopper's backward takes, and what it is compiled for."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, NamedTuple
+
+from compiled_attn.kernels.arguments import ROW_VECTORS, Scoring
+from compiled_attn.kernels.cuda.arguments import Gradient, Schedule
+from compiled_attn.kernels.cuda.generate import gradient_constants
+from compiled_attn.kernels.cuda.hopper.common.kernel import (
+    MMA_DEPTH,
+    WARPGROUP_ROWS,
+    Rings,
+    attention_kernel,
+    tile_bytes,
+)
+from compiled_attn.kernels.cuda.hopper.common.staging import StagedMaps, Staging
+from compiled_attn.kernels.cuda.hopper.common.tensor_maps import SLAB_COLUMNS, SWIZZLE_BYTES
+from compiled_attn.kernels.cuda.hopper.config import HopperPass
+from compiled_attn.kernels.cuda.kernel import CudaKernel
+from compiled_attn.kernels.cuda.structs import arguments_struct
+from compiled_attn.problem.layout import round_up
+from compiled_attn.problem.records import Problem
+from compiled_attn.runtime.launch import TensorMap
+
+_WIDEST_PIECE = 96
+
+
+class SideMaps(NamedTuple):
+    """Keys and values, or queries and the output's gradient.
+
+    Two sides' `scored` tiles give the scores, and their `paired` tiles the weights' gradients.
+    """
+
+    scored: TensorMap
+    paired: TensorMap
+
+
+class BackwardArguments(NamedTuple):
+    stationary: SideMaps
+    streamed: SideMaps
+    rows: Annotated[Any, "Matrix<const float>"]  # per head, the vectors of `RowStatistics`, padded to whole tiles
+    grad_scored: Gradient
+    grad_values: Gradient
+    grad_query: Gradient  # for a pass that sums it
+    query_sums: Annotated[Any, "struct SumPiece*"]
+    bias_sums: Annotated[Any, "Matrix<float>"]
+    schedule: Schedule
+    scoring: Scoring
+    staged: StagedMaps
+
+
+def fit_backward(problem: Problem, config: HopperPass) -> HopperPass:
+    """`config`, or one with fewer streamed rows if only that leaves room to stage every load."""
+    step = WARPGROUP_ROWS if config.sums_queries else MMA_DEPTH
+    choices = (config._replace(streamed_rows=rows) for rows in range(config.streamed_rows, MMA_DEPTH, -step))
+    return next((choice for choice in choices if backward_kernel(problem, choice)[1].is_complete), config)
+
+
+def backward_kernel(problem: Problem, config: HopperPass, sums_bias: bool = False) -> tuple[CudaKernel, Staging]:
+    def side_bytes(rows: int, is_keys: bool, has_paired: bool) -> int:
+        statistics = 0 if is_keys else round_up(rows * ROW_VECTORS * 4, SWIZZLE_BYTES)
+        return tile_bytes(rows, problem.head_dim) + has_paired * tile_bytes(rows, problem.value_dim) + statistics
+
+    rings = Rings(
+        config.kv_stationary,
+        config.stationary_rows,
+        side_bytes(config.stationary_rows, config.kv_stationary, config.differentiates_scores),
+        config.streamed_rows,
+        side_bytes(config.streamed_rows, not config.kv_stationary, True),
+        config.stages,
+        _exchanged_bytes(problem, config),
+        1 + config.shares_rows,
+    )
+    constants = gradient_constants(problem) | {
+        "DIFFERENTIATES_SCORES": config.differentiates_scores,
+        "DIFFERENTIATES_VALUES": config.differentiates_values,
+        "SUMS_QUERIES": config.sums_queries,
+        "HAS_ALL_KEYS": has_all_keys(problem, config),
+        "SUMS_BIAS": sums_bias,
+        "SHARES_ROWS": config.shares_rows,
+        "OWN_COLUMNS": _own_columns(problem, config),
+        "PIECE_COLUMNS": piece_columns(problem),
+    }
+    widths = [_own_columns(problem, config)] * config.differentiates_scores
+    widths += [problem.value_dim] * config.differentiates_values
+    name = "wide_backward" if config.gradients == "qk" else "backward"
+    return attention_kernel(name, problem, rings, constants, widths, [arguments_struct(BackwardArguments)])
+
+
+def _exchanged_bytes(problem: Problem, config: HopperPass) -> int:
+    """What a pass's consumers hand to each other, and to TMA."""
+    score_gradients = tile_bytes(config.stationary_rows, config.streamed_rows)  # a slab has room for two low tiles
+    if config.gradients == "qkv":
+        return 2 * score_gradients + config.stationary_rows * piece_columns(problem) * 4
+    trades = 2 * 2 * WARPGROUP_ROWS * config.streamed_rows * 4
+    return score_gradients if config.sums_queries else trades * config.shares_rows
+
+
+def has_all_keys(problem: Problem, config: HopperPass) -> bool:
+    """Whether the pass has the whole of the queries' gradient in one block, and so needs no sums."""
+    return config.gradients == "qkv" and not problem.is_ragged and bool(problem.key.shape[-2] <= config.stationary_rows)
+
+
+def _own_columns(problem: Problem, config: HopperPass) -> int:
+    """Of the gradient of the keys or the queries, in one consumer."""
+    if config.shares_rows:
+        return round_up(problem.head_dim // 2, SLAB_COLUMNS)
+    return round_up(problem.head_dim, MMA_DEPTH)
+
+
+def piece_columns(problem: Problem) -> int:
+    """The width of a piece of the queries' sums: the whole head if that fits in registers."""
+    return round_up(problem.head_dim, MMA_DEPTH) if problem.head_dim <= _WIDEST_PIECE else SLAB_COLUMNS

@@ -1,0 +1,1 @@
+"""What Hopper's forwards and backwards share."""
