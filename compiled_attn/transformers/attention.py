@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compiled_attn.transformers import dense, packed, towers
-from compiled_attn.transformers.documents import Labels, PackedCall, Packing, Starts
-from compiled_attn.transformers.layers import NAME
-from compiled_attn.transformers.mask import LazyMask, make_mask
+from compiled_attn.transformers import dense, towers, varlen
+from compiled_attn.transformers.introspection import NAME
+from compiled_attn.transformers.lazy_mask import LazyMask, make_mask
+from compiled_attn.transformers.packing import Labels, PackedCall, Packing, Starts
 
 # Marks the layers of a model whose masks all look both ways. Some of those call themselves causal.
 IN_AN_ENCODER = "_compiled_attn_in_an_encoder"
@@ -49,8 +49,8 @@ def attend(
     if (indices := options.get("indices")) is not None:
         mask = dense.narrowed(mask, dense.selected(indices, key.shape[-2]))
     elif mask is None and packing is not None:
-        if packed.can_take(query, scoring) and (spans := packing.spans(query)) is not None:
-            out = packed.Documents(spans, left, right).attend(query, key, value, scoring)
+        if varlen.can_take(query, scoring) and (spans := packing.spans(query)) is not None:
+            out = varlen.Documents(spans, left, right).attend(query, key, value, scoring)
             return out.transpose(1, 2).contiguous(), None
         mask = _window_mask(query, left, right)  # the documents need a mask to be lazy in
 

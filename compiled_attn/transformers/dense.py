@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn import flash, flash_with_lse
-from compiled_attn.transformers.documents import Packing, same_document
+from compiled_attn.transformers.packing import Packing, same_document
 from compiled_attn.transformers.sinks import are_per_query, with_sinks
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 from transformers.utils.generic import is_flash_attention_requested
 
-from compiled_attn.transformers import layers
-from compiled_attn.transformers.layers import NAME
+from compiled_attn.transformers import introspection
+from compiled_attn.transformers.introspection import NAME
 
 _QUESTION = is_flash_attention_requested.__name__
 _CONFIGS_OF_TOWERS: set[type] = set()
@@ -21,8 +21,8 @@ _CONFIGS_OF_TOWERS: set[type] = set()
 
 def let_pack(model: nn.Module) -> None:
     """Only for configs whose every reader packs when told so: others would give up a mask, or ask for a kernel."""
-    askers = [x for x in model.modules() if hasattr(x, "config") and _QUESTION in layers.names_used_by(x)]
-    unfit = {type(x.config) for x in askers if not layers.passes_starts(x)}
+    askers = [x for x in model.modules() if hasattr(x, "config") and _QUESTION in introspection.names_used_by(x)]
+    unfit = {type(x.config) for x in askers if not introspection.passes_starts(x)}
     for asker in askers:
         if type(asker.config) not in unfit:
             _CONFIGS_OF_TOWERS.add(type(asker.config))

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers import masking_utils
 
 import compiled_attn.transformers
-from compiled_attn.transformers import mask as masks
+from compiled_attn.transformers import lazy_mask
 from tests.lowering.test_models import errors
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 100, "pad_token_id": 0}
@@ -67,7 +67,7 @@ def step(model, **inputs):
 
 @pytest.fixture
 def stores_no_mask(monkeypatch):
-    monkeypatch.setattr(masks, "eager_mask", lambda **_: pytest.fail("a dense mask was made"))
+    monkeypatch.setattr(lazy_mask, "eager_mask", lambda **_: pytest.fail("a dense mask was made"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -138,7 +138,7 @@ def test_a_sink_for_each_query(is_lazy):
     padding = torch.arange(5) >= torch.tensor([[0], [2]])
     given = {"batch_size": 2, "q_length": 5, "kv_length": 5, "attention_mask": padding}
     stored = masking_utils.eager_mask(**given)
-    ours = attend(x, x, x, masks.make_mask(**given) if is_lazy else stored, scaling=0.5, sinks=sinks)
+    ours = attend(x, x, x, lazy_mask.make_mask(**given) if is_lazy else stored, scaling=0.5, sinks=sinks)
     eager = torch.cat([x @ x.mT * 0.5 + stored, sinks], -1).softmax(-1)[..., :-1] @ x
     assert_close(*((out, *torch.autograd.grad(out.sin().sum(), (x, sinks))) for out in (ours, eager)))
 
@@ -165,7 +165,7 @@ def test_steps_over_a_static_cache_get_plain_masks():
         lambda _, args, kwargs: types.append(type(kwargs["attention_mask"])), with_kwargs=True
     )
     ours.generate(**batch(length=7), min_new_tokens=3, max_new_tokens=3, cache_implementation="static")
-    assert types == [masks.LazyMask, torch.Tensor, torch.Tensor]
+    assert types == [lazy_mask.LazyMask, torch.Tensor, torch.Tensor]
 
 
 def test_layers_share_a_tile_map():
@@ -204,16 +204,16 @@ TABLE = torch.arange(24).view(2, 12) * 7 % 5
 )
 def test_any_mask_function(function, is_lazy):
     given = {"batch_size": 2, "q_length": 5, "kv_length": 9, "q_offset": 4, "mask_function": function}
-    mask, stored = masks.make_mask(**given), masking_utils.eager_mask(**given)
+    mask, stored = lazy_mask.make_mask(**given), masking_utils.eager_mask(**given)
     q, k = torch.randn(2, 2, 5, 8), torch.randn(2, 2, 9, 8)
     assert_close(attend(q, k, k, mask), compiled_attn.flash(q, k, k, stored))
-    assert isinstance(mask, masks.LazyMask) == is_lazy and torch.equal(mask + 0, stored)
+    assert isinstance(mask, lazy_mask.LazyMask) == is_lazy and torch.equal(mask + 0, stored)
 
 
 def test_no_mask_where_eager_has_none():
     given = {"batch_size": 1, "q_length": 4, "kv_length": 4, "attention_mask": torch.ones(1, 4, dtype=torch.bool)}
     given |= {"mask_function": masking_utils.bidirectional_mask_function, "allow_is_bidirectional_skip": True}
-    assert masks.make_mask(**given) is masking_utils.eager_mask(**given) is None
+    assert lazy_mask.make_mask(**given) is masking_utils.eager_mask(**given) is None
 
 
 WRITES = {
@@ -230,7 +230,7 @@ WRITES = {
 def test_a_model_may_change_its_mask(how, mode):
     given, x = {"batch_size": 1, "q_length": 4, "kv_length": 4}, torch.randn(1, 1, 4, 8)
     with mode():
-        mask, stored = masks.make_mask(**given), masking_utils.eager_mask(**given)
+        mask, stored = lazy_mask.make_mask(**given), masking_utils.eager_mask(**given)
         last_rows = mask[:, :, 2:]
         WRITES[how](mask), WRITES[how](stored)
         expected = compiled_attn.flash(x, x, x, stored)
@@ -240,12 +240,12 @@ def test_a_model_may_change_its_mask(how, mode):
 
 def test_some_rows_of_a_mask_stay_lazy(stores_no_mask):
     given, x = {"batch_size": 2, "q_length": 6, "kv_length": 9, "q_offset": 3}, torch.randn(2, 1, 9, 8)
-    ours, stored = (make(**given)[:, :, -4:, :9][:, :, :3] for make in (masks.make_mask, masking_utils.eager_mask))
+    ours, stored = (make(**given)[:, :, -4:, :9][:, :, :3] for make in (lazy_mask.make_mask, masking_utils.eager_mask))
     assert_close(attend(x[:, :, :3], x, x, ours), compiled_attn.flash(x[:, :, :3], x, x, stored))
 
 
 def test_a_checkpointed_layer_runs_again_after_its_mask_was_read():
-    mask, x = masks.make_mask(batch_size=1, q_length=4, kv_length=4), torch.randn(1, 1, 4, 8, requires_grad=True)
+    mask, x = lazy_mask.make_mask(batch_size=1, q_length=4, kv_length=4), torch.randn(1, 1, 4, 8, requires_grad=True)
     out = torch.utils.checkpoint.checkpoint(attend, x, x, x, mask, use_reentrant=False)
     mask[:, 0].sum()
     assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (out, compiled_attn.flash(x, x, x, is_causal=True))))

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from compiled_attn.transformers import packed
+import compiled_attn
 from tests.interfaces.test_transformers import DECODER, DEVICES, SIZES, build
 from tests.interfaces.test_transformers_models import CLOSE
 from tests.interfaces.test_transformers_packing import alone, flattened
@@ -24,11 +24,12 @@ TOWERS = {
     "glm4v": {"image_size": 8},
 }
 TOKENS = {"image_token_id": 99, "video_token_id": 98, "vision_start_token_id": 97, "vision_end_token_id": 96}
+FLASH_VARLEN = "compiled_attn.transformers.varlen.flash_varlen"
 
 
 @pytest.fixture
 def varlen():
-    with mock.patch.object(packed, "flash_varlen", wraps=packed.flash_varlen) as spy:
+    with mock.patch(FLASH_VARLEN, wraps=compiled_attn.flash_varlen) as spy:
         yield spy
 
 
@@ -83,7 +84,7 @@ def test_a_tower_that_is_switched_or_compiled(varlen):
     model.set_attn_implementation("compiled_attn")
     for block in model.visual.blocks:
         block.compile(backend="aot_eager", fullgraph=True)
-    with mock.patch.object(packed, "flash_varlen", varlen._mock_wraps):
+    with mock.patch(FLASH_VARLEN, compiled_attn.flash_varlen):
         assert_close(model.visual(*inputs).last_hidden_state, expected, **CLOSE)
 
 

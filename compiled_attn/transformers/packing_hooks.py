@@ -11,17 +11,17 @@ from typing import Any
 
 from transformers import Cache, PreTrainedModel
 
-from compiled_attn.transformers import layers, towers
+from compiled_attn.transformers import introspection, towers
 from compiled_attn.transformers.attention import is_causal_layer
-from compiled_attn.transformers.documents import Labels, PackedCall
-from compiled_attn.transformers.layers import NAME
+from compiled_attn.transformers.introspection import NAME
+from compiled_attn.transformers.packing import Labels, PackedCall
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _STARTS_AND_LENGTHS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 _ONE_A_ROW = "Give each document a row of its own"
 
 
-class PackedCalls:
+class PackingHooks:
     """Holds what the hooks must know of a model, as they could not find it out under `torch.compile`."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -29,11 +29,11 @@ class PackedCalls:
         self.parameters = list(inspect.signature(model.forward).parameters)
         self.takes_keywords = inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw is not None
         self.is_decoder = any(map(is_causal_layer, model.modules()))
-        self.masks_read_positions = layers.makes_causal_masks(model)
+        self.masks_read_positions = introspection.makes_causal_masks(model)
         self.obstacle = None
-        if layers.mixes_tokens_outside_attention(model):
+        if introspection.mixes_tokens_outside_attention(model):
             self.obstacle = "it mixes tokens outside attention too"
-        elif "position_ids" not in self.parameters and layers.embeds_positions(model):
+        elif "position_ids" not in self.parameters and introspection.embeds_positions(model):
             self.obstacle = "it counts positions from the start of the row"
 
     @classmethod

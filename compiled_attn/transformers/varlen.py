@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from compiled_attn import flash_varlen
-from compiled_attn.transformers.documents import Packing, Spans
+from compiled_attn.transformers.mask_tracing import Operands
+from compiled_attn.transformers.packing import Packing, Spans
 from compiled_attn.transformers.sinks import are_per_query
-from compiled_attn.transformers.tracing import Operands
 from compiled_attn.variant.band import Limit, evaluate_band, required_conditions, split_band
 from compiled_attn.variant.expression import BATCH, HIDDEN, KEY, QUERY, SCORE, Expr, load, substitute, walk
 from compiled_attn.variant.primitives import Kind

@@ -9,10 +9,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from compiled_attn.transformers import layers, towers
+from compiled_attn.transformers import introspection, towers
 from compiled_attn.transformers.attention import IN_AN_ENCODER
-from compiled_attn.transformers.layers import NAME
-from compiled_attn.transformers.packed_calls import PackedCalls
+from compiled_attn.transformers.introspection import NAME
+from compiled_attn.transformers.packing_hooks import PackingHooks
 
 
 def watch_models() -> None:
@@ -54,7 +54,7 @@ def _is_built_as_a_part(model: PreTrainedModel) -> bool:
 
 
 def _check(model: PreTrainedModel) -> None:
-    if not any(map(layers.calls_interface, model.modules())):
+    if not any(map(introspection.calls_interface, model.modules())):
         raise ValueError(
             f"{type(model).__name__} would ignore attn_implementation={NAME!r}: none of its layers uses transformers' "
             "attention interface. Choose 'eager', whose attention torch.compile fuses after `import compiled_attn`"
@@ -64,8 +64,8 @@ def _check(model: PreTrainedModel) -> None:
 def _prepare(whole: PreTrainedModel) -> None:
     towers.let_pack(whole)
     for model in whole.modules():
-        if isinstance(model, PreTrainedModel) and not PackedCalls.are_watched_in(model):
-            if layers.masks_only_both_ways(model):
-                for layer in filter(layers.calls_interface, layers.own_modules(model)):
+        if isinstance(model, PreTrainedModel) and not PackingHooks.are_watched_in(model):
+            if introspection.masks_only_both_ways(model):
+                for layer in filter(introspection.calls_interface, introspection.own_modules(model)):
                     setattr(layer, IN_AN_ENCODER, True)
-            PackedCalls.watch(model)
+            PackingHooks.watch(model)

@@ -16,10 +16,10 @@ from compiled_attn.ops.public.request import Condition, Request, call_for
 from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 from compiled_attn.torch_internals.eager import tree_map_only
-from compiled_attn.transformers import dense, packed
-from compiled_attn.transformers.documents import Packing
+from compiled_attn.transformers import dense, varlen
+from compiled_attn.transformers.mask_tracing import MaskValue, Operands
+from compiled_attn.transformers.packing import Packing
 from compiled_attn.transformers.sinks import are_per_query, with_sinks
-from compiled_attn.transformers.tracing import MaskValue, Operands
 from compiled_attn.variant.expression import BATCH, KEY, QUERY, ZERO, Expr, load
 from compiled_attn.variant.primitives import Kind
 
@@ -89,7 +89,7 @@ class LazyMask(Tensor):
         # Shared by all layers.
         self._tile_maps: dict[Any, Tensor | None] = {}
         self._documents: dict[Any, tuple[Tensor, Packing]] = {}
-        self._packed: dict[Any, tuple[packed.Documents | None, Packing]] = {}
+        self._packed: dict[Any, tuple[varlen.Documents | None, Packing]] = {}
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyMask({self.visible!r}, size={tuple(self.shape)})"
@@ -144,7 +144,7 @@ class LazyMask(Tensor):
         shape = *query.shape[:-1], key.shape[-2]
         if self._may_have_changed() or (shape[0], 1, *shape[2:]) != self.shape or type(query) is not Tensor:
             return dense.attend(query, key, value, self.stored(), packing, **scoring)
-        if packing is not None and packed.can_take(query, scoring) and (documents := self._as_packed(packing, query)):
+        if packing is not None and varlen.can_take(query, scoring) and (documents := self._as_packed(packing, query)):
             return documents.attend(query, key, value, scoring)
         sinks = scoring["sinks"]
         terms = Terms(bias=scoring["bias"], sinks=None if are_per_query(sinks) else sinks)
@@ -169,9 +169,9 @@ class LazyMask(Tensor):
         out, row_max, log_sum = core.attend(call._replace(seed=seed, tile_map=self._tile_maps[starts]))
         return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
 
-    def _as_packed(self, packing: Packing, query: Tensor) -> packed.Documents | None:
+    def _as_packed(self, packing: Packing, query: Tensor) -> varlen.Documents | None:
         if (ids := tuple(map(id, packing))) not in self._packed:
-            self._packed[ids] = packed.documents_under(self.visible, self._operands, packing, query), packing
+            self._packed[ids] = varlen.documents_under(self.visible, self._operands, packing, query), packing
         return self._packed[ids][0]
 
 
