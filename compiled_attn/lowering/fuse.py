@@ -25,13 +25,13 @@ from compiled_attn.lowering.report import SiteReport, report_declined, report_fu
 from compiled_attn.lowering.rewrite import Rewriter
 from compiled_attn.lowering.rewrite.lookups import LOOKUPS
 from compiled_attn.lowering.sites.flex import match_flex
-from compiled_attn.lowering.sites.match import match
-from compiled_attn.lowering.sites.operands import Operand
-from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.sites.lift.operands import Operand
+from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
 from compiled_attn.lowering.sites.sdpa import match_sdpa
 from compiled_attn.lowering.sites.site import Site
-from compiled_attn.lowering.sites.softmax import NORMALISERS, SOFTMAX_OPS, find_softmax, may_be_softmax
 from compiled_attn.lowering.sites.varlen import VARLEN, match_varlen
+from compiled_attn.lowering.sites.written_out.match import match_written_out
+from compiled_attn.lowering.sites.written_out.softmax import SOFTMAX_OPS, may_be_softmax
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.device import describe_device
 from compiled_attn.problem.layout import Layout
@@ -147,10 +147,7 @@ def _find_sites(anchor: Node, flow: Dataflow) -> list[Site]:
         return [match_flex(anchor, flow)]
     if name_of(anchor) == SDPA:
         return [match_sdpa(flow.result(anchor))]
-    if name_of(anchor).strip("_") == "exp" and flow.names.isdisjoint(NORMALISERS):
-        return []
-    softmax = find_softmax(flow.result(anchor))
-    return match(softmax) if softmax else []
+    return match_written_out(anchor, flow)
 
 
 def _typical_problem(site: Site) -> Problem:

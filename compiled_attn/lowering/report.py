@@ -15,7 +15,7 @@ from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import name_of
 from compiled_attn.lowering.graph.sizes import Size
 from compiled_attn.lowering.graph.views import CASTS, is_selection, is_view
-from compiled_attn.lowering.sites.operands import BlockLists, Operand
+from compiled_attn.lowering.sites.lift.operands import BlockLists, Operand
 from compiled_attn.lowering.sites.site import Site
 from compiled_attn.variant.expression import SCORE, Expr, substitute, walk
 from compiled_attn.variant.masking import split_masks

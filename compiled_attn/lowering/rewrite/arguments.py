@@ -14,7 +14,7 @@ from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.emit import Emitter
 from compiled_attn.lowering.graph.sizes import same
 from compiled_attn.lowering.rewrite.results import apply_gate
-from compiled_attn.lowering.sites.operands import BlockLists, Operand
+from compiled_attn.lowering.sites.lift.operands import BlockLists, Operand
 from compiled_attn.lowering.sites.site import Gate, Site
 from compiled_attn.ops import block_mask, core
 from compiled_attn.ops.core.signature import in_slots

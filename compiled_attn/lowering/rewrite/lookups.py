@@ -18,8 +18,8 @@ from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.emit import Emitter
 from compiled_attn.lowering.graph.sizes import estimate
 from compiled_attn.lowering.graph.views import VIEWS
-from compiled_attn.lowering.sites.operands import Operand
-from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.sites.lift.operands import Operand
+from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
 from compiled_attn.lowering.sites.site import Site
 from compiled_attn.ops.public.sharded import is_sharded
 from compiled_attn.problem.records import statistic_dtype

@@ -9,17 +9,10 @@ from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, Digit
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import ONE, Size, quotient, same
-from compiled_attn.lowering.sites.lift import Lifter
-from compiled_attn.lowering.sites.site import (
-    Located,
-    Site,
-    arranged_factors,
-    axes_for,
-    check_shape,
-    lift_variant,
-    origin,
-    views_after,
-)
+from compiled_attn.lowering.sites.lift import lift_variant
+from compiled_attn.lowering.sites.lift.lifter import Lifter
+from compiled_attn.lowering.sites.site import Located, Site, axes_for, check_shape
+from compiled_attn.lowering.sites.tensors import arranged_factors, origin, views_after
 from compiled_attn.problem.validation import FLOAT_DTYPES
 from compiled_attn.variant.expression import AXES, HEAD, Expr
 

@@ -16,9 +16,9 @@ from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of, real_input
 from compiled_attn.lowering.graph.sizes import Size, as_number, as_shape, same
 from compiled_attn.lowering.sites.calls import match_call
-from compiled_attn.lowering.sites.lift import Lifter
-from compiled_attn.lowering.sites.mods import lift_mod
-from compiled_attn.lowering.sites.operands import BlockLists, Operands
+from compiled_attn.lowering.sites.lift.lifter import Lifter
+from compiled_attn.lowering.sites.lift.mods import lift_mod
+from compiled_attn.lowering.sites.lift.operands import BlockLists, Operands
 from compiled_attn.lowering.sites.site import Site, Statistic
 from compiled_attn.ops.public.sharded import is_sharded
 from compiled_attn.problem import tile_map

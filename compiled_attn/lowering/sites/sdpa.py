@@ -15,7 +15,7 @@ from compiled_attn.lowering.graph.duals import is_inside_jvp
 from compiled_attn.lowering.graph.read import SDPA, name_of
 from compiled_attn.lowering.graph.sizes import as_number
 from compiled_attn.lowering.sites.calls import match_call
-from compiled_attn.lowering.sites.lift import Lifter
+from compiled_attn.lowering.sites.lift.lifter import Lifter
 from compiled_attn.lowering.sites.site import Located, Site
 from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, SCORE, Expr
 from compiled_attn.variant.primitives import Kind

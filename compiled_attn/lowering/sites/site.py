@@ -1,30 +1,24 @@
-"""One attention in the terms of the forward op, and the steps that every way of matching one shares."""
+"""One attention, in the terms of the forward op."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from compiled_attn.kernels.peers import Peer
-from compiled_attn.lowering.graph import views
-from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, Dim, arrange, axes_of, digits_of
+from compiled_attn.lowering.graph.coordinates import Coordinates, Dim
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.sizes import ONE, Number, Shape, Size, as_number, quotient
-from compiled_attn.lowering.sites.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter
-from compiled_attn.lowering.sites.operands import Operand, Operands
+from compiled_attn.lowering.graph.sizes import ONE, Number, Shape, Size
+from compiled_attn.lowering.sites.lift.operands import Operand, Operands
 from compiled_attn.problem.layout import RANK
-from compiled_attn.problem.validation import FLOAT_DTYPES
-from compiled_attn.variant.derivative import gradient
-from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, SCORE, Expr, substitute, walk
-from compiled_attn.variant.text import MAX_NODES
-from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
+from compiled_attn.variant.expression import AXES, Expr
+from compiled_attn.variant.variant import Variant
 
 
 class Located(NamedTuple):
@@ -126,117 +120,3 @@ def axes_for(scores: Shape) -> dict[Expr, Size]:
     """The sizes by axis, for dimensions in the op's order. The op always has heads."""
     shape = (ONE, *scores) if len(scores) == 2 else scores
     return dict(zip(AXES[-len(shape) :], shape, strict=True))
-
-
-def lift_variant(
-    build: Callable[[Lifter], Expr],
-    product: Value,
-    chain: Collection[Value],
-    axes: dict[Expr, Size],
-    head_dim: Size,
-    output: Value,
-) -> tuple[Lifter, Variant, Number]:
-    """The variant and the scale. If following the operands gives too large a variant, they are loaded as they are."""
-    for depth in (MAX_DEPTH, 0):
-        operands = Operands(axes, output.example.device, head_dim.free_symbols)
-        lifter = Lifter(product, chain, operands, output, depth)
-        score, scale = _fold_scale(build(lifter), operands)
-        score = operands.compact(score)
-        if SCORE not in score.sources:
-            raise Decline("the softmax does not depend on the product")
-        if len(operands.tensors) <= TENSOR_SLOTS and (variant := _small_variant(score)):
-            return lifter, variant, scale
-    if len(operands.tensors) <= TENSOR_SLOTS:
-        raise Decline(TOO_MANY_STEPS)
-    reason = f"the scores are combined with more than {TENSOR_SLOTS} tensors"
-    raise Decline(reason, "add the biases to one another first")
-
-
-def _small_variant(score: Expr) -> Variant | None:
-    """None if `score` is too large, or a mask or a derivative that kernels compute from it is."""
-    try:
-        variant = Variant.of(score)
-    except ValueError:
-        return None
-    masks = [condition for condition in variant.masking or () if condition is not None]
-    derivatives = [gradient(variant.shown_score, source) for source in (SCORE, *variant.loads)]
-    return variant if all(len(walk(each)) <= MAX_NODES for each in (*masks, *derivatives)) else None
-
-
-def _fold_scale(score: Expr, operands: Operands) -> tuple[Expr, Number]:
-    """Moves the factors that are applied first out of the variant, since the kernels scale for free."""
-    scale: Number = 1.0
-    while len(users := [node for node in walk(score) if SCORE in node.args]) == 1 and users[0].op == "mul":
-        factor = users[0].args[users[0].args[0] is SCORE]
-        if factor.op not in ("constant", "scalar"):
-            break
-        number = factor.value if factor.is_constant() else operands.floats[factor.value]
-        score, scale = substitute(score, {users[0]: SCORE}), number if scale == 1 else scale * number
-    return score, as_number(scale)
-
-
-def origin(factor: Located, scores_axes: Mapping[Expr, Size], output: Value, skipped: set[Value]) -> Located:
-    """The tensor that `factor` was made from by views, repeats and widening casts, none of which need be stored."""
-    axes = {**scores_axes, FEATURE: _feature_size(factor)}
-    found, passed = factor, []
-    with contextlib.suppress(Decline):
-        while True:
-            value = factor.value
-            is_widened = views.is_float_cast(value) and value.inputs[0].dtype in FLOAT_DTYPES
-            is_widened = is_widened and torch.promote_types(value.inputs[0].dtype, value.dtype) == value.dtype
-            if not (is_widened or views.is_view(value)) or not value.flow.can_move(value, output.time):
-                break
-            factor = Located(value.inputs[0], views.pull(value, factor.coordinates))
-            arrange(factor.coordinates, axes)
-            passed.append(value)
-            if FEATURE not in axes_of(factor.coordinates):
-                break
-            if factor.value.node is not None:
-                found = factor
-                skipped.update(passed)
-    return found
-
-
-def _feature_size(factor: Located) -> Size:
-    return next(digit.extent for digit in digits_of(factor.coordinates) if digit.source is FEATURE)
-
-
-def arranged_factors(
-    products: Sequence[tuple[Located, Located, Number]], values: Located, axes: dict[Expr, Size], may_group: bool = True
-) -> tuple[list[Summand], Operand]:
-    """Queries as (..., H, L, D), keys as (..., Hkv, S, D) and values as (..., Hkv, S, Dv)."""
-    shared = *(keys for _, keys, _ in products), values
-    steps = [digit.step for x in shared for digit in digits_of(x.coordinates) if digit.source is HEAD]
-    steps += [] if may_group else [ONE]
-    group = next(
-        (g for g in steps if all(quotient(step, g) is not None for step in steps)), ONE if steps else axes[HEAD]
-    )
-
-    def arranged(factor: Located, rows: Expr, group: Size) -> Operand:
-        heads = quotient(axes[HEAD], group)
-        if heads is None or factor.value.node is None:
-            raise Decline("the heads do not form groups")
-        coordinates = tuple(
-            tuple(d._replace(extent=d.extent / group, step=d.step / group) if d.source is HEAD else d for d in dim)
-            for dim in factor.coordinates
-        )
-        leading = {axis: heads if axis is HEAD else size for axis, size in axes.items() if axis not in (QUERY, KEY)}
-        return Operand(factor.value, arrange(coordinates, leading | {rows: axes[rows], FEATURE: _feature_size(factor)}))
-
-    summands = [Summand(arranged(q, QUERY, ONE), arranged(k, KEY, group), factor) for q, k, factor in products]
-    return summands, arranged(values, KEY, group)
-
-
-def views_after(output: Located) -> list[Located]:
-    """The output and the reshapes that follow it. Writing it in their final layout saves a copy."""
-    flow, tail = output.value.flow, [output]
-    with contextlib.suppress(Decline):
-        while (reader := flow.only_reader(tail[-1].value)) and views.is_view(reader) and reader.op != "dropout":
-            if not flow.can_move(reader, output.value.time):
-                break
-            tail.append(Located(reader, views.push(reader, tail[-1].coordinates)))
-    while tail[-1].value.node is None and len(tail) > 1:
-        tail.pop()
-    if tail[-1].value.node is None:
-        raise Decline("the output is a step inside another op")
-    return tail

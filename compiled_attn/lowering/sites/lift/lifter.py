@@ -1,4 +1,4 @@
-"""Turns the ops between the scores' product and the softmax, and the index arithmetic beside them, into a variant."""
+"""Follows the ops between the product and the softmax, and the index arithmetic beside them, to one expression."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import PLAIN_PRODUCTS
 from compiled_attn.lowering.graph.sizes import ONE, Size, as_number
-from compiled_attn.lowering.sites.operands import Operands
-from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.sites.lift.operands import Operands
+from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
 from compiled_attn.problem.validation import KINDS
 from compiled_attn.torch_internals import compiler
 from compiled_attn.variant.bounds import Bounds

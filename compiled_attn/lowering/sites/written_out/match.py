@@ -7,31 +7,27 @@ import functools
 from collections.abc import Sequence
 
 import torch
+from torch.fx import Node
 
 from compiled_attn.kernels import peers
 from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
 from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.coordinates import FEATURE, axes_of, whole
-from compiled_attn.lowering.graph.dataflow import Value
+from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
+from compiled_attn.lowering.graph.read import name_of
 from compiled_attn.lowering.graph.sizes import Number
-from compiled_attn.lowering.sites.average import Average, averages_with, sinks_of
-from compiled_attn.lowering.sites.chain import chain_between, end_of_chain, products_behind
-from compiled_attn.lowering.sites.lift import MAX_DEPTH, Lifter
-from compiled_attn.lowering.sites.products import read_product
-from compiled_attn.lowering.sites.site import (
-    Located,
-    Site,
-    Statistic,
-    arranged_factors,
-    lift_variant,
-    origin,
-    views_after,
-)
-from compiled_attn.lowering.sites.softmax import Softmax, late_division
-from compiled_attn.lowering.sites.statistics import find_statistics
-from compiled_attn.lowering.sites.summands import as_one_product
-from compiled_attn.lowering.sites.weights import (
+from compiled_attn.lowering.sites.lift import lift_variant
+from compiled_attn.lowering.sites.lift.lifter import MAX_DEPTH, Lifter
+from compiled_attn.lowering.sites.site import Located, Site, Statistic
+from compiled_attn.lowering.sites.tensors import arranged_factors, origin, views_after
+from compiled_attn.lowering.sites.written_out.average import Average, averages_with, sinks_of
+from compiled_attn.lowering.sites.written_out.chain import chain_between, end_of_chain, products_behind
+from compiled_attn.lowering.sites.written_out.products import read_product
+from compiled_attn.lowering.sites.written_out.softmax import NORMALISERS, find_softmax, late_division
+from compiled_attn.lowering.sites.written_out.statistics import find_statistics
+from compiled_attn.lowering.sites.written_out.summands import as_one_product
+from compiled_attn.lowering.sites.written_out.weights import (
     KEEP_WEIGHTS_INSIDE,
     Change,
     absorb_masks,
@@ -45,9 +41,12 @@ from compiled_attn.variant.expression import HEAD, HIDDEN, KEY, QUERY, Expr
 _USED_ELSEWHERE = "the scores or the weights are also used elsewhere"
 
 
-def match(softmax: Softmax) -> list[Site]:
-    """The sites whose outputs add up to the product that `softmax` leads to. Mostly it is one."""
-    return list(map(_match_average, averages_with(softmax)))
+def match_written_out(anchor: Node, flow: Dataflow) -> list[Site]:
+    """The sites whose outputs add up to the product that `anchor` leads to: mostly one, and none without a softmax."""
+    if name_of(anchor).strip("_") == "exp" and flow.names.isdisjoint(NORMALISERS):
+        return []
+    softmax = find_softmax(flow.result(anchor))
+    return list(map(_match_average, averages_with(softmax))) if softmax else []
 
 
 def _match_average(average: Average) -> Site:

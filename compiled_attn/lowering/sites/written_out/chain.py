@@ -10,8 +10,8 @@ from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import PRODUCTS
-from compiled_attn.lowering.sites.lift import MAX_DEPTH, TOO_MANY_STEPS
-from compiled_attn.lowering.sites.pointwise import POINTWISE
+from compiled_attn.lowering.sites.lift.lifter import MAX_DEPTH, TOO_MANY_STEPS
+from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
 from compiled_attn.problem.validation import FLOAT_DTYPES
 
 

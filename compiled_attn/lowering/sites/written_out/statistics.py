@@ -9,7 +9,7 @@ from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import example_of, is_plain_tensor, name_of
 from compiled_attn.lowering.sites.site import Statistic
-from compiled_attn.lowering.sites.softmax import LOG_SUMS, Softmax, uncast
+from compiled_attn.lowering.sites.written_out.softmax import LOG_SUMS, Softmax, uncast
 
 _MAXIMA = ("amax", "max")
 # `x.max(dim).values` ends in one of the last two.

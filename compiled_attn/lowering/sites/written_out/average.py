@@ -10,13 +10,13 @@ from compiled_attn.lowering.graph.coordinates import FEATURE, Coordinates, arran
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import Size
-from compiled_attn.lowering.sites.lift import MAX_DEPTH, Lifter
-from compiled_attn.lowering.sites.operands import Operand, Operands
-from compiled_attn.lowering.sites.pointwise import POINTWISE
-from compiled_attn.lowering.sites.products import read_product
+from compiled_attn.lowering.sites.lift.lifter import MAX_DEPTH, Lifter
+from compiled_attn.lowering.sites.lift.operands import Operand, Operands
+from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
 from compiled_attn.lowering.sites.site import Located, Selection, axes_for
-from compiled_attn.lowering.sites.softmax import Softmax, find_softmax, may_be_softmax
-from compiled_attn.lowering.sites.weights import SUMS, Change, Path, paths_to_values
+from compiled_attn.lowering.sites.written_out.products import read_product
+from compiled_attn.lowering.sites.written_out.softmax import Softmax, find_softmax, may_be_softmax
+from compiled_attn.lowering.sites.written_out.weights import SUMS, Change, Path, paths_to_values
 from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, Expr
 
 

@@ -15,7 +15,7 @@ from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import call_target, example_of, is_plain_tensor, is_torch_call, without_guards
 from compiled_attn.lowering.graph.sizes import ONE, same
-from compiled_attn.lowering.sites.lift import MAX_DEPTH, TOO_MANY_STEPS, Lifter, floats_in, reads_memory
+from compiled_attn.lowering.sites.lift.lifter import MAX_DEPTH, TOO_MANY_STEPS, Lifter, floats_in, reads_memory
 from compiled_attn.problem.indices import is_inside
 from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.torch_internals import eager

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import ONE, Number, as_number
-from compiled_attn.lowering.sites.operands import Operands
+from compiled_attn.lowering.sites.lift.operands import Operands
 from compiled_attn.variant.expression import SCORE, Expr, constant, substitute, walk
 from compiled_attn.variant.primitives import Kind
 

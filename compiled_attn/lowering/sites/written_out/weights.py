@@ -15,10 +15,10 @@ from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import PLAIN_PRODUCTS
 from compiled_attn.lowering.graph.sizes import ONE, Size
-from compiled_attn.lowering.sites.lift import Lifter
-from compiled_attn.lowering.sites.operands import Operand
+from compiled_attn.lowering.sites.lift.lifter import Lifter
+from compiled_attn.lowering.sites.lift.operands import Operand
 from compiled_attn.lowering.sites.site import Gate, Located, Selection
-from compiled_attn.lowering.sites.softmax import DIVISIONS, Softmax
+from compiled_attn.lowering.sites.written_out.softmax import DIVISIONS, Softmax
 from compiled_attn.variant.band import required_conditions
 from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, SCORE, Expr, walk
 from compiled_attn.variant.masking import FAR_FILL
