@@ -45,6 +45,12 @@ def axes_of(coordinates: Coordinates) -> frozenset[Expr]:
     return frozenset().union(*(digit.source.sources for digit in digits_of(coordinates)))
 
 
+def broadcast_sizes(coordinates: Coordinates, axes: Mapping[Expr, Size]) -> dict[Expr, Size]:
+    """`axes`, with a size of 1 for those that a tensor with these coordinates does not vary along."""
+    varying = axes_of(coordinates)
+    return {axis: size if axis in varying else ONE for axis, size in axes.items()}
+
+
 def index_of(dim: Dim, integer: Callable[[Size], Expr]) -> Expr:
     index = ZERO
     for position, (source, extent, step, size) in enumerate(dim):

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from compiled_attn.lowering.graph.coordinates import digits_of
+from compiled_attn.lowering.graph.coordinates import arrange, broadcast_sizes, digits_of
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.emit import Emitter
 from compiled_attn.lowering.graph.sizes import same
 from compiled_attn.lowering.rewrite.results import apply_gate
 from compiled_attn.lowering.sites.lift.operands import BlockLists, Operand
-from compiled_attn.lowering.sites.site import Gate, Site
+from compiled_attn.lowering.sites.site import Gate, Located, Site
 from compiled_attn.ops import block_mask, core
 from compiled_attn.ops.core.signature import in_slots
 from compiled_attn.ops.public import sharded
@@ -49,8 +49,10 @@ class Arguments:
 
     def gate(self, gate: Gate, site: Site) -> Any:
         """What it multiplies, divides or selects by."""
-        if isinstance(gate.by, Operand):
-            return self.tensor(gate.by, site, gate.by.value.dtype)
+        if isinstance(gate.by, Located):
+            value, coordinates = gate.by
+            arrangement = arrange(coordinates, broadcast_sizes(coordinates, site.axes))
+            return self.tensor(Operand(value, arrangement), site, value.dtype)
         return None if gate.by is None else self.emit.number(gate.by)
 
     def tensor(self, operand: Operand, site: Site, dtype: torch.dtype, is_small: bool = False) -> Node:

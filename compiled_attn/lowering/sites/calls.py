@@ -28,8 +28,8 @@ def match_call(
         raise Decline("the heads are not vectors of floats")
     axes = axes_for(shape)
     *leading, rows, columns = scores = tuple(map(whole, AXES[-len(shape) :], shape))
-    lifter, variant, scale = lift_variant(
-        lambda lifter: build(lifter, scores), output, (), axes, query.shape[-1], output
+    lifter, variant, scale, _ = lift_variant(
+        lambda lifter: (build(lifter, scores), None), output, (), axes, query.shape[-1], output
     )
 
     def located(factor: Value, positions: Dim) -> Located:

@@ -11,14 +11,16 @@ import torch
 from torch.fx import Node
 
 from compiled_attn.kernels.peers import Peer
-from compiled_attn.lowering.graph.coordinates import Coordinates, Dim
+from compiled_attn.lowering.graph.coordinates import Coordinates, Dim, axes_of
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import ONE, Number, Shape, Size
 from compiled_attn.lowering.sites.lift.operands import Operand, Operands
 from compiled_attn.problem.layout import RANK
-from compiled_attn.variant.expression import AXES, Expr
+from compiled_attn.variant.expression import AXES, KEY, QUERY, Expr
 from compiled_attn.variant.variant import Variant
+
+GateOp = Literal["mul", "div", "keep", "drop", "zero_nan"]
 
 
 class Located(NamedTuple):
@@ -35,11 +37,29 @@ class Summand(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """A change to the weights that is as good on the values, if it varies by key, or else on the output."""
+    """A factor or a mask on the weights. It is as good on the values if it varies by key, and else on the output."""
 
-    op: Literal["mul", "div", "keep", "drop", "zero_nan"]
-    by: Operand | Number | None
-    is_per_key: bool = False
+    op: GateOp
+    by: Located | Number | None
+    step: Value  # that applies it
+
+    @property
+    def axes(self) -> frozenset[Expr]:
+        """Along which it varies."""
+        return axes_of(self.by.coordinates) if isinstance(self.by, Located) else frozenset()
+
+    @property
+    def is_mask(self) -> bool:
+        return self.op in ("keep", "drop")
+
+    @property
+    def is_per_key(self) -> bool:
+        return KEY in self.axes
+
+    @property
+    def is_matrix(self) -> bool:
+        """Then it fits neither the values nor the output, and is none of a site's `gates`."""
+        return {QUERY, KEY} <= self.axes
 
 
 class Selection(NamedTuple):
@@ -103,7 +123,7 @@ class Site:
     def inputs(self) -> list[Value]:
         factors = (factor for summand in self.summands for factor in summand)
         given = *factors, self.value, self.sinks, *self.operands.tensors, *(gate.by for gate in self.gates)
-        return [operand.value for operand in given if isinstance(operand, Operand)]
+        return [operand.value for operand in given if isinstance(operand, Operand | Located)]
 
     @property
     def axes(self) -> Mapping[Expr, Size]:

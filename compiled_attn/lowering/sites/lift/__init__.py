@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
@@ -14,25 +15,31 @@ from compiled_attn.variant.expression import SCORE, Expr, substitute, walk
 from compiled_attn.variant.text import MAX_NODES
 from compiled_attn.variant.variant import TENSOR_SLOTS, Variant
 
+_Extra = TypeVar("_Extra")
+
 
 def lift_variant(
-    build: Callable[[Lifter], Expr],
+    build: Callable[[Lifter], tuple[Expr, _Extra]],
     product: Value,
     chain: Collection[Value],
     axes: dict[Expr, Size],
     head_dim: Size,
     output: Value,
-) -> tuple[Lifter, Variant, Number]:
-    """The variant and the scale. If following the operands gives too large a variant, they are loaded as they are."""
+) -> tuple[Lifter, Variant, Number, _Extra]:
+    """The variant and the scale of the score that `build` gives, and whatever it gives beside that.
+
+    If following the operands gives too large a variant, `build` runs again, and they are loaded as they are.
+    """
     for depth in (MAX_DEPTH, 0):
         operands = Operands(axes, output.example.device, head_dim.free_symbols)
         lifter = Lifter(product, chain, operands, output, depth)
-        score, scale = _fold_scale(build(lifter), operands)
+        score, extra = build(lifter)
+        score, scale = _fold_scale(score, operands)
         score = operands.compact(score)
         if SCORE not in score.sources:
             raise Decline("the softmax does not depend on the product")
         if len(operands.tensors) <= TENSOR_SLOTS and (variant := _small_variant(score)):
-            return lifter, variant, scale
+            return lifter, variant, scale, extra
     if len(operands.tensors) <= TENSOR_SLOTS:
         raise Decline(TOO_MANY_STEPS)
     reason = f"the scores are combined with more than {TENSOR_SLOTS} tensors"

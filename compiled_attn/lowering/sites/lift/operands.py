@@ -9,7 +9,14 @@ from typing import NamedTuple, TypeVar
 import sympy
 import torch
 
-from compiled_attn.lowering.graph.coordinates import Arrangement, Coordinates, arrange, axes_of, index_of
+from compiled_attn.lowering.graph.coordinates import (
+    Arrangement,
+    Coordinates,
+    arrange,
+    axes_of,
+    broadcast_sizes,
+    index_of,
+)
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import ONE, Number, Shape, Size, as_number
@@ -84,8 +91,7 @@ class Operands:
 
     def load(self, value: Value, coordinates: Coordinates, window: Window | None = None) -> Expr:
         self._check_readable(value)
-        varying = axes_of(coordinates)
-        axes = {axis: size if axis in varying else ONE for axis, size in self.axes.items()}
+        axes = broadcast_sizes(coordinates, self.axes)
         try:
             arrangement = arrange(coordinates, axes)
         except Decline:

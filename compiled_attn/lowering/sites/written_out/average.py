@@ -13,10 +13,10 @@ from compiled_attn.lowering.graph.sizes import Size
 from compiled_attn.lowering.sites.lift.lifter import MAX_DEPTH, Lifter
 from compiled_attn.lowering.sites.lift.operands import Operand, Operands
 from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
-from compiled_attn.lowering.sites.site import Located, Selection, axes_for
+from compiled_attn.lowering.sites.site import Gate, Located, Selection, axes_for
 from compiled_attn.lowering.sites.written_out.products import read_product
 from compiled_attn.lowering.sites.written_out.softmax import Softmax, find_softmax, may_be_softmax
-from compiled_attn.lowering.sites.written_out.weights import SUMS, Change, Path, paths_to_values
+from compiled_attn.lowering.sites.written_out.weights import SUMS, Path, paths_to_values
 from compiled_attn.variant.expression import AXES, HEAD, KEY, QUERY, Expr
 
 
@@ -24,8 +24,8 @@ class Average(NamedTuple):
     softmax: Softmax
     axes: dict[Expr, Size]
     scores: Located
-    weights: set[Value]  # the softmax, with the views, casts, changes and dropout after it
-    changes: list[Change]
+    weights: set[Value]  # the softmax, with the views, casts, gates and dropout after it
+    gates: list[Gate]
     values: Located
     output: Located  # their product
     selection: Selection | None
@@ -87,7 +87,7 @@ def _assign_axes(softmax: Softmax, path: Path) -> Average:
         order = [*(dim for dim in range(len(shape)) if dim not in (query_dim, key_dim)), query_dim, key_dim]
         axis_of = dict(zip(order, AXES[-len(order) :], strict=True))
         scores = tuple(whole(axis_of[dim], size) for dim, size in enumerate(shape))
-        coordinates, changes, selection = path.at(scores)
+        coordinates, gates, selection = path.at(scores)
         dims = dict(zip(own.labels, coordinates, strict=True))
         if dims[product.summed] != whole(KEY, shape[key_dim]):
             raise Decline("the softmax runs over another axis than the product with the values", "check its `dim`")
@@ -101,6 +101,6 @@ def _assign_axes(softmax: Softmax, path: Path) -> Average:
             axes = axes_for(tuple(shape[dim] for dim in order))
             result = Located(output, tuple(dims[label] for label in product.labels))
             return Average(
-                softmax, axes, Located(softmax.logits, scores), set(weights), changes, values, result, selection
+                softmax, axes, Located(softmax.logits, scores), set(weights), gates, values, result, selection
             )
     raise Decline("each query has values of its own", obstacle=output.maker)

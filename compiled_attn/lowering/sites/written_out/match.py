@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from compiled_attn.kernels import peers
 from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
-from compiled_attn.lowering.graph import views
 from compiled_attn.lowering.graph.coordinates import FEATURE, axes_of, whole
 from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
@@ -19,7 +20,7 @@ from compiled_attn.lowering.graph.read import name_of
 from compiled_attn.lowering.graph.sizes import Number
 from compiled_attn.lowering.sites.lift import lift_variant
 from compiled_attn.lowering.sites.lift.lifter import MAX_DEPTH, Lifter
-from compiled_attn.lowering.sites.site import Located, Site, Statistic
+from compiled_attn.lowering.sites.site import Gate, Located, Site, Statistic
 from compiled_attn.lowering.sites.tensors import arranged_factors, origin, views_after
 from compiled_attn.lowering.sites.written_out.average import Average, averages_with, sinks_of
 from compiled_attn.lowering.sites.written_out.chain import chain_between, end_of_chain, products_behind
@@ -29,9 +30,9 @@ from compiled_attn.lowering.sites.written_out.statistics import find_statistics
 from compiled_attn.lowering.sites.written_out.summands import as_one_product
 from compiled_attn.lowering.sites.written_out.weights import (
     KEEP_WEIGHTS_INSIDE,
-    Change,
     absorb_masks,
-    as_gate,
+    check_gate,
+    is_dropout,
     shown_by,
     without_expansion,
 )
@@ -66,6 +67,13 @@ def _match_average(average: Average) -> Site:
     )
 
 
+class _Findings(NamedTuple):
+    """What lifting the scores shows, beside their expression."""
+
+    products: list[tuple[Located, Number]]  # the candidate and any that are added to it, with their weights
+    gates: list[Gate]  # those that the variant does not apply by itself
+
+
 class _Candidate:
     """A product that may be the one of the queries and the keys."""
 
@@ -77,28 +85,27 @@ class _Candidate:
         self.result, division = late_division(average.softmax, average.output, average.scores.coordinates)
         self.steps = {*average.softmax.steps, *average.weights, *division}
         self.statistics, self.inside = self._enclose(self.chain | average.softmax.shifts | self.steps)
-        self.all_changes = [without_expansion(change, self.end, self.followed) for change in average.changes]
-        # Lifting finds these two.
-        self.changes: list[Change] = []  # those that the variant does not make by itself
-        self.products: list[tuple[Located, Number]] = []  # this one and any that are added to it, with their weights
+        self.gates = [without_expansion(gate, self.end, self.followed) for gate in average.gates]
 
     def site(self) -> Site:
         if not all(self.flow.can_move(step, self.end.time) for step in self.steps):
             raise Decline("gradients are switched on or off halfway")
         if self.end.dtype not in FLOAT_DTYPES or {x.example.device for x in self.chain} != {self.end.example.device}:
             raise Decline("the scores are not floats on the values' device")
-        dropouts = [step for step in self.average.weights if step.op == "dropout" and not views.is_view(step)]
+        dropouts = list(filter(is_dropout, self.average.weights))
         if len(dropouts) > 1:
             advice = "apply it once, with the combined probability"
             raise Decline("dropout is applied twice", advice, dropouts[1].maker)
 
         site = self._lift(late_masks=())
-        if late_masks := [change for change in self.changes if change.is_mask and change.is_matrix]:
+        if late_masks := [gate for gate in site.gates if gate.is_mask and gate.is_matrix]:
             if self.statistics:
                 raise Decline(_USED_ELSEWHERE, obstacle=self.statistics[0].value.maker)
-            site, unmasked = self._lift(late_masks), site
+            unmasked = dataclasses.replace(site, gates=())  # only its sums are read
+            site = self._lift(late_masks)
             site.unmasked = unmasked
-        site.gates = [as_gate(change, site.axes) for change in self.changes if change not in late_masks]
+        for gate in site.gates:
+            check_gate(gate)
         site.selection, site.statistics = self.average.selection, self.statistics
         if dropouts:
             site.dropout_p, site.dropout = dropouts[0].args["p"], dropouts[0]
@@ -107,7 +114,7 @@ class _Candidate:
     def _enclose(self, inside: set[Value]) -> tuple[list[Statistic], set[Value]]:
         """What is seen of the scores from outside, and all that is then inside."""
         average, result = self.average, self.result.value
-        given = average.values, *(change.by for change in average.changes)
+        given = average.values, *(gate.by for gate in average.gates)
         if any(isinstance(located, Located) and located.value in inside for located in given):
             raise Decline(_USED_ELSEWHERE, KEEP_WEIGHTS_INSIDE)
         if not self.flow.onlooker(inside - {result}, [result]):
@@ -118,20 +125,20 @@ class _Candidate:
             raise Decline(_USED_ELSEWHERE, KEEP_WEIGHTS_INSIDE, onlooker)
         return statistics, inside | steps
 
-    def _lift(self, late_masks: Sequence[Change]) -> Site:
+    def _lift(self, late_masks: Sequence[Gate]) -> Site:
         """The site in which those masks come before the softmax."""
         axes, end, followed = self.average.axes, self.end, self.followed
         build = functools.partial(self._score, late_masks=late_masks)
         head_dim = read_product(self.product).depth
-        lifter, variant, scale = lift_variant(build, self.product, self.chain, axes, head_dim, end)
+        lifter, variant, scale, found = lift_variant(build, self.product, self.chain, axes, head_dim, end)
         followed |= lifter.followed
         summands, dtypes = [], [end.dtype]
-        for product, weight in self.products:
+        for product, weight in found.products:
             queries, keys = (origin(factor, axes, end, followed) for factor in _factors(product))
             summands.append((queries, keys, weight))
             # Autocast narrows the factors to the product's dtype; a factor that was only widened is as good unwidened.
             dtypes += [min(product.value.dtype, x.value.dtype, key=lambda t: t.itemsize) for x in (queries, keys)]
-        shares_values = not any({HEAD, KEY} <= change.axes and not change.is_matrix for change in self.changes)
+        shares_values = not any({HEAD, KEY} <= gate.axes and not gate.is_matrix for gate in found.gates)
         tail = views_after(self.result)
         return Site(
             peers.WRITTEN_OUT,
@@ -145,22 +152,23 @@ class _Candidate:
             replaced={*self.inside, *(step.value for step in tail)},
             followed=followed,
             sinks=sinks_of(self.average, followed),
+            gates=[gate for gate in found.gates if gate not in late_masks],
         )
 
-    def _score(self, lifter: Lifter, late_masks: Sequence[Change]) -> Expr:
+    def _score(self, lifter: Lifter, late_masks: Sequence[Gate]) -> tuple[Expr, _Findings]:
         others = lifter.other_products = {} if self.joins_products else None
         score = lifter.lift(*self.average.scores)
         assert lifter.product_coordinates is not None
-        self.products = [(Located(self.product, lifter.product_coordinates), 1)]
+        products: list[tuple[Located, Number]] = [(Located(self.product, lifter.product_coordinates), 1)]
         if others is not None:
             score, weights = as_one_product(score, others, lifter.operands)
-            self.products += [(Located(*others[name]), weight) for name, weight in weights.items()]
-            if sum(self.flow.estimate(read_product(x.value).depth) for x, _ in self.products) > MAX_NARROW_HEAD_DIM:
+            products += [(Located(*others[name]), weight) for name, weight in weights.items()]
+            if sum(self.flow.estimate(read_product(x.value).depth) for x, _ in products) > MAX_NARROW_HEAD_DIM:
                 raise Decline("the products' heads are too wide to join")
-        score, self.changes = absorb_masks(score, self.all_changes, lifter, has_statistics=bool(self.statistics))
+        score, gates = absorb_masks(score, self.gates, lifter, has_statistics=bool(self.statistics))
         for mask in late_masks:
             score = shown_by(mask, lifter).where(score, HIDDEN)
-        return score
+        return score, _Findings(products, gates)
 
 
 def _factors(scores: Located) -> tuple[Located, Located]:

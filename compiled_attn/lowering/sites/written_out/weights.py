@@ -1,23 +1,22 @@
-"""The way of a softmax's weights to the product with the values, and the changes on it that the op can take over."""
+"""The way of a softmax's weights to the product with the values, and the gates on it that the op can take over."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from compiled_attn.lowering.graph import views
-from compiled_attn.lowering.graph.coordinates import Coordinates, arrange, axes_of, broadcast
+from compiled_attn.lowering.graph.coordinates import Coordinates, axes_of, broadcast
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import PLAIN_PRODUCTS
-from compiled_attn.lowering.graph.sizes import ONE, Size
+from compiled_attn.lowering.graph.sizes import Number
 from compiled_attn.lowering.sites.lift.lifter import Lifter
-from compiled_attn.lowering.sites.lift.operands import Operand
-from compiled_attn.lowering.sites.site import Gate, Located, Selection
+from compiled_attn.lowering.sites.site import Gate, GateOp, Located, Selection
 from compiled_attn.lowering.sites.written_out.softmax import DIVISIONS, Softmax
 from compiled_attn.variant.band import required_conditions
 from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, SCORE, Expr, walk
@@ -29,60 +28,43 @@ SUMS = {"add": 1, "sub": -1, "subtract": -1}
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
 _CONSTANTS = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
 _CHANGED = "the weights are changed before they meet the values"
+_SEVERAL_PRODUCTS = "the weights are used for more than one product with the values"
 _USE_SIMPLER_GATES = "multiply them only by masks, and by factors that are the same for all queries or for all keys"
-
-
-class Change(NamedTuple):
-    """As a `Gate`, but `by` is still a tensor of the graph."""
-
-    op: Any
-    by: Any
-    step: Value
-
-    @property
-    def axes(self) -> frozenset[Expr]:
-        """Along which it varies."""
-        return axes_of(self.by.coordinates) if isinstance(self.by, Located) else frozenset()
-
-    @property
-    def is_mask(self) -> bool:
-        return self.op in ("keep", "drop")
-
-    @property
-    def is_matrix(self) -> bool:
-        return {QUERY, KEY} <= self.axes
 
 
 class Path(NamedTuple):
     steps: list[Value]  # the weights, and all that is made of them on one way to the product
     output: Value
 
-    def at(self, coordinates: Coordinates) -> tuple[Coordinates, list[Change], Selection | None]:
+    def at(self, coordinates: Coordinates) -> tuple[Coordinates, list[Gate], Selection | None]:
         """The last step's coordinates, given the first's, and what happens between them."""
-        changes: list[Change] = []
+        gates: list[Gate] = []
         selection = None
         for weights, step in itertools.pairwise(self.steps):
+            is_per_key = is_dropout(step)
             if step.op == "select" and selection is None:
                 dim = step.args["dim"] % len(coordinates)
                 selection = Selection(coordinates[dim], step.args["index"])
                 coordinates = (*coordinates[:dim], *coordinates[dim + 1 :])
-            elif change := _read_change(step, weights):
-                by = change.by
-                changes.append(
-                    change._replace(by=Located(by, broadcast(coordinates, by.shape)))
-                    if isinstance(by, Value)
-                    else change
-                )
+            elif found := _read_gate(step, weights):
+                op, by = found
+                located = Located(by, broadcast(coordinates, by.shape)) if isinstance(by, Value) else by
+                gates.append(Gate(op, located, step))
+                is_per_key = gates[-1].is_per_key
             else:
                 coordinates = views.push(step, coordinates)
             # All that are selected from one softmax share one call, which drops out and gates its keys in one way.
-            is_for_keys = bool(changes) and changes[-1].step is step and KEY in changes[-1].axes
-            if selection and (is_for_keys or (step.op == "dropout" and not views.is_view(step))):
+            if selection and is_per_key:
                 raise Decline("a part of the weights is changed for each key", "do that before selecting", step.maker)
         if selection and not axes_of((selection.dim,)).isdisjoint((QUERY, KEY)):
             raise Decline("only part of the weights is used")
-        _check_order(changes)
-        return coordinates, changes, selection
+        _check_order(gates)
+        return coordinates, gates, selection
+
+
+def is_dropout(step: Value) -> bool:
+    """One that is switched off is a view."""
+    return step.op == "dropout" and not views.is_view(step)
 
 
 def paths_to_values(softmax: Softmax) -> list[Path]:
@@ -98,13 +80,13 @@ def paths_to_values(softmax: Softmax) -> list[Path]:
         for reader in known:
             if reader.op in PLAIN_PRODUCTS:
                 paths.append(Path(steps, reader))
-            elif softmax.pending_sum and (reader.op == "select" or _read_change(reader, steps[-1])):
+            elif softmax.pending_sum and (reader.op == "select" or _read_gate(reader, steps[-1])):
                 raise Decline(_CHANGED, "divide them by their sum first", reader.maker)
             else:
-                _read_change(reader, steps[-1])  # which declines a step that it does not know
+                _read_gate(reader, steps[-1])  # which declines a step that it does not know
                 pending.append([*steps, reader])
     if len({path.output for path in paths}) > 1:
-        raise Decline("the weights are used for more than one product with the values", obstacle=paths[1].output.maker)
+        raise Decline(_SEVERAL_PRODUCTS, obstacle=paths[1].output.maker)
     return paths
 
 
@@ -113,61 +95,59 @@ def _seen_elsewhere(softmax: Softmax, steps: Sequence[Value], readers: Sequence[
         return Decline("the scores come from outside the graph", "keep graph breaks out of the attention")
     products = [reader for reader in readers if reader.op in PLAIN_PRODUCTS]
     onlooker = softmax.weights.flow.onlooker([*softmax.steps, *steps], products[:1])
-    return Decline("the weights are used for more than one product with the values", KEEP_WEIGHTS_INSIDE, onlooker)
+    return Decline(_SEVERAL_PRODUCTS, KEEP_WEIGHTS_INSIDE, onlooker)
 
 
-def without_expansion(change: Change, end: Value, followed: set[Value]) -> Change:
+def without_expansion(gate: Gate, end: Value, followed: set[Value]) -> Gate:
     """A mask for each key is often expanded to the scores' shape."""
-    located, passed = change.by, []
+    if not (isinstance(located := gate.by, Located) and gate.is_matrix):
+        return gate
+    passed = []
     with contextlib.suppress(Decline):
-        while change.is_matrix and views.is_view(view := located.value) and end.flow.can_move(view, end.time):
+        while views.is_view(view := located.value) and end.flow.can_move(view, end.time):
             located = Located(view.inputs[0], views.pull(view, located.coordinates))
             passed.append(view)
-            if located.value.node and not (narrower := change._replace(by=located)).is_matrix:
+            if located.value.node and not (narrower := gate._replace(by=located)).is_matrix:
                 followed.update(passed)
                 return narrower
-    return change
+    return gate
 
 
-def as_gate(change: Change, axes: Mapping[Expr, Size]) -> Gate:
-    if not isinstance(change.by, Located):
-        return Gate(change.op, change.by)
-    (value, coordinates), varying = change.by, change.axes
+def check_gate(gate: Gate) -> None:
+    """Declines unless it can move to the values or to the output."""
+    is_stored = not isinstance(gate.by, Located) or gate.by.value.node is not None
     # A divisor may be 0 for a hidden key, whose value would then be infinite.
-    if change.is_matrix or value.node is None or (change.op == "div" and KEY in varying):
-        raise Decline(_CHANGED, _USE_SIMPLER_GATES, change.step.maker)
-    arrangement = arrange(coordinates, {axis: size if axis in varying else ONE for axis, size in axes.items()})
-    return Gate(change.op, Operand(value, arrangement), KEY in varying)
+    if gate.is_matrix or not is_stored or (gate.op == "div" and gate.is_per_key):
+        raise Decline(_CHANGED, _USE_SIMPLER_GATES, gate.step.maker)
 
 
-def _check_order(changes: Sequence[Change]) -> None:
+def _check_order(gates: Sequence[Gate]) -> None:
     """The op knows which rows of the softmax are NaN, and not what a factor or a sum has made of them."""
-    for place, change in enumerate(changes):
-        if change.op == "zero_nan" and any(earlier.op in ("mul", "div") for earlier in changes[:place]):
+    for place, gate in enumerate(gates):
+        if gate.op == "zero_nan" and any(earlier.op in ("mul", "div") for earlier in gates[:place]):
             raise Decline(
-                "`nan_to_num` comes after a factor or a sum", "apply it to the softmax itself", change.step.maker
+                "`nan_to_num` comes after a factor or a sum", "apply it to the softmax itself", gate.step.maker
             )
 
 
-def shown_by(mask: Change, lifter: Lifter) -> Expr:
+def shown_by(mask: Gate, lifter: Lifter) -> Expr:
+    assert isinstance(mask.by, Located)
     condition = lifter.lift_exactly(*mask.by).to(Kind.BOOL)
     return condition if mask.op == "keep" else ~condition
 
 
-def absorb_masks(
-    score: Expr, changes: Sequence[Change], lifter: Lifter, has_statistics: bool
-) -> tuple[Expr, list[Change]]:
+def absorb_masks(score: Expr, gates: Sequence[Gate], lifter: Lifter, has_statistics: bool) -> tuple[Expr, list[Gate]]:
     """Leaves out the masks whose keys the scores hide already, and factors of 1."""
     left = []
-    for change in changes:
-        if change.is_mask:
-            visible = shown_by(change, lifter)
+    for gate in gates:
+        if gate.is_mask:
+            visible = shown_by(gate, lifter)
             if _only_fill_is_outside(visible, score) and not has_statistics:
                 score = visible.where(score.args[1], HIDDEN)
             if set(required_conditions(visible.where(SCORE, HIDDEN))) <= set(required_conditions(score)):
                 continue
-        if change.op != "mul" or change.by != 1:
-            left.append(change)
+        if gate.op != "mul" or gate.by != 1:
+            left.append(gate)
     return score, left
 
 
@@ -179,7 +159,7 @@ def _only_fill_is_outside(visible: Expr, score: Expr) -> bool:
     return score.args[2].value <= FAR_FILL and not any(may_be_fills)
 
 
-def _read_change(step: Value, weights: Value) -> Change | None:
+def _read_gate(step: Value, weights: Value) -> tuple[GateOp, Value | Number | None] | None:
     """None for a step that only moves, casts or drops out the `weights`. A sum gives each term a factor."""
     if views.is_view(step) or views.is_float_cast(step) or step.op == "dropout":
         return None
@@ -189,21 +169,19 @@ def _read_change(step: Value, weights: Value) -> Change | None:
         if step.op in ("mul", "multiply"):
             factor = args["other" if is_first else "self"]
             source = factor.inputs[0] if others and factor.op in views.CASTS else factor
-            return (
-                Change("keep", source, step) if others and source.dtype == torch.bool else Change("mul", factor, step)
-            )
+            return ("keep", source) if others and source.dtype == torch.bool else ("mul", factor)
         if step.op in DIVISIONS and is_first and not args.get("rounding_mode"):
-            return Change("div", args["other"], step)
+            return "div", args["other"]
         if step.op in SUMS and others:
-            return Change("mul", 1 if is_first else SUMS[step.op] * args["alpha"], step)
+            return "mul", 1 if is_first else SUMS[step.op] * args["alpha"]
         if step.op == "neg":
-            return Change("mul", -1, step)
+            return "mul", -1
         if step.op == "masked_fill" and is_first and _is_zero(args["value"]):
-            return Change("drop", args["mask"], step)
+            return "drop", args["mask"]
         if step.op == "where" and _is_zero(args["other" if is_first else "self"]):
-            return Change("keep" if is_first else "drop", args["condition"], step)
+            return "keep" if is_first else "drop", args["condition"]
         if step.op == "nan_to_num" and not args["nan"]:
-            return Change("zero_nan", None, step)
+            return "zero_nan", None
     raise Decline(_CHANGED, _USE_SIMPLER_GATES, step.maker)
 
 
