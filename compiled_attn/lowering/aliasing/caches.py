@@ -19,7 +19,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from compiled_attn.lowering.aliasing.overlap import may_overlap
 from compiled_attn.lowering.fuse import graph_modules
-from compiled_attn.lowering.graph.read import example_of, name_of, storage_of, storages_of, without_guards
+from compiled_attn.lowering.graph.read import (
+    example_of,
+    name_of,
+    named_arguments,
+    storage_of,
+    storages_of,
+    without_guards,
+)
 from compiled_attn.lowering.graph.sizes import as_number
 from compiled_attn.ops import core
 from compiled_attn.torch_internals.compiler import (
@@ -85,10 +92,10 @@ def _targets(node: Node) -> Collection[Any]:
         return node.kwargs["_all_bases"]  # type: ignore[return-value]
     if not _takes_caches(node):
         return ()
-    named = dict(zip(("query", "key_cache", "value_cache"), node.args, strict=False)) | dict(node.kwargs)
-    outs = [user.args[0] for item in node.users for user in item.users if name_of(user) == "copy_"]
     if node.target is core.cache_append.op:
         return node.args[:2]
+    named = named_arguments(node, ("query", "key_cache", "value_cache"))
+    outs = [user.args[0] for item in node.users for user in item.users if name_of(user) == "copy_"]
     return outs if named.get("key") is None else [named["key_cache"], named["value_cache"], *outs]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -74,6 +74,11 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").split(".")[0]
 
 
+def named_arguments(node: Node, names: Iterable[str]) -> dict[str, Any]:
+    """`names` are those of the first positional arguments."""
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
 def is_in_place(node: Node) -> bool:
     """As far as its name says."""
     name = name_of(node)
@@ -104,7 +109,7 @@ def _read_maximum(node: Node) -> AtenCall | None:
     pair = node.args[0] if is_first_item else None
     if not (isinstance(pair, Node) and name_of(pair) == "max" and is_torch_call(pair)):
         return None
-    given = dict(zip(("input", "dim", "keepdim"), pair.args, strict=False)) | dict(pair.kwargs)
+    given = named_arguments(pair, ("input", "dim", "keepdim"))
     if not isinstance(given.get("dim"), int) or not is_plain_tensor(example_of(node)):
         return None
     args = {"self": given["input"], "dim": [given["dim"]], "keepdim": given.get("keepdim", False)}

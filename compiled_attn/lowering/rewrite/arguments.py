@@ -43,9 +43,9 @@ class Arguments:
         seed = self._seed(site) if dropout_p else None
         tile_map = None if sharded.is_sharded(site.output.example) else self._tile_map(site, tensors, ints, floats)
         variant = site.variant.with_exact_max() if any(x.is_maximum for x in site.statistics) else site.variant
-        options = emit.number(site.scale), dropout_p, _has_heads_inner(site), variant.text, None
-        operands = self._sinks(site), seed, tile_map, tensors, ints, floats
-        return Call._make([query, key, value, *operands, *options]), value_scale
+        scale, sinks = emit.number(site.scale), self._sinks(site)
+        call = Call(query, key, value, sinks, seed, tile_map, tensors, ints, floats, scale, dropout_p)
+        return call._replace(heads_inner=_has_heads_inner(site), variant=variant.text), value_scale
 
     def gate(self, gate: Gate, site: Site) -> Any:
         """What it multiplies, divides or selects by."""

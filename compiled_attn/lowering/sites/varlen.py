@@ -9,7 +9,7 @@ from torch.fx import Node, map_arg
 
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.read import example_of
+from compiled_attn.lowering.graph.read import example_of, named_arguments
 from compiled_attn.lowering.graph.sizes import SYMBOLIC
 from compiled_attn.lowering.sites.sdpa import obey_chosen_backend
 from compiled_attn.ops.public import torch_varlen
@@ -29,8 +29,7 @@ class PackedSite(NamedTuple):
 
 def match_varlen(anchor: Node, flow: Dataflow) -> PackedSite:
     obey_chosen_backend(anchor, flow)
-    names = eager.argument_names(attention.varlen_op)
-    named = dict(zip(names, anchor.args, strict=False)) | dict(anchor.kwargs)
+    named = named_arguments(anchor, eager.argument_names(attention.varlen_op))
     if reason := torch_varlen.why_not_ours(named):
         raise Decline(reason)
     if not example_of(anchor)[0].is_contiguous():

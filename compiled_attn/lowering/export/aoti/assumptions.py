@@ -51,7 +51,7 @@ class Assumptions:
         read = self.size if are_sizes else self._integer
         return tuple(read(value, f"{name}[{index}]") for index, value in enumerate(values))
 
-    def equal(self, name: str, value: str | float | Collection[float]) -> None:
+    def equal(self, name: str, value: str | float | Collection[float] | torch.SymFloat | torch.SymInt) -> None:
         if isinstance(value, str):
             self.conditions.append(f"std::strcmp({name}, {quoted(value)}) == 0")
         elif isinstance(value, Collection):

@@ -90,10 +90,8 @@ class _Inputs:
             return assumed.ints(name, given, are_sizes=name == "shape")
         if name in ("max_queries", "max_keys"):
             return assumed.size(given, name)
-        if isinstance(given, str | float | int | list | tuple):
+        if isinstance(given, str | float | int | list | tuple | torch.SymFloat | torch.SymInt):
             assumed.equal(name, given)
-        elif isinstance(given, torch.SymFloat | torch.SymInt):
-            raise ValueError(f"a package needs a constant for {name}, got {given}, which depends on a dynamic size")
         return value
 
 

@@ -60,10 +60,9 @@ def _small_variant(score: Expr) -> Variant | None:
 def _fold_scale(score: Expr, operands: Operands) -> tuple[Expr, Number]:
     """Moves the factors that are applied first out of the variant, since the kernels scale for free."""
     scale: Number = 1.0
-    while len(users := [node for node in walk(score) if SCORE in node.args]) == 1 and users[0].op == "mul":
-        factor = users[0].args[users[0].args[0] is SCORE]
-        if factor.op not in ("constant", "scalar"):
+    while len(users := [node for node in walk(score) if SCORE in node.args]) == 1:
+        if (scaled := operands.split_factor(users[0])) is None:
             break
-        number = factor.value if factor.is_constant() else operands.floats[factor.value]
+        _, number = scaled
         score, scale = substitute(score, {users[0]: SCORE}), number if scale == 1 else scale * number
     return score, as_number(scale)

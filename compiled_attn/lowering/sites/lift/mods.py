@@ -23,6 +23,7 @@ from compiled_attn.variant.expression import KEY, QUERY, SCORE, Expr
 
 _POINTWISE_ONLY = "write it with arithmetic, comparisons, `where` and look-ups in tensors"
 _MOST_NODES = 16 * MAX_DEPTH
+_EXACT_OPS = {"constant", "scalar", "load", "to_float", "where", "add", "sub", "neg", "abs", "minimum", "maximum"}
 
 
 def lift_mod(
@@ -99,19 +100,7 @@ def _rounds_as_in_torch(node: Expr) -> bool:
     """A product by a fraction may stand for a division, and a kernel may fuse it with the next sum."""
     if node.op == "mul":
         return all(float(factor.value).is_integer() for factor in node.args if factor.is_constant())
-    return node.op in (
-        "constant",
-        "scalar",
-        "load",
-        "to_float",
-        "where",
-        "add",
-        "sub",
-        "neg",
-        "abs",
-        "minimum",
-        "maximum",
-    )
+    return node.op in _EXACT_OPS
 
 
 @dataclasses.dataclass

@@ -89,6 +89,13 @@ class Operands:
             return scalar(_slot(self.floats, number), Kind.FLOAT).to(kind)
         return load(_slot(self.tensors, number), Kind.FLOAT, ()).to(kind)
 
+    def split_factor(self, node: Expr) -> tuple[Expr, Number] | None:
+        """What is multiplied, and by which `number`, if `node` is such a product."""
+        factor = next((arg for arg in node.args if arg.op in ("constant", "scalar")), None)
+        if node.op != "mul" or factor is None:
+            return None
+        return node.args[node.args[0] is factor], factor.value if factor.is_constant() else self.floats[factor.value]
+
     def load(self, value: Value, coordinates: Coordinates, window: Window | None = None) -> Expr:
         self._check_readable(value)
         axes = broadcast_sizes(coordinates, self.axes)

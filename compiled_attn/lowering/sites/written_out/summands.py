@@ -47,12 +47,9 @@ def _terms(total: Expr, sign: int) -> Iterator[tuple[int, Expr]]:
 
 def _scaled_product(term: Expr, operands: Operands) -> tuple[Expr, Number]:
     weight = ONE
-    while (
-        term.op == "mul"
-        and (number := next((x for x in term.args if x.op in ("constant", "scalar")), None)) is not None
-    ):
-        weight *= number.value if number.is_constant() else operands.floats[number.value]
-        term = term.args[term.args[0] is number]
+    while scaled := operands.split_factor(term):
+        term, number = scaled
+        weight *= number
     if term.op != "input":
         raise Decline("a product is changed before the sum")
     return term, weight
