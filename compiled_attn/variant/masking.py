@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiled_attn.variant.expression import HIDDEN, SCORE, TRUE, Expr, constant, substitute, transform, walk, with_args
-from compiled_attn.variant.primitives import FILL, Kind
+from compiled_attn.variant.primitives import FILL, PRIMITIVES, Kind
 
 _NOTHING = constant(0.0, Kind.FLOAT)
 _UNKNOWN = constant(float("nan"), Kind.FLOAT)  # fails every comparison, so it neither hides nor keeps a key
@@ -18,7 +18,7 @@ _UNKNOWN = constant(float("nan"), Kind.FLOAT)  # fails every comparison, so it n
 FAR_FILL = -9e8
 # How far a product may move a score, so that a near fill stays 2,000 below a kept key.
 _SAFE_REACH = -FILL / 4 - 1000
-_BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")
+_BOUNDED = {op for op, primitive in PRIMITIVES.items() if primitive.is_bounded}
 
 
 class Masking(NamedTuple):

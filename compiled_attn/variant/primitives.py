@@ -47,6 +47,8 @@ class Primitive:
     derivative: Callable[..., tuple[Any, ...]] | None = None
     # The operation on Python numbers, where constants are worth folding.
     fold: Callable[..., Any] | None = None
+    # Whether the result lies within [-1, 1], which lets masks around it skip tiles.
+    is_bounded: bool = False
 
 
 def _add_half(score: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
@@ -84,15 +86,16 @@ PRIMITIVES: dict[str, Primitive] = {
     "expm1": Primitive(_FLOAT, torch.expm1, "expm1({0})", "expm1f({0})", lambda g, y, a: (g * (y + 1.0),)),
     "log1p": Primitive(_FLOAT, torch.log1p, "log1p({0})", "log1pf({0})", lambda g, y, a: (g / (a + 1.0),)),
     "sqrt": Primitive(_FLOAT, torch.sqrt, "tl.sqrt({0})", "fast_sqrt({0})", lambda g, y, a: (g * 0.5 / y,)),
-    "tanh": Primitive(_FLOAT, torch.tanh, "tanh({0})", "fast_tanh({0})", lambda g, y, a: (g * (1.0 - y * y),)),
+    "tanh": Primitive(_FLOAT, torch.tanh, "tanh({0})", "fast_tanh({0})",
+                      lambda g, y, a: (g * (1.0 - y * y),), is_bounded=True),
     "sigmoid": Primitive(_FLOAT, torch.sigmoid, "tl.sigmoid({0})", "fast_divide(1.f, 1.f + expf(-{0}))",
-                         lambda g, y, a: (g * y * (1.0 - y),)),
+                         lambda g, y, a: (g * y * (1.0 - y),), is_bounded=True),
     "erf": Primitive(_FLOAT, torch.erf, "tl.erf({0})", "erff({0})",
-                     lambda g, y, a: (g * (-a * a).apply("exp") * (2 / math.sqrt(math.pi)),)),
+                     lambda g, y, a: (g * (-a * a).apply("exp") * (2 / math.sqrt(math.pi)),), is_bounded=True),
     "sin": Primitive(_FLOAT, torch.sin, "tl.sin({0})", "__sinf(within_a_turn({0}))",
-                     lambda g, y, a: (g * a.apply("cos"),)),
+                     lambda g, y, a: (g * a.apply("cos"),), is_bounded=True),
     "cos": Primitive(_FLOAT, torch.cos, "tl.cos({0})", "__cosf(within_a_turn({0}))",
-                     lambda g, y, a: (-g * a.apply("sin"),)),
+                     lambda g, y, a: (-g * a.apply("sin"),), is_bounded=True),
 
     "lt": Primitive(_COMPARISON, torch.lt, "{0} < {1}", "{0} < {1}", fold=operator.lt),
     "le": Primitive(_COMPARISON, torch.le, "{0} <= {1}", "{0} <= {1}", fold=operator.le),
