@@ -59,7 +59,7 @@ class Printer(abc.ABC):
             elif node.op == "load":
                 value = self.load(node, args)
             else:
-                if any(map(is_wide, (node, *node.args))):
+                if any(map(_needs_int64, (node, *node.args))):
                     args = [self.widen(names[arg]) if arg.kind is Kind.INT else names[arg] for arg in node.args]
                 value = self.primitive(node, args)
             names[node] = f"v{len(names)}"
@@ -94,7 +94,7 @@ class Printer(abc.ABC):
         return " + ".join(terms)
 
 
-def is_wide(node: Expr) -> bool:
+def _needs_int64(node: Expr) -> bool:
     return node.kind is Kind.INT and not node.bounds.within(INT32)
 
 
@@ -128,7 +128,7 @@ class TritonPrinter(Printer):
     @staticmethod
     def _type(node: Expr) -> str:
         names = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int32", Kind.FLOAT: "tl.float32"}
-        return "tl.int64" if is_wide(node) else names[node.kind]
+        return "tl.int64" if _needs_int64(node) else names[node.kind]
 
 
 class CudaPrinter(Printer):
@@ -147,7 +147,7 @@ class CudaPrinter(Printer):
 
     def constant(self, value: float, node: Expr) -> str:
         if node.kind is not Kind.FLOAT:
-            return f"i64({int(value) % 2**64}ull)" if is_wide(node) else str(int(value))
+            return f"i64({int(value) % 2**64}ull)" if _needs_int64(node) else str(int(value))
         return f"{value!r}f" if math.isfinite(value) else {"inf": "INF", "-inf": "-INF", "nan": "INF - INF"}[str(value)]
 
     def load(self, node: Expr, indices: list[str]) -> str:
@@ -165,7 +165,7 @@ class CudaPrinter(Printer):
         return f"i64({name})"
 
     def assign(self, name: str, value: str, node: Expr) -> str:
-        return f"const {'i64' if is_wide(node) else node.kind.value} {name} = {value};"
+        return f"const {'i64' if _needs_int64(node) else node.kind.value} {name} = {value};"
 
     def give(self, name: str) -> str:
         return f"return {name};"

@@ -16,7 +16,7 @@ from compiled_attn.variant.text import from_text, to_text
 # The ops have this many optional tensor arguments for a variant to load from.
 TENSOR_SLOTS = 8
 _PIECE = MAX_SIZE // 2
-_WATCHED_SCORE = SCORE.apply("exact_max")
+_EXACT_MAX = SCORE.apply("exact_max")
 
 
 def pieces(value: int) -> tuple[int, int, int]:
@@ -34,9 +34,9 @@ class Variant:
         self.text = to_text(score)
         self.loads = [node for node in walk(score) if node.op == "load"]
         self.scalars = [node for node in walk(score) if node.op == "scalar"]
-        self.needs_exact_max = _WATCHED_SCORE in walk(score)
+        self.needs_exact_max = _EXACT_MAX in walk(score)
         # Kernels apply the band themselves, `mixed_score` in tiles that a mask touches, and `clear_score` in the rest.
-        self.limits, self.mixed_score = split_band(substitute(score, {_WATCHED_SCORE: SCORE}))
+        self.limits, self.mixed_score = split_band(substitute(score, {_EXACT_MAX: SCORE}))
         self.masking, self.clear_score = split_masks(self.mixed_score)
         # A score of -inf has no weight, and so no gradient. Derivatives need not look at the masks that cause one.
         self.shown_score = where_shown(self.mixed_score)
@@ -55,7 +55,7 @@ class Variant:
         return Variant(from_text(text))
 
     def with_exact_max(self) -> Variant:
-        return Variant.of(substitute(self.score, {SCORE: _WATCHED_SCORE}))
+        return Variant.of(substitute(self.score, {SCORE: _EXACT_MAX}))
 
     @functools.cached_property
     def unmapped(self) -> Variant:

@@ -183,7 +183,7 @@ class Dataflow:
         readers = self.readers(value)
         return readers[0] if len(readers) == 1 else None
 
-    def onlooker(self, values: Collection[Value], results: Collection[Value]) -> Node | None:
+    def outside_reader(self, values: Collection[Value], results: Collection[Value]) -> Node | None:
         """The first node that can see `values`, apart from themselves and the `results` that they lead to."""
         inside = {value.maker for value in values} | {node for x in (*values, *results) for node in x.call.helpers}
         aliases = {alias for node in inside for storage in storages_of(node) for alias in self._aliases[storage]}

@@ -57,9 +57,9 @@ def output(emit: Emitter, out: Node, site: Site) -> Node:
     axes[FEATURE] = site.value.arrangement.merged[-1]
     outermost_first = tuple(coordinates[dim] for dim in stride_order)
     if site.selection is None:
-        out = _spread(emit, out, axes, outermost_first)
+        out = _laid_out(emit, out, axes, outermost_first)
     else:
-        parts = _spread(emit, out, axes, (site.selection.dim, *outermost_first))
+        parts = _laid_out(emit, out, axes, (site.selection.dim, *outermost_first))
         out = emit.call(aten.select.int, parts, 0, emit.number(site.selection.position))
     return emit.permute(out, _inverse(stride_order))
 
@@ -72,7 +72,7 @@ def statistic(emit: Emitter, results: Results, wanted: Statistic, site: Site) ->
         rows = emit.call(aten.add.Tensor, results.row_max, results.log_sum)
     if not value.example.requires_grad:
         rows = emit.call(aten.detach.default, rows)
-    rows = _spread(emit, rows, {axis: size for axis, size in site.axes.items() if axis is not KEY}, wanted.rows)
+    rows = _laid_out(emit, rows, {axis: size for axis, size in site.axes.items() if axis is not KEY}, wanted.rows)
     if wanted.other_dims:
         rows = emit.call(aten.amax.default if wanted.is_maximum else aten.logsumexp.default, rows, wanted.other_dims)
     if wanted.factor != 1:
@@ -85,7 +85,7 @@ def _is_empty(emit: Emitter, results: Results) -> Node:
     return emit.call(aten.eq.Scalar, results.log_sum, -math.inf)
 
 
-def _spread(emit: Emitter, node: Node, axes: Mapping[Expr, Size], coordinates: Coordinates) -> Node:
+def _laid_out(emit: Emitter, node: Node, axes: Mapping[Expr, Size], coordinates: Coordinates) -> Node:
     """A contiguous copy with these coordinates, of a tensor that has a dimension for each axis."""
     split, order, _, parts, merged = arrange(coordinates, axes)
     node = emit.permute(emit.reshape(node, merged, parts), _inverse(order))

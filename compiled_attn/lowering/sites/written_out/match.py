@@ -117,12 +117,12 @@ class _Candidate:
         given = average.values, *(gate.by for gate in average.gates)
         if any(isinstance(located, Located) and located.value in inside for located in given):
             raise Decline(_USED_ELSEWHERE, KEEP_WEIGHTS_INSIDE)
-        if not self.flow.onlooker(inside - {result}, [result]):
+        if not self.flow.outside_reader(inside - {result}, [result]):
             return [], inside
         statistics, steps = find_statistics(average.softmax, average.scores.coordinates, inside)
         results = {result, *(statistic.value for statistic in statistics)}
-        if onlooker := self.flow.onlooker((inside | steps) - results, results):
-            raise Decline(_USED_ELSEWHERE, KEEP_WEIGHTS_INSIDE, onlooker)
+        if reader := self.flow.outside_reader((inside | steps) - results, results):
+            raise Decline(_USED_ELSEWHERE, KEEP_WEIGHTS_INSIDE, reader)
         return statistics, inside | steps
 
     def _lift(self, late_masks: Sequence[Gate]) -> Site:

@@ -37,12 +37,12 @@ class Softmax(NamedTuple):
     pending_sum: Value | None = None  # if set, it is the output that gets divided by this
 
 
-class _Statistic(NamedTuple):
+class _Reduction(NamedTuple):
     """One number per row of `source`."""
 
     source: Value
     dim: int
-    reduction: Value
+    result: Value
     steps: frozenset[Value]
 
 
@@ -73,7 +73,7 @@ def late_division(softmax: Softmax, output: Located, scores: Coordinates) -> tup
             output = Located(reader, views.push(reader, output.coordinates))
             continue
         total = _divisor(reader, output, scores)
-        if total and total.reduction is softmax.pending_sum:
+        if total and total.result is softmax.pending_sum:
             return Located(reader, output.coordinates), steps | total.steps
         break
     raise Decline("the exponentials are not divided by exactly their sum", "leave out any epsilon, or call `softmax`")
@@ -103,7 +103,7 @@ def _from_sum(exp: Value) -> Softmax | None:
     coordinates = _own_coordinates(exp)
     for reader in filter(None, readers):
         dividend = next((source for source in reader.inputs if source is exp or source in casts), exp)
-        if (total := _divisor(reader, Located(dividend, coordinates), coordinates)) and total.reduction is sums[0]:
+        if (total := _divisor(reader, Located(dividend, coordinates), coordinates)) and total.result is sums[0]:
             return Softmax(exp.inputs[0], total.dim, reader, total.steps | casts | {exp, reader})
     steps = uncast(sums[0].inputs[0])[1] | {sums[0]}
     return Softmax(exp.inputs[0], sums[0].args["dim"][0] % len(exp.shape), exp, steps, pending_sum=sums[0])
@@ -136,19 +136,19 @@ def _without_sinks(softmax: Softmax) -> Softmax:
     return softmax._replace(logits=logits, weights=kept, steps=softmax.steps | casts | {joined, kept}, sinks=sinks)
 
 
-def _subtrahend(value: Value, reductions: Container[str], transparent: Container[str] = ()) -> _Statistic | None:
-    """The statistic, if `value` is some rows less a statistic of their own."""
+def _subtrahend(value: Value, reductions: Container[str], transparent: Container[str] = ()) -> _Reduction | None:
+    """The reduction, if `value` is some rows less a reduction of their own."""
     if value.op not in ("sub", "subtract") or len(value.inputs) != 2 or value.args["alpha"] != 1:
         return None
     rows, other = value.inputs
     if rows.shape != value.shape or not 2 <= len(rows.shape) <= len(AXES):
         return None
     coordinates = _own_coordinates(rows)
-    found = _statistic(Located(other, broadcast(coordinates, other.shape)), coordinates, reductions, transparent)
+    found = _reduction(Located(other, broadcast(coordinates, other.shape)), coordinates, reductions, transparent)
     return found if found and found.source is uncast(rows)[0] else None
 
 
-def _divisor(value: Value, dividend: Located, rows: Coordinates) -> _Statistic | None:
+def _divisor(value: Value, dividend: Located, rows: Coordinates) -> _Reduction | None:
     """The sum, if `value` divides `dividend` by a sum over `rows`."""
     others = [source for source in value.inputs if source is not dividend.value]
     if len(value.inputs) != 2 or len(others) != 1 or value.shape != dividend.value.shape:
@@ -162,14 +162,14 @@ def _divisor(value: Value, dividend: Located, rows: Coordinates) -> _Statistic |
         steps, divisor = steps | {divisor}, divisor.inputs[0]
     elif value.op not in DIVISIONS or value.args.get("rounding_mode") or divisor is not value.args["other"]:
         return None
-    found = _statistic(Located(divisor, broadcast(dividend.coordinates, divisor.shape)), rows, {"sum"})
+    found = _reduction(Located(divisor, broadcast(dividend.coordinates, divisor.shape)), rows, {"sum"})
     return found and found._replace(steps=found.steps | steps)
 
 
-def _statistic(
+def _reduction(
     located: Located, rows: Coordinates, reductions: Container[str], transparent: Container[str] = ()
-) -> _Statistic | None:
-    """Follows `located` back to a reduction, which must give each position the statistic of its own row in `rows`."""
+) -> _Reduction | None:
+    """Follows `located` back to a reduction, which must give each position the result for its own row in `rows`."""
     (value, coordinates), steps = located, set()
     while value.op not in reductions:
         if views.is_view(value):
@@ -188,7 +188,7 @@ def _statistic(
     if (*coordinates[:dim], *coordinates[dim + value.args["keepdim"] :]) != (*rows[:dim], *rows[dim + 1 :]):
         return None
     source, casts = uncast(value.inputs[0], transparent)
-    return _Statistic(source, dim, value, casts | steps | {value})
+    return _Reduction(source, dim, value, casts | steps | {value})
 
 
 def uncast(value: Value, transparent: Container[str] = ()) -> tuple[Value, frozenset[Value]]:

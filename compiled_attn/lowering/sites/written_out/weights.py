@@ -94,8 +94,8 @@ def _seen_elsewhere(softmax: Softmax, steps: Sequence[Value], readers: Sequence[
     if softmax.logits.maker.op == "placeholder":
         return Decline("the scores come from outside the graph", "keep graph breaks out of the attention")
     products = [reader for reader in readers if reader.op in PLAIN_PRODUCTS]
-    onlooker = softmax.weights.flow.onlooker([*softmax.steps, *steps], products[:1])
-    return Decline(_SEVERAL_PRODUCTS, KEEP_WEIGHTS_INSIDE, onlooker)
+    reader = softmax.weights.flow.outside_reader([*softmax.steps, *steps], products[:1])
+    return Decline(_SEVERAL_PRODUCTS, KEEP_WEIGHTS_INSIDE, reader)
 
 
 def without_expansion(gate: Gate, end: Value, followed: set[Value]) -> Gate:
