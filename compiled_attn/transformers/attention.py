@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from compiled_attn.transformers import dense, towers, varlen
-from compiled_attn.transformers.introspection import NAME
+from compiled_attn.transformers.introspection import NAME, is_causal_layer
 from compiled_attn.transformers.lazy_mask import LazyMask, make_mask
-from compiled_attn.transformers.packing import Labels, PackedCall, Packing, Starts
+from compiled_attn.transformers.packing import PACK_BY_POSITIONS, Labels, Packing, Starts
+from compiled_attn.transformers.packing_hooks import PackedCall
+from compiled_attn.transformers.scoring import Scoring
 
-# Marks the layers of a model whose masks all look both ways. Some of those call themselves causal.
-IN_AN_ENCODER = "_compiled_attn_in_an_encoder"
 # These choose the keys in a way that only the model's own kernels know.
 _UNSUPPORTED = ("block_indices", "cache")
 # A call with a mask needs none of these. Looking for the other options would slow `generate` down.
-_IDLE_BESIDE_A_MASK = frozenset({"cache_position", "is_causal", "position_ids", "sliding_window", "use_cache"})
+_UNUSED_WITH_A_MASK = frozenset({"cache_position", "is_causal", "position_ids", "sliding_window", "use_cache"})
 
 
 def attend(
@@ -32,12 +32,12 @@ def attend(
 ) -> tuple[Tensor, None]:
     """As the model's eager attention, except that it gives no weights. Without a mask, as "flash_attention_2"."""
     if not torch.compiler.is_compiling() and isinstance(attention_mask, LazyMask):
-        is_plain = not dropout and _IDLE_BESIDE_A_MASK.issuperset(options)
+        is_plain = not dropout and _UNUSED_WITH_A_MASK.issuperset(options)
         if is_plain and (out := attention_mask.decode(query, key, value, scaling)) is not None:
             return out.transpose(1, 2).contiguous(), None
     _check_options(module, options)
     sinks = next((options[name] for name in ("s_aux", "sinks") if options.get(name) is not None), None)
-    scoring: dict[str, Any] = {
+    scoring: Scoring = {
         "dropout_p": dropout if module.training else 0.0,
         "scale": scaling,
         "softcap": options.get("softcap"),
@@ -50,20 +50,16 @@ def attend(
         mask = dense.narrowed(mask, dense.selected(indices, key.shape[-2]))
     elif mask is None and packing is not None:
         if varlen.can_take(query, scoring) and (spans := packing.spans(query)) is not None:
-            out = varlen.Documents(spans, left, right).attend(query, key, value, scoring)
+            out = varlen.Attention(spans, left, right).attend(query, key, value, scoring)
             return out.transpose(1, 2).contiguous(), None
         mask = _window_mask(query, left, right)  # the documents need a mask to be lazy in
 
     if isinstance(mask, LazyMask):
-        out = mask.attend(query, key, value, packing, **scoring)
+        out = mask.attend(query, key, value, packing, scoring)
     else:
         window: dict[str, Any] = {"window_left": left, "window_right": right or None, "is_causal": right == 0}
         out = dense.attend(query, key, value, mask, packing, align="bottom_right", **window, **scoring)
     return out.transpose(1, 2).contiguous(), None
-
-
-def is_causal_layer(module: nn.Module) -> bool:
-    return bool(getattr(module, "is_causal", False)) and not getattr(module, IN_AN_ENCODER, False)
 
 
 def _is_causal_call(module: nn.Module, options: dict[str, Any]) -> bool:
@@ -108,15 +104,18 @@ def _packing(module: nn.Module, query: Tensor, key: Tensor, has_mask: bool, opti
         return None
     if call is not None:
         call.note_arrival()
-    advice = "Pack by position_ids alone, with use_cache=False"
     if key.shape[-2] != length:
-        packing.refuse(f"packed documents cannot go into a static cache, or into one that holds tokens. {advice}")
+        packing.refuse(
+            f"packed documents cannot go into a static cache, or into one that holds tokens. {PACK_BY_POSITIONS}"
+        )
         return None
     chunk_size = getattr(getattr(module, "config", None), "attention_chunk_size", None)
     counts_from_row = options.get("indices") is not None or (chunk_size is not None and chunk_size < length)
     if counts_from_row and not (call is not None and call.is_in_masks):
         given = "cu_seq_lens_q" if isinstance(packing, Starts) else "documents"
-        packing.refuse(f"{type(module).__name__} chooses its keys or chunks with no regard to {given}. {advice}")
+        packing.refuse(
+            f"{type(module).__name__} chooses its keys or chunks with no regard to {given}. {PACK_BY_POSITIONS}"
+        )
     return packing
 
 

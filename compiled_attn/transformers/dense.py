@@ -10,7 +10,7 @@ from torch import Tensor
 
 from compiled_attn import flash, flash_with_lse
 from compiled_attn.transformers.packing import Packing, same_document
-from compiled_attn.transformers.sinks import are_per_query, with_sinks
+from compiled_attn.transformers.scoring import are_per_query, with_sinks
 
 
 def attend(

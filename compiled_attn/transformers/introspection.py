@@ -12,6 +12,8 @@ from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 
 NAME = "compiled_attn"
+# Marks the layers of a model whose masks all look both ways. Some of those call themselves causal.
+_IN_AN_ENCODER = "_compiled_attn_in_an_encoder"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _MASK_MAKER = re.compile(r"create_\w*mask\w*")
 _LAYERS_WITH_STATE = re.compile("conv|linear|mamba|recurrent|hybrid|compressed")
@@ -24,28 +26,27 @@ def calls_interface(layer: nn.Module) -> bool:
     return not isinstance(layer, PreTrainedModel) and _INTERFACE in names_used_by(layer)
 
 
+def is_causal_layer(module: nn.Module) -> bool:
+    return bool(getattr(module, "is_causal", False)) and not getattr(module, _IN_AN_ENCODER, False)
+
+
+def mark_encoder_layers(model: PreTrainedModel) -> None:
+    """So that `is_causal_layer` is false for them, if the model makes only bidirectional masks."""
+    makers = _mask_makers(_own_modules(model))
+    if makers and all("bidirectional" in name for name in makers):
+        for layer in filter(calls_interface, _own_modules(model)):
+            setattr(layer, _IN_AN_ENCODER, True)
+
+
 def names_used_by(layer: nn.Module) -> frozenset[str]:
     kind: type = type(layer)
     return _names_used(kind)
 
 
-def passes_starts(layer: nn.Module) -> bool:
+def passes_cu_seq_lens(layer: nn.Module) -> bool:
     """Whether its `forward` itself gives `cu_seq_lens_q` to something."""
     constants = getattr(getattr(inspect.unwrap(type(layer).forward), "__code__", None), "co_consts", ())
     return any("cu_seq_lens_q" in (x if isinstance(x, tuple) else (x,)) for x in constants)
-
-
-def own_modules(model: nn.Module) -> Iterator[nn.Module]:
-    """Without those of the models inside it."""
-    yield model
-    for child in model.children():
-        if not isinstance(child, PreTrainedModel):
-            yield from own_modules(child)
-
-
-def masks_only_both_ways(model: PreTrainedModel) -> bool:
-    makers = _mask_makers(own_modules(model))
-    return bool(makers) and all("bidirectional" in name for name in makers)
 
 
 def makes_causal_masks(model: PreTrainedModel) -> bool:
@@ -59,13 +60,21 @@ def mixes_tokens_outside_attention(model: PreTrainedModel) -> bool:
         getattr(model, "_is_stateful", False)
         or any(map(_LAYERS_WITH_STATE.search, getattr(model.config, "layer_types", None) or ()))
         or any(_N_GRAMS.match(name) and value for name, value in vars(model.config).items())
-        or any(isinstance(module, nn.Conv1d) and module.kernel_size != (1,) for module in own_modules(model))
+        or any(isinstance(module, nn.Conv1d) and module.kernel_size != (1,) for module in _own_modules(model))
     )
 
 
 def embeds_positions(model: PreTrainedModel) -> bool:
     """Absolute ones, unlike rotary embeddings and relative biases."""
-    return any(_POSITION_EMBEDDING.fullmatch(type(module).__name__) for module in own_modules(model))
+    return any(_POSITION_EMBEDDING.fullmatch(type(module).__name__) for module in _own_modules(model))
+
+
+def _own_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """Without those of the models inside it."""
+    yield model
+    for child in model.children():
+        if not isinstance(child, PreTrainedModel):
+            yield from _own_modules(child)
 
 
 def _mask_makers(modules: Iterable[nn.Module]) -> set[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
 from compiled_attn.ops import core
 from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
@@ -17,11 +17,9 @@ from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 from compiled_attn.torch_internals.eager import tree_map_only
 from compiled_attn.transformers import dense, varlen
-from compiled_attn.transformers.mask_tracing import MaskValue, Operands
+from compiled_attn.transformers.mask_tracing import Operands, loads_by_token, trace_mask
 from compiled_attn.transformers.packing import Packing
-from compiled_attn.transformers.sinks import are_per_query, with_sinks
-from compiled_attn.variant.expression import BATCH, KEY, QUERY, ZERO, Expr, load
-from compiled_attn.variant.primitives import Kind
+from compiled_attn.transformers.scoring import Scoring, are_per_query, with_sinks
 
 # These take any mask for a boolean one, and so would invert an additive one.
 _MODELS_OF_BOOLEAN_MASKS = ("nemotron_asr_streaming_encoder",)
@@ -54,20 +52,6 @@ def make_mask(**given: Any) -> Tensor | None:
     return None if mask.visible.is_constant(True) and given.get("allow_is_bidirectional_skip") else mask
 
 
-def _trace(given: dict[str, Any], operands: Operands) -> Expr:
-    first_key, key_count = given["kv_offset"], given["kv_length"]
-    indices = BATCH, ZERO, QUERY + operands.read(given["q_offset"]), KEY + operands.read(first_key)
-    visible = operands.read(given["mask_function"](*(MaskValue(x, operands) for x in indices)))
-    if (padding := prepare_padding_mask(given.get("attention_mask"), key_count, first_key)) is not None:
-        padding = padding[:, first_key : first_key + key_count]
-        # Where eager would have no mask at all, a model may count on that.
-        if not (given.get("allow_is_bidirectional_skip") and visible.is_constant(True) and padding.all()):
-            visible &= operands.load(padding, [BATCH, KEY])
-    if visible.kind is not Kind.BOOL:
-        raise TypeError("a mask must be boolean")
-    return visible
-
-
 class LazyMask(Tensor):
     """An additive mask that is stored only if the model computes with it. If it writes to it, the stored one counts."""
 
@@ -82,14 +66,14 @@ class LazyMask(Tensor):
     def __init__(self, given: dict[str, Any], whole: LazyMask | None = None) -> None:
         """`given` are the arguments of `eager_mask`. With `whole`, this is a view of some of its rows."""
         self._given, self._whole, self._operands = given, whole, Operands(self.device)
-        self.visible = _trace(given, self._operands)
+        self.visible = trace_mask(given, self._operands)
         self._condition = Condition(self.visible, self._operands.tensors, self._operands.ints)
         self._stored: Tensor | None = None
         self._is_detached = False
-        # Shared by all layers.
+        # Shared by all layers, by the ids of a packing's fields. An entry holds the packing, so those stay taken.
         self._tile_maps: dict[Any, Tensor | None] = {}
-        self._documents: dict[Any, tuple[Tensor, Packing]] = {}
-        self._packed: dict[Any, tuple[varlen.Documents | None, Packing]] = {}
+        self._conditions: dict[Any, tuple[Condition, Packing]] = {}
+        self._varlen: dict[Any, tuple[varlen.Attention | None, Packing]] = {}
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyMask({self.visible!r}, size={tuple(self.shape)})"
@@ -139,40 +123,42 @@ class LazyMask(Tensor):
         return None if self._may_have_changed() else _decode(args)
 
     @torch.compiler.disable(reason="this mask was made outside the compiled code; compile with fullgraph=False")
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None, **scoring: Any) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None, scoring: Scoring) -> Tensor:
         """`flash` under this mask."""
         shape = *query.shape[:-1], key.shape[-2]
         if self._may_have_changed() or (shape[0], 1, *shape[2:]) != self.shape or type(query) is not Tensor:
             return dense.attend(query, key, value, self.stored(), packing, **scoring)
-        if packing is not None and varlen.can_take(query, scoring) and (documents := self._as_packed(packing, query)):
-            return documents.attend(query, key, value, scoring)
+        if packing is not None and varlen.can_take(query, scoring) and (attention := self._as_varlen(packing, query)):
+            return attention.attend(query, key, value, scoring)
         sinks = scoring["sinks"]
         terms = Terms(bias=scoring["bias"], sinks=None if are_per_query(sinks) else sinks)
         options = Options(scoring["dropout_p"], scale=scoring["scale"], softcap=scoring["softcap"])
-        condition, starts = self._condition, tuple(map(id, packing or ()))
-        if packing is not None:
-            if starts not in self._documents:
-                self._documents[starts] = packing.documents(query), packing  # which keeps its ids taken
-            slot = len(terms.in_slots()) + len(condition.tensors)
-            of_query, of_key = (load(slot, Kind.INT, [BATCH, axis]) for axis in (QUERY, KEY))
-            tensors = *condition.tensors, self._documents[starts][0]
-            condition = Condition(condition.visible & of_query.apply("eq", of_key), tensors, condition.ints)
+        condition = self._condition if packing is None else self._within_documents(packing, query)
         request = Request(query, key, value, terms, options, condition=condition)
         # One query needs no tile map, so the layers have none to share.
         is_decoding = shape[2] == 1 and terms.sinks is sinks and not torch.is_grad_enabled()
         if is_decoding and (out := _decode(request)) is not None:
             return out
         call = call_for(request, eager.are_ordinary([query, key, value, *terms, *condition.tensors]))
-        if starts not in self._tile_maps:
-            self._tile_maps[starts] = core.with_tile_map(call).tile_map
+        if (ids := tuple(map(id, packing or ()))) not in self._tile_maps:
+            self._tile_maps[ids] = core.with_tile_map(call).tile_map
         seed = draw_seed(query.device) if call.dropout_p else None
-        out, row_max, log_sum = core.attend(call._replace(seed=seed, tile_map=self._tile_maps[starts]))
+        out, row_max, log_sum = core.attend(call._replace(seed=seed, tile_map=self._tile_maps[ids]))
         return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
 
-    def _as_packed(self, packing: Packing, query: Tensor) -> varlen.Documents | None:
-        if (ids := tuple(map(id, packing))) not in self._packed:
-            self._packed[ids] = varlen.documents_under(self.visible, self._operands, packing, query), packing
-        return self._packed[ids][0]
+    def _as_varlen(self, packing: Packing, query: Tensor) -> varlen.Attention | None:
+        if (ids := tuple(map(id, packing))) not in self._varlen:
+            self._varlen[ids] = varlen.from_mask(self.visible, self._operands, packing, query), packing
+        return self._varlen[ids][0]
+
+    def _within_documents(self, packing: Packing, query: Tensor) -> Condition:
+        """This mask, which also hides the keys of other documents."""
+        if (ids := tuple(map(id, packing))) not in self._conditions:
+            visible, tensors, ints = self._condition
+            of_query, of_key = loads_by_token(Operands.FIRST_TENSOR + len(tensors))
+            condition = Condition(visible & of_query.apply("eq", of_key), (*tensors, packing.documents(query)), ints)
+            self._conditions[ids] = condition, packing
+        return self._conditions[ids][0]
 
 
 def _has_plain_options(args: Sequence[Any]) -> bool:

@@ -8,12 +8,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import prepare_padding_mask
 
 from compiled_attn.problem.validation import KINDS
 from compiled_attn.variant.bounds import SCALAR
-from compiled_attn.variant.expression import TRUE, Expr, constant, load, scalar
+from compiled_attn.variant.expression import BATCH, KEY, QUERY, TRUE, ZERO, Expr, constant, load, scalar
 from compiled_attn.variant.primitives import Kind
 from compiled_attn.variant.variant import TENSOR_SLOTS
+
+
+def trace_mask(given: dict[str, Any], operands: Operands) -> Expr:
+    """Which keys a query sees, by the arguments of `eager_mask`. What that reads is added to `operands`."""
+    first_key, key_count = given["kv_offset"], given["kv_length"]
+    indices = BATCH, ZERO, QUERY + operands.read(given["q_offset"]), KEY + operands.read(first_key)
+    visible = operands.read(given["mask_function"](*(MaskValue(x, operands) for x in indices)))
+    if (padding := prepare_padding_mask(given.get("attention_mask"), key_count, first_key)) is not None:
+        padding = padding[:, first_key : first_key + key_count]
+        # Where eager would have no mask at all, a model may count on that.
+        if not (given.get("allow_is_bidirectional_skip") and visible.is_constant(True) and padding.all()):
+            visible &= operands.load(padding, [BATCH, KEY])
+    if visible.kind is not Kind.BOOL:
+        raise TypeError("a mask must be boolean")
+    return visible
+
+
+def loads_by_token(slot: int) -> tuple[Expr, Expr]:
+    """The query's and the key's entries in a table of integers, `(batch, length)`."""
+    return load(slot, Kind.INT, [BATCH, QUERY]), load(slot, Kind.INT, [BATCH, KEY])
 
 
 class Operands:

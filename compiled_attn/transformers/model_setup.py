@@ -10,7 +10,6 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from compiled_attn.transformers import introspection, towers
-from compiled_attn.transformers.attention import IN_AN_ENCODER
 from compiled_attn.transformers.introspection import NAME
 from compiled_attn.transformers.packing_hooks import PackingHooks
 
@@ -23,14 +22,14 @@ def watch_models() -> None:
     def checked_post_init(self: PreTrainedModel) -> None:
         if self.config._attn_implementation == NAME:
             if not _is_built_as_a_part(self):  # a tower may keep its own attention beside a language model
-                _check(self)
+                _check_uses_interface(self)
             _prepare(self)
         post_init(self)
 
     @functools.wraps(set_attn_implementation)
     def checked_switch(self: PreTrainedModel, attn_implementation: Any, *args: Any, **options: Any) -> None:
         if _asks_for_us(attn_implementation):
-            _check(self)
+            _check_uses_interface(self)
             _prepare(self)
         set_attn_implementation(self, attn_implementation, *args, **options)
 
@@ -53,7 +52,7 @@ def _is_built_as_a_part(model: PreTrainedModel) -> bool:
     return False
 
 
-def _check(model: PreTrainedModel) -> None:
+def _check_uses_interface(model: PreTrainedModel) -> None:
     if not any(map(introspection.calls_interface, model.modules())):
         raise ValueError(
             f"{type(model).__name__} would ignore attn_implementation={NAME!r}: none of its layers uses transformers' "
@@ -65,7 +64,5 @@ def _prepare(whole: PreTrainedModel) -> None:
     towers.let_pack(whole)
     for model in whole.modules():
         if isinstance(model, PreTrainedModel) and not PackingHooks.are_watched_in(model):
-            if introspection.masks_only_both_ways(model):
-                for layer in filter(introspection.calls_interface, introspection.own_modules(model)):
-                    setattr(layer, IN_AN_ENCODER, True)
+            introspection.mark_encoder_layers(model)
             PackingHooks.watch(model)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from transformers.utils.import_utils import is_tracing
 
 from compiled_attn.torch_internals import eager
 
+PACK_BY_POSITIONS = "Pack by position_ids alone, with use_cache=False"
 _MISFIT = (
     "cu_seq_lens_q and cu_seq_lens_k must be equal, and end at the number of tokens in every attention layer. Where "
     "the model also attends to cached keys, images or audio, leave them out and pack by position_ids, with "
@@ -42,22 +42,22 @@ class Starts(NamedTuple):
     query_starts: Tensor
     key_starts: Tensor
     longest: int | None
-    are_a_towers: bool  # which has made them for these very tokens, and for one row
+    are_from_a_tower: bool  # which has made them for these very tokens, and for one row
 
     @classmethod
-    def read(cls, options: Mapping[str, Any], query: Tensor, key: Tensor, are_a_towers: bool) -> Starts | None:
+    def read(cls, options: Mapping[str, Any], query: Tensor, key: Tensor, are_from_a_tower: bool) -> Starts | None:
         if (query_starts := options.get("cu_seq_lens_q")) is None:
             return None
         key_starts = query_starts if options.get("cu_seq_lens_k") is None else options["cu_seq_lens_k"]
         if query.shape[-2] != key.shape[-2] or query_starts.shape != key_starts.shape:
             raise ValueError(_MISFIT)
         longest = options.get("max_length_q")
-        return cls(query_starts, key_starts, longest if isinstance(longest, int) else None, are_a_towers)
+        return cls(query_starts, key_starts, longest if isinstance(longest, int) else None, are_from_a_tower)
 
     def spans(self, query: Tensor) -> Spans:
         batch, _, length, _ = query.shape
         longest = self.longest or max(length - (self.query_starts.shape[0] - 2) // batch, 1)  # if none is empty
-        if self.are_a_towers:
+        if self.are_from_a_tower:
             return Spans(self.query_starts, longest).in_every_row(query)
         starts = self._checked(query)
         rows = length * torch.arange(batch, dtype=starts.dtype, device=query.device)  # no document goes on past one
@@ -66,7 +66,7 @@ class Starts(NamedTuple):
     def documents(self, query: Tensor) -> Tensor:
         """Each token's document, as (batch, length)."""
         batch, _, length, _ = query.shape
-        starts = self.spans(query).starts if self.are_a_towers else self._checked(query)
+        starts = self.spans(query).starts if self.are_from_a_tower else self._checked(query)
         tokens = torch.arange(batch * length, device=query.device, dtype=starts.dtype)
         return torch.searchsorted(starts, tokens, right=True, out_int32=True).view(batch, length)
 
@@ -122,39 +122,6 @@ class Labels(NamedTuple):
 
 
 Packing = Starts | Labels
-
-
-@dataclass(frozen=True)
-class PackedCall:
-    """Travels from a model's call to its attention layers, among the keywords that the model hands down."""
-
-    KEYWORD: ClassVar[str] = "compiled_attn_packed_call"
-
-    model_name: str
-    labels: Labels | None  # None where only `cu_seq_lens_q`, which travels beside this, marks the documents
-    is_of_a_decoder: bool  # whose cross-attention is over other tokens
-    is_in_masks: bool  # transformers reads the positions itself
-
-    def note_arrival(self) -> None:
-        _note_arrival(self.model_name)
-
-    def has_arrived(self) -> bool:
-        return _has_arrived(self.model_name)
-
-
-# Whether a model hands its keywords down is a fact about its code, so compiled code need learn it only while it is
-# traced. A flag on the call would be a side effect, which Dynamo refuses in a checkpointed layer.
-_MODELS_THAT_HAND_DOWN: set[str] = set()
-
-
-@torch.compiler.assume_constant_result
-def _note_arrival(model_name: str) -> None:
-    _MODELS_THAT_HAND_DOWN.add(model_name)
-
-
-@torch.compiler.assume_constant_result
-def _has_arrived(model_name: str) -> bool:
-    return model_name in _MODELS_THAT_HAND_DOWN
 
 
 def same_document(packing: Packing, query: Tensor) -> Tensor:

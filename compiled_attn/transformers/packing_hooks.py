@@ -7,18 +7,52 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import torch
 from transformers import Cache, PreTrainedModel
 
 from compiled_attn.transformers import introspection, towers
-from compiled_attn.transformers.attention import is_causal_layer
 from compiled_attn.transformers.introspection import NAME
-from compiled_attn.transformers.packing import Labels, PackedCall
+from compiled_attn.transformers.packing import PACK_BY_POSITIONS, Labels
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _STARTS_AND_LENGTHS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 _ONE_A_ROW = "Give each document a row of its own"
+
+
+@dataclass(frozen=True)
+class PackedCall:
+    """Travels from a model's call to its attention layers, among the keywords that the model hands down."""
+
+    KEYWORD: ClassVar[str] = "compiled_attn_packed_call"
+
+    model_name: str
+    labels: Labels | None  # None where only `cu_seq_lens_q`, which travels beside this, marks the documents
+    is_of_a_decoder: bool  # whose cross-attention is over other tokens
+    is_in_masks: bool  # transformers reads the positions itself
+
+    def note_arrival(self) -> None:
+        _note_arrival(self.model_name)
+
+    def has_arrived(self) -> bool:
+        return _has_arrived(self.model_name)
+
+
+# Whether a model hands its keywords down is a fact about its code, so compiled code need learn it only while it is
+# traced. A flag on the call would be a side effect, which Dynamo refuses in a checkpointed layer.
+_MODELS_THAT_HAND_DOWN: set[str] = set()
+
+
+@torch.compiler.assume_constant_result
+def _note_arrival(model_name: str) -> None:
+    _MODELS_THAT_HAND_DOWN.add(model_name)
+
+
+@torch.compiler.assume_constant_result
+def _has_arrived(model_name: str) -> bool:
+    return model_name in _MODELS_THAT_HAND_DOWN
 
 
 class PackingHooks:
@@ -28,7 +62,7 @@ class PackingHooks:
         self.model_name = f"{type(model).__module__}.{type(model).__qualname__}"
         self.parameters = list(inspect.signature(model.forward).parameters)
         self.takes_keywords = inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw is not None
-        self.is_decoder = any(map(is_causal_layer, model.modules()))
+        self.is_decoder = any(map(introspection.is_causal_layer, model.modules()))
         self.masks_read_positions = introspection.makes_causal_masks(model)
         self.obstacle = None
         if introspection.mixes_tokens_outside_attention(model):
@@ -79,7 +113,7 @@ class PackingHooks:
 
     def _check_arrival(self, call: PackedCall) -> None:
         if not (call.is_in_masks or call.has_arrived()):
-            advice = "Pack by position_ids alone, with use_cache=False" if self.masks_read_positions else _ONE_A_ROW
+            advice = PACK_BY_POSITIONS if self.masks_read_positions else _ONE_A_ROW
             self._refuse(call, f"it does not hand its keyword arguments down to its attention. {advice}")
 
     def _refuse(self, call: PackedCall, reason: str) -> None:

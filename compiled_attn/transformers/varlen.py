@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from compiled_attn import flash_varlen
-from compiled_attn.transformers.mask_tracing import Operands
+from compiled_attn.transformers.mask_tracing import Operands, loads_by_token
 from compiled_attn.transformers.packing import Packing, Spans
-from compiled_attn.transformers.sinks import are_per_query
+from compiled_attn.transformers.scoring import Scoring, are_per_query
 from compiled_attn.variant.band import Limit, evaluate_band, required_conditions, split_band
 from compiled_attn.variant.expression import BATCH, HIDDEN, KEY, QUERY, SCORE, Expr, load, substitute, walk
 from compiled_attn.variant.primitives import Kind
 
 
-class Documents(NamedTuple):
+class Attention(NamedTuple):
     """A query sees the keys of its document, as far as the window goes. None is no limit."""
 
     spans: Spans
     left: int | None
     right: int | None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Mapping[str, Any]) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Tensors are `(batch, heads, length, dim)`, and so is the result."""
         starts, longest = self.spans
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
@@ -35,12 +35,12 @@ class Documents(NamedTuple):
         return out.unflatten(0, (query.shape[0], query.shape[2])).transpose(1, 2)
 
 
-def can_take(query: Tensor, scoring: Mapping[str, Any]) -> bool:
+def can_take(query: Tensor, scoring: Scoring) -> bool:
     """A bias, or a sink for each query, is indexed by places in the row, and not in the document."""
     return type(query) is Tensor and scoring["bias"] is None and not are_per_query(scoring["sinks"])
 
 
-def documents_under(visible: Expr, operands: Operands, packing: Packing, query: Tensor) -> Documents | None:
+def from_mask(visible: Expr, operands: Operands, packing: Packing, query: Tensor) -> Attention | None:
     """If the mask hides no more of a document than a window does. Judging its tables waits for the GPU."""
     if visible.is_constant(False) or (spans := packing.spans(query)) is None:
         return None
@@ -53,7 +53,7 @@ def documents_under(visible: Expr, operands: Operands, packing: Packing, query: 
     low, high = evaluate_band(limits, [0] * operands.FIRST_INT + operands.ints, length, length)
     if not low <= 0 <= high:
         return None
-    return Documents(spans, -low if -low < length else None, high if high < length else None)
+    return Attention(spans, -low if -low < length else None, high if high < length else None)
 
 
 def _limits_within_documents(condition: Expr, operands: Operands, goes_on: Tensor) -> Sequence[Limit] | None:
@@ -66,7 +66,7 @@ def _limits_within_documents(condition: Expr, operands: Operands, goes_on: Tenso
         return None
     if table.dtype == torch.bool:  # padding
         return () if condition is load(slot, Kind.BOOL, [BATCH, KEY]) and table.all() else None
-    of_query, of_key = (load(slot, Kind.INT, [BATCH, axis]) for axis in (QUERY, KEY))
+    of_query, of_key = loads_by_token(slot)
     if condition is of_query.apply("eq", of_key):  # the documents that transformers has read from the positions
         return None if (goes_on & (table.diff() != 0)).any() else ()
     # It may also count tokens from their document's start, which changes no distance within one.

@@ -80,7 +80,7 @@ def test_other_positions_are_no_documents(positions, mask):
     "how", ["switched", "saved", "checkpoint", "compile", "compile a layer", "compile checkpoints"]
 )
 def test_beside_other_tools(how, monkeypatch):
-    monkeypatch.setattr("compiled_attn.transformers.packing._MODELS_THAT_HAND_DOWN", set())
+    monkeypatch.setattr("compiled_attn.transformers.packing_hooks._MODELS_THAT_HAND_DOWN", set())
     torch.compiler.reset()
     ours, eager = build("bert" if "checkpoint" in how else "llama")  # Llama's own side effects keep it from compiling
     if how == "switched":
@@ -114,7 +114,7 @@ def test_a_model_that_is_switched_back_is_left_alone():
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_model_that_drops_its_keywords(is_compiled, monkeypatch):
-    monkeypatch.setattr("compiled_attn.transformers.packing._MODELS_THAT_HAND_DOWN", set())
+    monkeypatch.setattr("compiled_attn.transformers.packing_hooks._MODELS_THAT_HAND_DOWN", set())
     torch.compiler.reset()
     ours, eager = build("llama")
     for layer in ours.layers:
