@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from compiled_attn.transformers import dense, towers, varlen
 from compiled_attn.transformers.introspection import NAME, is_causal_layer
 from compiled_attn.transformers.lazy_mask import LazyMask, make_mask
-from compiled_attn.transformers.packing import PACK_BY_POSITIONS, Labels, Packing, Starts
+from compiled_attn.transformers.packing import PACK_BY_POSITIONS, Labels, Packing, Starts, refuse_if
 from compiled_attn.transformers.packing_hooks import PackedCall
 from compiled_attn.transformers.scoring import Scoring
 
@@ -105,17 +105,14 @@ def _packing(module: nn.Module, query: Tensor, key: Tensor, has_mask: bool, opti
     if call is not None:
         call.note_arrival()
     if key.shape[-2] != length:
-        packing.refuse(
-            f"packed documents cannot go into a static cache, or into one that holds tokens. {PACK_BY_POSITIONS}"
-        )
+        reason = "packed documents cannot go into a static cache, or into one that holds tokens"
+        refuse_if(packing.is_packed(), f"{reason}. {PACK_BY_POSITIONS}")
         return None
     chunk_size = getattr(getattr(module, "config", None), "attention_chunk_size", None)
-    counts_from_row = options.get("indices") is not None or (chunk_size is not None and chunk_size < length)
-    if counts_from_row and not (call is not None and call.is_in_masks):
+    if options.get("indices") is not None or (chunk_size is not None and chunk_size < length):
         given = "cu_seq_lens_q" if isinstance(packing, Starts) else "documents"
-        packing.refuse(
-            f"{type(module).__name__} chooses its keys or chunks with no regard to {given}. {PACK_BY_POSITIONS}"
-        )
+        reason = f"{type(module).__name__} chooses its keys or chunks with no regard to {given}"
+        refuse_if(packing.is_packed() if call is None else call.is_beyond_masks, f"{reason}. {PACK_BY_POSITIONS}")
     return packing
 
 

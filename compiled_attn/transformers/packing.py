@@ -80,8 +80,8 @@ class Starts(NamedTuple):
             raise ValueError(_MISFIT)
         return self.query_starts.to(query.device)
 
-    def refuse(self, message: str) -> None:
-        raise NotImplementedError(message)
+    def is_packed(self) -> bool:
+        return True
 
 
 class Labels(NamedTuple):
@@ -94,10 +94,10 @@ class Labels(NamedTuple):
     def read(cls, arguments: Mapping[str, Any]) -> Labels | None:
         """From `seq_idx`, or from positions that start again. Under tracing, they may turn out to be all the same."""
         labels, positions, mask = map(arguments.get, ("seq_idx", "position_ids", "attention_mask"))
-        if mask is not None and not _is_by_token(mask):  # the caller has said who sees whom
+        if mask is not None and not is_by_token(mask):  # the caller has said who sees whom
             return None
-        if not _is_by_token(labels):
-            if not _is_by_token(positions):
+        if not is_by_token(labels):
+            if not is_by_token(positions):
                 return None
             labels = _label_by_positions(positions, mask)
         if is_tracing(labels):
@@ -115,13 +115,33 @@ class Labels(NamedTuple):
     def documents(self, query: Tensor) -> Tensor:
         return self.labels.to(query.device, torch.int32).expand(query.shape[0], -1)
 
-    def refuse(self, message: str) -> None:
-        if not is_tracing(self.labels):
-            raise NotImplementedError(message)
-        eager.assert_async(~_differ_in_a_row(self.labels), message)
+    def is_packed(self) -> bool | Tensor:
+        return _differ_in_a_row(self.labels) if is_tracing(self.labels) else True
 
 
 Packing = Starts | Labels
+
+
+def refuse_if(condition: bool | Tensor, message: str) -> None:
+    """Under tracing the condition may be a tensor, whose value only an assertion in the graph can see."""
+    if isinstance(condition, Tensor):
+        eager.assert_async(~condition, message)
+    elif condition:
+        raise NotImplementedError(message)
+
+
+def has_documents_beyond(positions: Tensor, arguments: Mapping[str, Any]) -> bool | Tensor:
+    """Whether `seq_idx` or `cu_seq_lens_q` starts a document at a token whose position counts on."""
+    labels, starts = arguments.get("seq_idx"), arguments.get("cu_seq_lens_q")
+    if starts is None and not is_by_token(labels):
+        return False
+    counts_on = F.pad(positions.diff() == 1, (1, 0))
+    found = counts_on.new_zeros(())
+    if starts is not None:  # one row of positions may serve the whole batch
+        found = found | counts_on.flatten()[starts.to(positions.device) % counts_on.numel()].any()
+    if is_by_token(labels) and labels.shape[1] == positions.shape[1]:
+        found = found | (counts_on[:, 1:] & (labels.to(positions.device).diff() != 0)).any()
+    return found if is_tracing(found) else bool(found)
 
 
 def same_document(packing: Packing, query: Tensor) -> Tensor:
@@ -130,7 +150,7 @@ def same_document(packing: Packing, query: Tensor) -> Tensor:
     return documents[..., None] == documents[..., None, :]
 
 
-def _is_by_token(value: Any) -> TypeGuard[Tensor]:
+def is_by_token(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] > 1
 
 

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from compiled_attn.transformers import introspection, towers
 from compiled_attn.transformers.introspection import NAME
-from compiled_attn.transformers.packing import PACK_BY_POSITIONS, Labels
+from compiled_attn.transformers.packing import PACK_BY_POSITIONS, Labels, has_documents_beyond, is_by_token, refuse_if
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _STARTS_AND_LENGTHS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
@@ -31,7 +32,9 @@ class PackedCall:
     model_name: str
     labels: Labels | None  # None where only `cu_seq_lens_q`, which travels beside this, marks the documents
     is_of_a_decoder: bool  # whose cross-attention is over other tokens
-    is_in_masks: bool  # transformers reads the positions itself
+    # Under tracing, these two may be tensors.
+    is_packed: bool | Tensor
+    is_beyond_masks: bool | Tensor  # it has documents that transformers does not read from the positions itself
 
     def note_arrival(self) -> None:
         _note_arrival(self.model_name)
@@ -92,7 +95,7 @@ class PackingHooks:
         if call is None:
             return args, keywords
         if self.obstacle is not None:
-            self._refuse(call, f"{self.obstacle}. {_ONE_A_ROW}")
+            self._refuse_if(call.is_packed, f"{self.obstacle}. {_ONE_A_ROW}")
         if self.takes_keywords:
             return args, keywords | {PackedCall.KEYWORD: call}
         self._check_arrival(call)
@@ -104,23 +107,26 @@ class PackingHooks:
 
     def _read(self, model: PreTrainedModel, arguments: Mapping[str, Any]) -> PackedCall | None:
         labels, starts = Labels.read(arguments), arguments.get("cu_seq_lens_q")
-        if labels is None and (starts is None or len(starts) <= 2):
+        if starts is not None and len(starts) > 2:
+            is_packed: bool | Tensor = True
+        elif labels is not None:
+            is_packed = labels.is_packed()
+        else:
             return None
-        is_by_positions = arguments.get("position_ids") is not None and arguments.get("attention_mask") is None
-        is_in_masks = labels is not None and is_by_positions and self.masks_read_positions
-        is_in_masks = is_in_masks and not _has_cache(model, arguments)
-        return PackedCall(self.model_name, labels, self.is_decoder, is_in_masks)
+        positions, is_beyond_masks = arguments.get("position_ids"), is_packed
+        is_by_positions = labels is not None and self.masks_read_positions and arguments.get("attention_mask") is None
+        if is_by_positions and is_by_token(positions) and not _has_cache(model, arguments):
+            is_beyond_masks = has_documents_beyond(positions, arguments)
+        return PackedCall(self.model_name, labels, self.is_decoder, is_packed, is_beyond_masks)
 
     def _check_arrival(self, call: PackedCall) -> None:
-        if not (call.is_in_masks or call.has_arrived()):
+        if not call.has_arrived():
             advice = PACK_BY_POSITIONS if self.masks_read_positions else _ONE_A_ROW
-            self._refuse(call, f"it does not hand its keyword arguments down to its attention. {advice}")
+            reason = f"it does not hand its keyword arguments down to its attention. {advice}"
+            self._refuse_if(call.is_beyond_masks, reason)
 
-    def _refuse(self, call: PackedCall, reason: str) -> None:
-        message = f"{self.model_name} cannot keep these packed documents apart: {reason}"
-        if call.labels is None:
-            raise NotImplementedError(message)
-        call.labels.refuse(message)
+    def _refuse_if(self, condition: bool | Tensor, reason: str) -> None:
+        refuse_if(condition, f"{self.model_name} cannot keep these packed documents apart: {reason}")
 
 
 def _has_cache(model: PreTrainedModel, arguments: Mapping[str, Any]) -> bool:

@@ -112,12 +112,8 @@ def test_a_model_that_is_switched_back_is_left_alone():
     assert torch.equal(ours(**flattened())[0], eager(**flattened())[0])
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_model_that_drops_its_keywords(is_compiled, monkeypatch):
-    monkeypatch.setattr("compiled_attn.transformers.packing_hooks._MODELS_THAT_HAND_DOWN", set())
-    torch.compiler.reset()
-    ours, eager = build("llama")
-    for layer in ours.layers:
+def drop_keywords(model):
+    for layer in model.layers:
         layer.self_attn.register_forward_pre_hook(
             lambda _, args, given: (
                 args,
@@ -125,6 +121,14 @@ def test_a_model_that_drops_its_keywords(is_compiled, monkeypatch):
             ),
             with_kwargs=True,
         )
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_model_that_drops_its_keywords(is_compiled, monkeypatch):
+    monkeypatch.setattr("compiled_attn.transformers.packing_hooks._MODELS_THAT_HAND_DOWN", set())
+    torch.compiler.reset()
+    ours, eager = build("llama")
+    drop_keywords(ours)
     if is_compiled:
         ours.compile(backend="eager", fullgraph=True)
     else:
@@ -157,6 +161,35 @@ def test_a_model_that_cannot_keep_documents_apart(name, sizes, reason, options):
 def test_chunks_and_indexers_beside_a_cache(name):
     with pytest.raises(NotImplementedError, match="no regard to documents"):
         build(name)[0](**flattened())
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("marks", ["return_seq_idx", "return_flash_attn_kwargs"])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("llama", "does not hand its keyword arguments down"), ("llama4_text", "with no regard to")]
+)
+def test_documents_that_the_positions_do_not_show(name, reason, marks, is_compiled, monkeypatch):
+    """transformers' masks read only the positions, so they cannot be trusted with these."""
+    monkeypatch.setattr("compiled_attn.transformers.packing_hooks._MODELS_THAT_HAND_DOWN", set())
+    torch.compiler.reset()
+    (ours, eager), inputs = build(name), flattened(**{marks: True}) | {"use_cache": False}
+    if name == "llama":
+        drop_keywords(ours)
+    if is_compiled:
+        ours.compile(backend="eager")
+    assert_close(ours(**inputs)[0], eager(**flattened(), use_cache=False)[0], **CLOSE)
+    for positions in (torch.arange(24), torch.arange(24) % 12):
+        with pytest.raises(RuntimeError, match=reason):
+            ours(**inputs | {"position_ids": positions[None]})
+
+
+def test_a_compiled_model_refuses_starts_beside_plain_positions():
+    torch.compiler.reset()
+    model = small("lfm2", layer_types=["conv", "full_attention"])
+    model.compile(backend="eager")
+    inputs = flattened(return_flash_attn_kwargs=True) | {"position_ids": torch.arange(24)[None]}
+    with pytest.raises(RuntimeError, match="mixes tokens outside attention"):
+        model(**inputs, use_cache=False)
 
 
 def test_a_cache_with_other_slots():
