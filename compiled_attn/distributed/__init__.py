@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from compiled_attn.distributed import ops  # noqa: F401  (it registers them)
-from compiled_attn.distributed.place import in_order, own_rows
+from compiled_attn.distributed.chunks import in_order, own_rows
 from compiled_attn.torch_internals.distributed import all_gather
 
 __all__ = ["all_to_all_attention", "gather_sequence", "ring_attention", "shard_sequence"]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.distributed.place import Chunk, Place, chunks_of
+from compiled_attn.distributed.chunks import Chunk, chunks_of
+from compiled_attn.distributed.place import Place
 from compiled_attn.distributed.route import Route
 from compiled_attn.ops import core
 from compiled_attn.ops.core.signature import in_slots

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_attn.distributed import heads, ring
+from compiled_attn.distributed import all_to_all, ring
+from compiled_attn.distributed.chunks import own_rows
 from compiled_attn.distributed.documents import read_documents, without_padding
-from compiled_attn.distributed.place import Place, own_rows
+from compiled_attn.distributed.place import Place
 from compiled_attn.ops.public import composite
 from compiled_attn.ops.public.request import Request
 from compiled_attn.ops.registration import CompositeOp
@@ -38,4 +39,4 @@ def _define(name: str, attend: Attend) -> None:
 
 
 _define("_ring_attention", ring.attend)
-_define("_all_to_all_attention", lambda place, request, _: heads.attend(place, request))
+_define("_all_to_all_attention", lambda place, request, _: all_to_all.attend(place, request))

@@ -1,4 +1,4 @@
-"""Which rows of a sequence a rank holds, and how it reaches the other ranks."""
+"""A rank's place among the others, and how it exchanges tensors with them."""
 
 from __future__ import annotations
 
@@ -16,50 +16,6 @@ from compiled_attn.torch_internals.distributed import collective_ops
 
 # Waits for tensors that are on their way.
 Arrival = Callable[[], Sequence[Tensor]]
-
-
-class Chunk(NamedTuple):
-    """Neighbouring rows of the sequence."""
-
-    start: int  # among the rows of the tensor that holds it
-    length: int
-    position: int  # in the whole sequence
-
-    def of(self, tensor: Tensor, dim: int = -2) -> Tensor:
-        return tensor.narrow(dim, self.start, self.length)
-
-    @property
-    def end(self) -> int:
-        return self.position + self.length
-
-    def between(self, position: int, end: int) -> Chunk | None:
-        """Its rows at these positions, if it has any."""
-        position, end = max(position, self.position), min(end, self.end)
-        return Chunk(self.start + position - self.position, end - position, position) if position < end else None
-
-
-def chunks_of(rank: int, ranks: int, rows: int, balanced: bool) -> list[Chunk]:
-    """Of a rank that has so many rows."""
-    if not balanced:
-        return [Chunk(0, rows, rank * rows)]
-    if rows % 2:
-        raise ValueError(f"with balanced=True, each rank must have an even number of rows, got {rows}")
-    half = rows // 2
-    return [Chunk(0, half, rank * half), Chunk(half, half, (2 * ranks - 1 - rank) * half)]
-
-
-def own_rows(whole: Tensor, dim: int, rank: int, ranks: int, balanced: bool) -> Tensor:
-    chunks = chunks_of(rank, ranks, whole.shape[dim] // ranks, balanced)
-    return torch.cat([whole.narrow(dim, chunk.position, chunk.length) for chunk in chunks], dim)
-
-
-def in_order(by_rank: Tensor, dim: int, balanced: bool) -> Tensor:
-    """The whole sequence, from all ranks' tensors in a stack."""
-    shards = by_rank.unbind(0)
-    if not balanced:
-        return torch.cat(shards, dim)
-    early, late = zip(*(shard.unflatten(dim, (2, -1)).unbind(dim % shard.ndim) for shard in shards), strict=True)
-    return torch.cat([*early, *reversed(late)], dim)
 
 
 class Place(NamedTuple):
@@ -82,7 +38,7 @@ class Place(NamedTuple):
             pending.append(collective_ops.all_to_all_single(sent.flatten(), *splits, self.group))
         return lambda: [collective_ops.wait_tensor(x).view(shape) for x, shape in zip(pending, shapes, strict=True)]
 
-    def trade(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def all_to_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Each has an entry for every rank, and is replaced by every rank's entry for this one."""
         splits = [1] * self.ranks
         pending = [collective_ops.all_to_all_single(x.contiguous(), splits, splits, self.group) for x in tensors]

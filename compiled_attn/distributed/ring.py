@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
-from compiled_attn.distributed.key_sums import KeySums, accumulate
-from compiled_attn.distributed.place import Chunk, Place
-from compiled_attn.distributed.route import overlaps, rows_in
+from compiled_attn.distributed.chunks import Chunk, overlaps, rows_in
+from compiled_attn.distributed.key_gradients import KeyGradients, accumulate
+from compiled_attn.distributed.place import Place
 from compiled_attn.ops import core
 from compiled_attn.ops.core.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.core.signature import FIRST_SLOT, flatten, unflatten
@@ -30,23 +30,22 @@ _PARTS_AT_ONCE = 8
 
 def forward(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> Results:
     blocks = Blocks(place, inputs, starts)
-    parts = [_Parts() for _ in blocks.query_pieces]
+    parts = [_PartialResults() for _ in blocks.query_pieces]
     for step, key, value in _circulate(blocks):
         for block in blocks.at(step, key, value):
-            out, row_max, log_sum = core.attend(block.inputs)
+            partial = core.attend(block.inputs)
             for chunk, found in zip(blocks.query_pieces, parts, strict=True):
                 if 0 <= (start := chunk.start - block.queries.start) < block.queries.length:
-                    rows = chunk._replace(start=start)
-                    found.add((rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1)))
+                    found.add(_rows_of(partial, chunk._replace(start=start)))
 
-    results = out, row_max, log_sum = core.empty_results(inputs)
+    results = core.empty_results(inputs)
     for chunk, found in zip(blocks.query_pieces, parts, strict=True):
-        targets = chunk.of(out), chunk.of(row_max, -1), chunk.of(log_sum, -1)
+        targets = _rows_of(results, chunk)
         if inputs.sinks is not None or found.is_empty():  # a sink is a part that has no value
             zeros = torch.zeros_like(targets[1])
             sinks = -math.inf if inputs.sinks is None else inputs.sinks[:, None].to(zeros.dtype)
             found.add((torch.zeros_like(targets[0]), zeros + sinks, zeros))
-        for target, result in zip(targets, found.merged(out.dtype), strict=True):
+        for target, result in zip(targets, found.merged(targets[0].dtype), strict=True):
             target.copy_(result)
     return results
 
@@ -67,24 +66,33 @@ def backward(
     def zeros_like(tensor: Any) -> Tensor:
         return torch.zeros_like(tensor, dtype=log_sum.dtype)
 
-    grad_query, delta, key_sums = zeros_like(inputs.query), zeros_like(log_sum), KeySums(blocks)
+    grad_query, delta, key_grads = zeros_like(inputs.query), zeros_like(log_sum), KeyGradients(blocks)
     operands = {slot: zeros_like(inputs.tensors[slot]) for slot in slots_in(grad_slots)}
     for step, key, value in _circulate(blocks):
         terms = []
         for block in blocks.at(step, key, value):
             rows = block.queries
-            saved = rows.of(grad_out), None, rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1), grad_slots
-            grads = core.attention_backward(*saved, *flatten(block.inputs))
+            grads = _block_backward(block.inputs, rows, (out, row_max, log_sum), grad_out, grad_slots)
             accumulate(rows.of(grad_query), grads[0])
             rows.of(delta, -1).copy_(grads[3])
             for slot, total in operands.items():
                 block.of(total).add_(grads[4 + slot])
             terms.append((block.keys, grads[1:3]))
-        key_sums.add(step, terms)
+        key_grads.add(step, terms)
 
     grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
-    grads = grad_query, *key_sums.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
+    grads = grad_query, *key_grads.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
     return [None if grad is None else grad.to(x) for grad, x in zip(grads, (*inputs[:4], *inputs.tensors), strict=True)]
+
+
+def _rows_of(results: Results, rows: Chunk) -> Results:
+    out, row_max, log_sum = results
+    return rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1)
+
+
+def _block_backward(inputs: Call[Tensor], rows: Chunk, results: Results, grad_out: Tensor, grad_slots: int) -> Any:
+    """`results` and `grad_out` are the rank's, over all keys. The block has these `rows` of them."""
+    return core.attention_backward(rows.of(grad_out), None, *_rows_of(results, rows), grad_slots, *flatten(inputs))
 
 
 def _is_summed(operand: Any) -> bool:
@@ -100,10 +108,8 @@ def _with_exact_delta(blocks: Blocks, results: Results, grad_out: Tensor) -> Ten
     excess, slot = torch.zeros_like(log_sum), TENSOR_SLOTS - 1
     for step, key, value in _circulate(blocks):
         for block in blocks.at(step, key, value):
-            rows = block.queries
-            saved = rows.of(grad_out), None, rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1), 1 << slot
-            grads = core.attention_backward(*saved, *flatten(block.with_row_bias(slot)))
-            rows.of(excess, -1).add_(grads[4 + slot])
+            grads = _block_backward(block.with_row_bias(slot), block.queries, results, grad_out, 1 << slot)
+            block.queries.of(excess, -1).add_(grads[4 + slot])
     out, grad_out = out.float(), grad_out.float()
     if inputs.sinks is not None:
         excess -= sink_weights(inputs.sinks, row_max, log_sum) * (out * grad_out).sum(-1)
@@ -125,7 +131,7 @@ def _circulate(blocks: Blocks) -> Iterator[tuple[int, Tensor, Tensor]]:
     yield route.last_step, held[0], held[1]
 
 
-class _Parts:
+class _PartialResults:
     """Results of the same queries for different keys."""
 
     def __init__(self) -> None:

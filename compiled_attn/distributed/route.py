@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from compiled_attn.distributed.place import Chunk, Place, chunks_of
+from compiled_attn.distributed.chunks import Chunk, chunks_of, rows_in
+from compiled_attn.distributed.place import Place
 from compiled_attn.problem.call import Call
 from compiled_attn.variant.band import evaluate_band
 from compiled_attn.variant.variant import Variant
@@ -76,14 +77,3 @@ def _hull(chunks: Sequence[Chunk]) -> list[Chunk]:
 
 def _side_by_side(chunks: Sequence[Chunk]) -> list[Chunk]:
     return [chunk._replace(start=rows_in(chunks[:place])) for place, chunk in enumerate(chunks)]
-
-
-def rows_in(chunks: Sequence[Chunk]) -> int:
-    return sum(chunk.length for chunk in chunks)
-
-
-def overlaps(first: Sequence[Chunk], second: Sequence[Chunk]) -> Iterator[tuple[Chunk, Chunk]]:
-    """The rows that two tensors have in common, as each holds them."""
-    for one, other in itertools.product(first, second):
-        if (in_one := one.between(other.position, other.end)) and (in_other := other.between(one.position, one.end)):
-            yield in_one, in_other

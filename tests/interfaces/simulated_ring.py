@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from compiled_attn.distributed import ring
+from compiled_attn.distributed.chunks import in_order, own_rows
 from compiled_attn.distributed.documents import read_documents
-from compiled_attn.distributed.place import in_order, own_rows
 from compiled_attn.ops.core.gradients import as_bits
 from compiled_attn.ops.public import composite
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
-from compiled_attn.distributed.place import Arrival, Chunk
-from compiled_attn.distributed.route import overlaps, rows_in
+from compiled_attn.distributed.chunks import Chunk, overlaps, rows_in
+from compiled_attn.distributed.place import Arrival
 from compiled_attn.kernels.steps import run
 from compiled_attn.ops.transforms import is_differentiated
 from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.torch_internals import eager
 
 
-class KeySums:
+class KeyGradients:
     """A rank keeps its own terms. The sums that travel have only the rows that its keys had when they left."""
 
     def __init__(self, blocks: Blocks) -> None:

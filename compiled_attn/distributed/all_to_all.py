@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.distributed.place import Place, chunks_of, in_order, own_rows
+from compiled_attn.distributed.chunks import chunks_of, in_order, own_rows
+from compiled_attn.distributed.place import Place
 from compiled_attn.ops.public import composite
 from compiled_attn.ops.public.arguments import Terms, autocast, with_key_heads_for
 from compiled_attn.ops.public.request import Request, broadcast
@@ -16,15 +17,15 @@ from compiled_attn.ops.public.request import Request, broadcast
 _HEAD_DIMS = Terms(attn_mask=-3, bias=-3, alibi_slopes=-1, sinks=-1)
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, place: Place, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.place = place
-        return tuple(place.trade(tensors))
+        return tuple(place.all_to_all(tensors))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_Trade.apply(ctx.place, *grads)
+        return None, *_AllToAll.apply(ctx.place, *grads)
 
 
 def attend(place: Place, request: Request) -> Tensor:
@@ -44,7 +45,7 @@ def attend(place: Place, request: Request) -> Tensor:
 
     terms = Terms._make(map(own_heads, Terms._fields, request.terms, _HEAD_DIMS))
     by_rank = (x.unflatten(-3, (ranks, -1)).movedim(-4, 0) for x in (query, *with_key_heads_for(ranks, key, value)))
-    query, key, value = (in_order(x, -2, balanced) for x in _Trade.apply(place, *by_rank))
+    query, key, value = (in_order(x, -2, balanced) for x in _AllToAll.apply(place, *by_rank))
     out = composite.attend(request._replace(query=query, key=key, value=value, terms=terms), rank)[0]
-    (out,) = _Trade.apply(place, torch.stack([own_rows(out, -2, each, ranks, balanced) for each in range(ranks)]))
+    (out,) = _AllToAll.apply(place, torch.stack([own_rows(out, -2, each, ranks, balanced) for each in range(ranks)]))
     return out.movedim(0, -4).flatten(-4, -3)
