@@ -111,6 +111,16 @@ def length_hint(length: int | Tensor | None) -> int | None:
     return length if guard_or_false(length >= 0) or guard_or_false(length < 0) else None  # neither, after `item()`
 
 
+def as_packed(tensor: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
+    """As `(tokens, heads, dim)`, with where each sequence starts."""
+    if starts is not None:
+        return tensor, starts
+    if tensor.ndim != 4:
+        raise ValueError(f"without cu_seqlens, tensors must be (batch, length, heads, dim), got {tuple(tensor.shape)}")
+    batch, length = tensor.shape[:2]
+    return tensor.flatten(0, 1), torch.arange(batch + 1, dtype=torch.int32, device=tensor.device) * length
+
+
 def by_batch(statistic: Tensor, q: Tensor) -> Tensor:
     """From `(heads, tokens)` to `(batch, heads, length)`, unless `q` is packed."""
     return statistic if q.ndim == 3 else statistic.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()

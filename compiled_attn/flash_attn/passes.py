@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_attn.flash_attn.conventions import as_in_flash_attn, by_batch
+from compiled_attn.flash_attn.conventions import as_in_flash_attn, as_packed, by_batch
 from compiled_attn.kernels.reference.ragged import signed_weights
 from compiled_attn.ops import core
 from compiled_attn.ops.core.signature import flatten
@@ -25,16 +25,6 @@ from compiled_attn.problem.pose import problem_of
 from compiled_attn.torch_internals import eager
 
 Starts = tuple[Tensor | None, Tensor | None]  # of the queries and of the keys; None for a row of the batch each
-
-
-def packed(tensor: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
-    """As `(tokens, heads, dim)`, with where each sequence starts."""
-    if starts is not None:
-        return tensor, starts
-    if tensor.ndim != 4:
-        raise ValueError(f"without cu_seqlens, tensors must be (batch, length, heads, dim), got {tuple(tensor.shape)}")
-    batch, length = tensor.shape[:2]
-    return tensor.flatten(0, 1), torch.arange(batch + 1, dtype=torch.int32, device=tensor.device) * length
 
 
 @as_in_flash_attn
@@ -80,7 +70,7 @@ def backward(
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, starts: Starts) -> tuple[Tensor, ...]:
-    (q, query_starts), (k, key_starts) = packed(q.detach(), starts[0]), packed(k.detach(), starts[1])
+    (q, query_starts), (k, key_starts) = as_packed(q.detach(), starts[0]), as_packed(k.detach(), starts[1])
     return q, k, v.detach().flatten(0, -3), query_starts, key_starts
 
 

@@ -9,9 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_attn import flash_attn as version2
+from compiled_attn import flash_attn
 from compiled_attn.flash_attn import flash_attn_combine, get_scheduler_metadata, passes
-from compiled_attn.flash_attn.conventions import Window, by_batch, length_hint, places_in_qkv, scoring_options
+from compiled_attn.flash_attn.conventions import (
+    Window,
+    as_packed,
+    by_batch,
+    length_hint,
+    places_in_qkv,
+    scoring_options,
+)
 
 __all__ = [
     "_flash_attn_backward",
@@ -34,7 +41,7 @@ def flash_attn_func(
     *, dropout_p: float = 0.0, s_aux: Tensor | None = None,
 ) -> Any:
     """The output, or with `return_attn_probs` `(out, lse)`."""
-    results = version2.flash_attn_func(
+    results = flash_attn.flash_attn_func(
         q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         softcap=softcap, deterministic=deterministic, return_attn_probs=return_attn_probs, qv=qv, q_descale=q_descale,
         k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk, num_splits=num_splits,
@@ -67,8 +74,8 @@ def flash_attn_varlen_func(
     *, dropout_p: float = 0.0, s_aux: Tensor | None = None,
 ) -> Any:
     """Where its `cu_seqlens` is None, a tensor has a row of the batch for each sequence."""
-    (queries, query_starts), (keys, key_starts) = passes.packed(q, cu_seqlens_q), passes.packed(k, cu_seqlens_k)
-    results = version2.flash_attn_varlen_func(
+    (queries, query_starts), (keys, key_starts) = as_packed(q, cu_seqlens_q), as_packed(k, cu_seqlens_k)
+    results = flash_attn.flash_attn_varlen_func(
         queries, keys, v.flatten(0, -3), query_starts, key_starts, max_seqlen_q, max_seqlen_k, dropout_p=dropout_p,
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
         deterministic=deterministic, return_attn_probs=return_attn_probs, seqused_q=seqused_q, seqused_k=seqused_k,
@@ -93,7 +100,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False, *, s_aux: Tensor | None = None,
 ) -> Any:
     """The output, or with `return_softmax_lse` `(out, lse, _, _)`."""
-    results = version2.flash_attn_with_kvcache(
+    results = flash_attn.flash_attn_with_kvcache(
         q, k_cache, v_cache, k=k, v=v, qv=qv, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q, rotary_seqlens=rotary_seqlens,
