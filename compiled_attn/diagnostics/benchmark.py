@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import compiled_attn
 from compiled_attn.diagnostics.accuracy import Attention, check_accuracy
-from compiled_attn.diagnostics.bug_report import defaults_first, describe_machine, plain_problem
+from compiled_attn.diagnostics.machine import defaults_first, device_name, installed_version, plain_problem
 from compiled_attn.diagnostics.timing import milliseconds
 from compiled_attn.kernels.backend import GpuBackend
 from compiled_attn.kernels.plan import plan
@@ -59,7 +59,8 @@ def print_table(device: torch.device) -> int:
     problem = plain_problem(_DTYPE, device)
     backends = defaults_first(device).values()
     kernels = [each.name for each in backends if isinstance(each, GpuBackend) and not each.refusal(problem)]
-    print(describe_machine(device))
+    versions = (f"{package} {installed_version(package)}" for package in ("compiled-attn", "torch", "triton"))
+    print(device_name(device), *versions, sep=", ")
     print(f"Milliseconds for {_BATCH} sequences of {_LENGTH} tokens and {_FEATURES} features, in {_DTYPE}.")
     print(f"Without a choice, such calls run on {plan(problem).name}. Training is a forward and a backward.\n")
     names = [*kernels, "SDPA", "FlexAttention"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import os
 import platform
 import traceback
@@ -13,20 +12,13 @@ import torch
 from torch import Tensor
 
 import compiled_attn
-from compiled_attn.adoption.distributions import FLASH_ATTN_2, FLASH_ATTN_3, StandIn
+from compiled_attn.adoption.distributions import FLASH_ATTN_2, FLASH_ATTN_3
 from compiled_attn.diagnostics.accuracy import check_accuracy
-from compiled_attn.kernels.backend import Backend
-from compiled_attn.kernels.plan import BACKENDS, defaults_on, plan
-from compiled_attn.problem.call import Call
-from compiled_attn.problem.device import describe_device
-from compiled_attn.problem.pose import problem_of
-from compiled_attn.problem.records import Problem
+from compiled_attn.diagnostics.machine import SMALL_SHAPE, defaults_first, device_name, installed_version, plain_problem
+from compiled_attn.kernels.plan import plan
 from compiled_attn.runtime.cache import cache_directory
-from compiled_attn.variant.expression import SCORE
-from compiled_attn.variant.variant import Variant
 
 _PACKAGES = ("compiled-attn", "torch", "triton", "cuda-bindings", "transformers")
-_SHAPE = (2, 2, 200, 64)
 
 
 def report() -> int:
@@ -34,11 +26,11 @@ def report() -> int:
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     _show("Python", f"{platform.python_version()} on {platform.platform()}")
     for package in _PACKAGES:
-        _show(package, _version(package))
+        _show(package, installed_version(package))
     for stand_in in (FLASH_ATTN_2, FLASH_ATTN_3):
         ours = f"after install(), compiled_attn's own kernels stand in for it, as version {stand_in.version}"
-        _show(stand_in.name, f"{_version(stand_in.name)}; {ours}")
-    _show("device", _describe(device))
+        _show(stand_in.name, f"{installed_version(stand_in.name)}; {ours}")
+    _show("device", device_name(device))
     _show("cache", cache_directory())
     for name in sorted(name for name in os.environ if name.startswith("COMPILED_ATTN_")):
         _show(name, os.environ[name])
@@ -59,34 +51,8 @@ def report() -> int:
     return int(not all(passes))
 
 
-def defaults_first(device: torch.device) -> dict[str, Backend]:
-    """After a kernel has crashed a GPU, every later one fails too."""
-    return {each.name: each for each in defaults_on(describe_device(device))} | BACKENDS
-
-
-def describe_machine(device: torch.device) -> str:
-    return ", ".join([_describe(device), *(f"{package} {_version(package)}" for package in _PACKAGES[:3])])
-
-
 def _show(name: str, value: object) -> None:
     print(f"{name:15} {value}", flush=True)
-
-
-def _version(package: str) -> str:
-    found = importlib.metadata.distributions(name=package)
-    return next((each.version for each in found if not isinstance(each, StandIn)), "not installed")
-
-
-def _describe(device: torch.device) -> str:
-    if device.type != "cuda":
-        return f"{platform.machine()} CPU"
-    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    return f"{torch.cuda.get_device_name(device)} ({describe_device(device).arch}), {toolkit}"
-
-
-def plain_problem(dtype: torch.dtype, device: torch.device) -> Problem:
-    tensor = torch.empty(_SHAPE, dtype=dtype, device=device)
-    return problem_of(Call(tensor, tensor, tensor, variant=Variant.of(SCORE).text))
 
 
 def _check(name: str, test: Callable[[], str]) -> bool:
@@ -104,8 +70,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _compare_with_float64(dtype: torch.dtype, device: torch.device) -> str:
-    visible = torch.ones(_SHAPE[-2], _SHAPE[-2], dtype=torch.bool, device=device).tril()
-    inputs = torch.randn(3, *_SHAPE, dtype=dtype, device=device).unbind()
+    visible = torch.ones(SMALL_SHAPE[-2], SMALL_SHAPE[-2], dtype=torch.bool, device=device).tril()
+    inputs = torch.randn(3, *SMALL_SHAPE, dtype=dtype, device=device).unbind()
     return check_accuracy(functools.partial(compiled_attn.flash, is_causal=True), inputs, visible)
 
 

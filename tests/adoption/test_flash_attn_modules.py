@@ -110,10 +110,10 @@ def test_beside_a_real_flash_attn(tmp_path):
         from flash_attn import flash_attn_interface as interface
         from flash_attn.losses.cross_entropy import flash_attn_func
         from flash_attn.ops.triton.rotary import apply_rotary
-        from compiled_attn.diagnostics import bug_report
+        from compiled_attn.diagnostics.machine import installed_version
 
         assert held() == interface.extra == flash_attn.layers.patch_embed.extra == apply_rotary == "real"
-        assert (importlib.metadata.version("flash-attn"), bug_report._version("flash-attn")) == ("2.8.0", "2.7.4")
+        assert (importlib.metadata.version("flash-attn"), installed_version("flash-attn")) == ("2.8.0", "2.7.4")
         for ours in (
             early.flash_attn_func, flash_attn_func, interface._flash_attn_forward, flash_attn.bert_padding.pad_input,
             flash_attn.layers.rotary.apply_rotary_emb,
