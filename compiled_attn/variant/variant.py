@@ -60,15 +60,14 @@ class Variant:
     @functools.cached_property
     def unmapped(self) -> Variant:
         """The same for a call that has no tile map, where masks are arithmetic like any other."""
-        variant = copy.copy(self)
+        variant = self._copy()
         variant.masking, variant.clear_score, variant.hides_near_fills = None, self.mixed_score, False
         return variant
 
     @functools.cached_property
     def with_near_fills(self) -> Variant:
         """The same, with a tile map that holds only while the products are small; see `largest_safe_product`."""
-        variant = copy.copy(self)
-        variant.mask_sources = self.mask_sources  # which settle the map's shape
+        variant = self._copy()
         variant.masking, variant.hides_near_fills = split_masks(self.mixed_score, FILL)[0], True
         return variant
 
@@ -92,7 +91,7 @@ class Variant:
         for index, slot in enumerate(slots):
             high, middle, low = (scalar(first_piece + 3 * index + piece, Kind.INT) for piece in range(3))
             wholes[scalar(slot, Kind.INT)] = (high * _PIECE + middle) * _PIECE + low
-        variant = copy.copy(self)  # with the same band, which the host works out
+        variant = self._copy()  # with the same band, which the host works out
         for name in ("score", "mixed_score", "clear_score", "shown_score"):
             setattr(variant, name, substitute(getattr(self, name), wholes))
         variant.loads = [node for node in walk(variant.score) if node.op == "load"]
@@ -116,3 +115,11 @@ class Variant:
         if len(loads) != 1:
             raise NotImplementedError(f"the variant reads tensor{slot} twice, so that tensor can have no gradient")
         return next((node for node in walk(self.mixed_score) if node.op == "load" and node.value == slot), loads[0])
+
+    def _copy(self) -> Variant:
+        """One to change, and so without the cached forms of this one."""
+        variant = copy.copy(self)
+        variant.mask_sources = self.mask_sources  # which settle the tile map's shape
+        for form in ("unmapped", "with_near_fills"):
+            vars(variant).pop(form, None)
+        return variant

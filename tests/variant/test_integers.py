@@ -103,6 +103,17 @@ def test_a_run_time_integer_of_any_size(backend, name):
         )
 
 
+def test_a_large_integer_after_a_small_one_without_a_tile_map():
+    def attention(q, k, v, reach):
+        distance = (i := torch.arange(40))[:, None] - i
+        return (q @ k.mT / 8 - distance.abs().clamp(max=reach) / 4).softmax(-1) @ v
+
+    inputs, fused = torch.randn(3, 2, 2, 40, 8), Fused(attention, dynamic=True)
+    for reach in (4, 10**9, 2**40, 8):
+        torch.testing.assert_close(fused(*inputs, reach), attention(*inputs, reach), atol=1e-4, rtol=0)
+    assert fused.is_fused
+
+
 def relative(q, k, v, table, window):
     distance = (i := torch.arange(40, device=q.device))[:, None] - i
     return (q @ k.mT / 8 + table[distance + 15]).masked_fill(distance > window, -math.inf).softmax(-1) @ v
