@@ -56,6 +56,18 @@ def pairs_of_heads(q, k, v, bias, keep):
     return ((p[:, :, 0] - bias[0, 0, 0] * p[:, :, 1]) @ v[:, :2]).transpose(1, 2).flatten(2)
 
 
+def one_of_a_pair_masked(which):
+    def attention(q, k, v, bias, keep):
+        torch._dynamo.mark_static(q, 1)
+        is_padding = ~keep[..., 1:2]
+        p = (q @ k.mT).masked_fill(is_padding, -1e9).softmax(-1).unflatten(1, (-1, 2))
+        pair = [p[:, :, 0], p[:, :, 1]]
+        pair[which] = pair[which].masked_fill(is_padding, 0)
+        return (pair[0] - 0.5 * pair[1]) @ v[:, :2]
+
+    return attention
+
+
 def unused_weights(q, k, v, bias, keep):
     p = weights(q, k)
     _ = p.mean(1)[:, None].expand(-1, 4, -1, -1)
@@ -69,6 +81,8 @@ CHANGES = {
     "the same mask, beside another fill": (padded_on_the_left, 2),
     "a mask of floats": (lambda q, k, v, bias, keep: (weights(q, k) * keep.float()) @ v, 2),
     "differential, from one softmax": (pairs_of_heads, 1),
+    "a query mask on the first of a pair": (one_of_a_pair_masked(0), 1),
+    "a query mask on the second of a pair": (one_of_a_pair_masked(1), 1),
     "another mask": (lambda q, k, v, bias, keep: torch.where(with_empty_rows(keep), weights(q, k), 0) @ v, 2),
     "a mask as a factor": (lambda q, k, v, bias, keep: (keep * weights(q, k)) @ v, 2),
     "an expanded key mask": (

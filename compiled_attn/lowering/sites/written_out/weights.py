@@ -142,7 +142,8 @@ def absorb_masks(score: Expr, gates: Sequence[Gate], lifter: Lifter, has_statist
     for gate in gates:
         if gate.is_mask:
             visible = shown_by(gate, lifter)
-            if _only_fill_is_outside(visible, score) and not has_statistics:
+            # A mask that ignores the key may follow a selection, and must not change the call that all of them share.
+            if gate.is_per_key and not has_statistics and _only_fill_is_outside(visible, score):
                 score = visible.where(score.args[1], HIDDEN)
             if set(required_conditions(visible.where(SCORE, HIDDEN))) <= set(required_conditions(score)):
                 continue
