@@ -44,7 +44,7 @@ class Arguments:
         tile_map = None if sharded.is_sharded(site.output.example) else self._tile_map(site, tensors, ints, floats)
         variant = site.variant.with_exact_max() if any(x.is_maximum for x in site.statistics) else site.variant
         scale, sinks = emit.number(site.scale), self._sinks(site)
-        call = Call(query, key, value, sinks, seed, tile_map, tensors, ints, floats, scale, dropout_p)
+        call: Call[Any] = Call(query, key, value, sinks, seed, tile_map, tensors, ints, floats, scale, dropout_p)
         return call._replace(heads_inner=_has_heads_inner(site), variant=variant.text), value_scale
 
     def gate(self, gate: Gate, site: Site) -> Any:
