@@ -83,15 +83,29 @@ def generate(flash, eager):
         assert_greedy(eager, prompt, text[-6:].tolist())
 
 
+def starting_after_the_requests():
+    """generate_batch adds its requests while its thread already runs, so timing would decide which share a step."""
+    manager = transformers.ContinuousBatchingManager
+    start, add_requests = manager.start, manager.add_requests
+
+    def add_and_start(self, *args, **options):
+        ids = add_requests(self, *args, **options)
+        start(self)
+        return ids
+
+    return mock.patch.multiple(manager, start=lambda _: None, add_requests=add_and_start)
+
+
 def generate_batch(flash, eager):
     generation = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=8, max_batch_tokens=16, max_blocks_per_request=2, max_requests_per_batch=4
     )
-    with on_our_functions("flash_varlen", "flash_kvcache"):
+    with on_our_functions("flash_varlen", "flash_kvcache"), starting_after_the_requests():
         results = flash.generate_batch(PROMPTS, generation, batching, progress_bar=False)
     assert len(results) == len(PROMPTS)
     for result in results.values():
+        assert result.error is None, result.error  # which generate_batch does not raise
         assert_greedy(eager, list(result.prompt_ids), list(result.generated_tokens))
 
 
