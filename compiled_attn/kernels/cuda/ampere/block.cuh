@@ -7,6 +7,7 @@
 struct NothingStaged {
   INLINE NothingStaged(const Scoring&, int) {}
   INLINE NothingStaged at(int, int) const { return *this; }
+  INLINE void release(Scores&) {}
 };
 
 template <bool MIXED>

@@ -67,11 +67,8 @@ class Warp {
   INLINE void weigh(int strip, int first_key, Scores& scores, PackedScores& weights) {
     constexpr bool SCALE_IS_PENDING = ScoreTile<MIXED>::SCALE_IS_PENDING;
     const auto& scoring = localised(args_.scoring, work_.sequence);
-    const ScoreTile<MIXED> tile(scoring, work_, strip * STRIP_ROWS, first_key, scoring);
-    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
-      UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = tile.score(scores(r, c), r, c);
-    }
-    tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
+    ScoreTile<MIXED> tile(scoring, work_, strip * STRIP_ROWS, first_key, scoring);
+    tile.apply_to(scores);
     add_weights<SCALE_IS_PENDING>(weights, scores, softmax_[strip], tile.corner, scoring,
                                   [&](RowValues correction) { out_[strip].scale_rows(correction.of); });
   }

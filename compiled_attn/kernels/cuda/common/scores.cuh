@@ -28,7 +28,8 @@ struct PositionInTile : Position {
   INLINE u32 j_over_16() const { return quotients[1]; }
 };
 
-// `Loads` are the back end's: `loads.at(r, c)` gives the variant whatever was fetched ahead for a score.
+// `Loads` are the back end's: `loads.at(r, c)` gives the variant whatever was fetched ahead for a score, until
+// `loads.release`.
 template <bool IS_MIXED, typename Loads>
 class ScoreTileWith {
  public:
@@ -51,6 +52,15 @@ class ScoreTileWith {
   INLINE float score(float product, int r, int c) const {
     const float scaled = SCALE_IS_PENDING ? product : product * scoring.scale;
     return variant_score<MIXED>(scaled, position(r, c), scoring.operands, loads.at(r, c));
+  }
+
+  // Turns all of this thread's products into scores.
+  INLINE void apply_to(Scores& scores) {
+    UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
+      UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = score(scores(r, c), r, c);
+    }
+    loads.release(scores);
+    for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
   }
 
   // The gradient of the scaled product, given the score's.

@@ -158,10 +158,6 @@ template <bool MIXED>
 INLINE Position apply_variant(Scores& scores, const Scoring& scoring, const Work& work, int first_row, int first_key,
                               StagedChannel& staged) {
   ScoreTile<MIXED> tile(scoring, work, first_row, first_key, staged);
-  UNROLL for (int c = 0; c < Scores::PER_ROW; ++c) {
-    UNROLL for (int r = 0; r < Scores::ROWS; ++r) scores(r, c) = tile.score(scores(r, c), r, c);
-  }
-  tile.loads.release(scores);
-  tile.for_each_outside([&](int r, int c) { scores(r, c) = -INF; });
+  tile.apply_to(scores);
   return tile.corner;
 }
