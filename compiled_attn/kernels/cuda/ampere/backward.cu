@@ -157,7 +157,7 @@ class Warp {
     const i64 head_start =
         stored_index(args_.scoring.addressing, args_.scoring.sizes, work_.head) * args_.rows.row_stride;
     SumPiece* const sums = args_.query_sums + u64(head_start) / WARPGROUP_ROWS * PIECES_ACROSS;
-    NO_UNROLL for (u32 part = threadIdx.x / 32; part < PARTS; part += WARPS) {
+    NO_UNROLL for (u32 part = uniform(threadIdx.x / 32); part < PARTS; part += WARPS) {
       const u32 row = part / PIECES_ACROSS * PART_ROWS, piece = part % PIECES_ACROSS;
       SumPiece::Registers terms[PART_ROWS / 16] = {};
       add_product<TILE_KEYS>(terms, shared_.grad_scores(stage).transposed_left(row),
