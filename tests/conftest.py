@@ -1,4 +1,4 @@
-import dataclasses
+import gc
 import os
 
 import pytest
@@ -7,9 +7,26 @@ import torch
 os.environ.update(COMPILED_ATTN_CHECK="1", COMPILED_ATTN_FUSE="always")
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
+# For quicker builds: Inductor's C++ is scalar and its wrappers are not optimised, and Triton keeps no line numbers.
+for name, value in (
+    ("TORCHINDUCTOR_VEC_ISA_OK", "0"),
+    ("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0"),
+    ("TRITON_DISABLE_LINE_INFO", "1"),
+):
+    os.environ.setdefault(name, value)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Python's collector would look at torch's million objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
@@ -25,38 +42,14 @@ def pytest_runtest_teardown(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def patched_interpreter():
-    """Triton's interpreter takes its time per tile, mostly to patch its language again at each call of a helper."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         yield
         return
-    import triton.language as tl
-    from triton.runtime import interpreter
-
     from compiled_attn.kernels.triton_common.tuning import UNTUNED
-
-    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch_language(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    def binary_op(*args, theirs=interpreter.InterpreterBuilder.binary_op):
-        """Theirs gives a comparison its operands' type, and so broadcasts that of two floats as a float."""
-        result = theirs(*args)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+    from tests import interpreter
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(interpreter.InterpreterBuilder, "binary_op", binary_op)
-        # It works out whether each integer operation overflows, for an assertion that only its debug mode makes.
-        options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-        patches.setattr(interpreter.interpreter_builder, "options", options)
-        patches.setattr(interpreter, "_patch_lang", patch_once)
-        patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        interpreter.amend(patches)
         patches.setitem(UNTUNED, (4, 64), UNTUNED[2, 64])  # float32's own tiles are small
         yield
 

@@ -21,7 +21,7 @@ EVERYTHING = "fill+bias+alibi+softcap+window+chunks+dropout+sinks"
 @pytest.fixture(scope="module")
 def compiler():
     """A process in which Triton does not interpret. It lasts, since importing torch takes as long as a build."""
-    setting = "import os; os.environ.pop('TRITON_INTERPRET', None)"
+    setting = "import gc, os; gc.set_threshold(50_000); os.environ.pop('TRITON_INTERPRET', None)"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (setting,)) as pool:
         yield pool
 

@@ -284,12 +284,7 @@ def assert_refuses_wrong_tables(package, args, capture):
 def test_a_cpu_package_needs_nothing_of_ours(tmp_path, capfd):
     inputs, sizes = [(*example(*each), *small_step_example()) for each in ((2, 40), (1, 133))], dynamic_sizes()
     program = torch.export.export(Deployed(), inputs[0], dynamic_shapes=(sizes, sizes, (None,) * 5))
-    # For a quick build. Precompiled headers pay only from the second package on.
-    configs = {
-        "aot_inductor.precompile_headers": False,
-        "aot_inductor.compile_wrapper_opt_level": "O0",
-        "cpp.simdlen": 0,
-    }
+    configs = {"aot_inductor.precompile_headers": False}  # which pay only from the second package on
     path = compiled_attn.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2", inductor_configs=configs)
     assert_refuses_wrong_tables(load_package(path), inputs[0], capfd)
     loading = f"sys.modules['compiled_attn'] = None\nmodel = torch._inductor.aoti_load_package('{path}')"
