@@ -81,6 +81,11 @@ class Variant:
         return [node for node in self.clear_score.sources if node.op == "load" and {QUERY, KEY} <= node.sources]
 
     @property
+    def reads_matrix(self) -> bool:
+        """Whether a mask or a bias is read for each score."""
+        return any({QUERY, KEY} <= node.sources for node in self.loads)
+
+    @property
     def computed_ints(self) -> list[int]:
         """The slots of those that kernels compute with. The others only shape the band."""
         return sorted(node.value for node in self.mixed_score.sources if node.op == "scalar" and node.kind is Kind.INT)

@@ -31,7 +31,7 @@ from compiled_attn.kernels.workload import next_width
 from compiled_attn.problem.layout import Layout, ceil_div
 from compiled_attn.problem.records import BackwardProblem, Problem
 from compiled_attn.runtime.launch import NULL, Pointer, Program
-from compiled_attn.variant.expression import AXES, KEY, QUERY, SCORE
+from compiled_attn.variant.expression import AXES, SCORE
 
 # A shorter share of the queries saves less than the launches that add up the shares take.
 _FEWEST_STEPS = 8
@@ -126,7 +126,6 @@ def tiny_forward(problem: Problem, tiles: TritonTiles) -> Program:
     inputs = map(matrix, (problem.query, problem.key, problem.value))
     args = *inputs, arguments.add_results(program, problem), Pointer(problem.call.sinks)
     blocks = problem.query.shape[-3] * _batch_shares(problem, tiles)
-    reads_matrix = any({QUERY, KEY} <= node.sources for node in problem.scores.variant.loads)
     launch_on_scores(
         program,
         triton_attention_tiny_forward,
@@ -135,7 +134,7 @@ def tiny_forward(problem: Problem, tiles: TritonTiles) -> Program:
         blocks,
         args,
         stages=tiles.stages,
-        reads_matrix=reads_matrix,
+        reads_matrix=problem.scores.variant.reads_matrix,
     )
     finish_results(program, problem)
     return program

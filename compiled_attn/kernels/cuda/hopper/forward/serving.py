@@ -12,7 +12,6 @@ from compiled_attn.kernels.cuda.hopper.config import HopperTiles
 from compiled_attn.kernels.decoding import has_few_queries
 from compiled_attn.problem.layout import FP8
 from compiled_attn.problem.records import Problem
-from compiled_attn.variant.expression import KEY, QUERY
 
 _SWIZZLE_ROWS = 8
 _FEWEST_STAGED_QUERIES = 64
@@ -35,8 +34,7 @@ def loaders(problem: Problem) -> int:
 
 def packed_heads(problem: Problem) -> int:
     """A mask or a bias can be staged only for a tile of one head, and with many queries that is worth more."""
-    reads_matrix = any({QUERY, KEY} <= node.sources for node in problem.scores.variant.loads)
-    if not serves(problem) or (reads_matrix and problem.mean_queries >= _FEWEST_STAGED_QUERIES):
+    if not serves(problem) or (problem.scores.variant.reads_matrix and problem.mean_queries >= _FEWEST_STAGED_QUERIES):
         return 1
     return operator.index(problem.group_size)
 
