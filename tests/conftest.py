@@ -7,13 +7,9 @@ import torch
 os.environ.update(COMPILED_ATTN_CHECK="1", COMPILED_ATTN_FUSE="always")
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
-# For quicker builds: Inductor's C++ is scalar and its wrappers are not optimised, and Triton keeps no line numbers.
-for name, value in (
-    ("TORCHINDUCTOR_VEC_ISA_OK", "0"),
-    ("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0"),
-    ("TRITON_DISABLE_LINE_INFO", "1"),
-):
-    os.environ.setdefault(name, value)
+# For quicker builds, Inductor's C++ is scalar and its wrappers are not optimised.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
