@@ -25,7 +25,9 @@ from compiled_attn.runtime.packing import format_of, number_in, pack
 from tests.lowering.graphs import Fused
 
 H100 = device.Device("cuda", 0, "sm90", 132, 232448, 50 << 20)
-CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_uint] * 3, ctypes.POINTER(ctypes.c_void_p))
+CALLBACK = ctypes.CFUNCTYPE(
+    None, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_uint] * 3, ctypes.POINTER(ctypes.c_void_p)
+)
 
 
 class Model(torch.nn.Module):
@@ -54,11 +56,12 @@ def python_launches(args):
     return launches
 
 
-def mismatches(launch, name, blocks, threads, shared_memory, parameters):
+def mismatches(launch, name, image, blocks, threads, shared_memory, parameters):
     if isinstance(launch, Clear):
         return [] if name == b"clear" else [name]
     cubin = launch.kernel.cubin(launch.args, H100)
     pairs = [((name.decode(), blocks, threads, shared_memory), (cubin.name, launch.blocks, *cubin[2:4]))]
+    pairs.append((hash(ctypes.string_at(image, len(cubin.image))), hash(cubin.image)))
     size, starts, fields = pack(cubin.parameters)
     packed = ctypes.string_at(parameters[0], size)
     pairs.append(([parameters[index] - parameters[0] for index in range(len(starts))], starts))

@@ -35,7 +35,7 @@ class LaunchPrinter:
     def kernel_definitions(self) -> Lines:
         lines = []
         for cubin, variable in self._kernels.items():
-            lines.append(f"alignas(16) const unsigned char {variable}_image[] = {{{','.join(map(str, cubin.image))}}};")
+            lines.append(f"alignas(16) const char {variable}_image[] = {quoted(cubin.image)};")
             settings = f"{variable}_image, {quoted(cubin.name)}, {cubin.threads}, {cubin.shared_memory}"
             lines.append(f"Kernel {variable}({settings});")
         return lines
@@ -45,7 +45,7 @@ class LaunchPrinter:
         variable = self._kernels.setdefault(cubin._replace(parameters=()), f"kernel{len(self._kernels)}")
         size, starts, fields = pack(cubin.parameters)
         setters = (_setter(offset, leaf) for offset, leaf in fields)
-        launching = f"{variable}.launch(gpu, {to_cpp(launch.blocks)}, parameters.at({_braced(starts)}));"
+        launching = f"{variable}.launch(gpu, {to_cpp(launch.blocks)}, parameters, {_braced(starts)});"
         return block("", [f"Parameters<{size}> parameters;", *filter(None, setters), launching])
 
 

@@ -19,7 +19,10 @@
 // Nothing here may be shared with another package in the same process.
 namespace {
 
-using Sizes = std::vector<int64_t>;
+// A shim has a launch for each way in which planning can go. Inlining into all of them, and temporaries that need
+// destructors, would take most of its build time.
+#define OUT_OF_LINE [[gnu::noinline]]
+using Sizes = std::initializer_list<int64_t>;
 
 [[noreturn]] void fail(const std::string& message) { throw std::runtime_error("compiled_attn: " + message); }
 
@@ -105,7 +108,7 @@ class Tensor {
 
   Tensor(const Tensor&) = delete;
 
-  ~Tensor() {
+  OUT_OF_LINE ~Tensor() {
     if (is_owned_) aoti_torch_delete_tensor_object(handle_);
   }
 
@@ -117,10 +120,10 @@ class Tensor {
   AtenTensorHandle handle() const { return handle_; }
   bool exists() const { return handle_; }
   bool is_empty() const { return std::count(sizes_, sizes_ + rank_, 0); }
-  Sizes shape() const { return {sizes_, sizes_ + rank_}; }
+  std::vector<int64_t> shape() const { return {sizes_, sizes_ + rank_}; }
   int64_t size(int dim) const { return sizes_[dim]; }
   int64_t stride(int dim) const { return strides_[dim]; }
-  int64_t address() const { return int64_t(ask_torch<void*>(aoti_torch_get_data_ptr, handle_)); }
+  OUT_OF_LINE int64_t address() const { return int64_t(ask_torch<void*>(aoti_torch_get_data_ptr, handle_)); }
 
   bool is(int32_t dtype, int rank, const Gpu& gpu) const;
 
@@ -162,28 +165,28 @@ class Gpu {
     CALL_DRIVER(cuCtxSetCurrent, context);
   }
 
-  Tensor empty(const Sizes& shape, const Sizes& strides, int32_t dtype) const {
-    return Tensor(allocate(shape, strides, dtype), true);
+  OUT_OF_LINE Tensor empty(Sizes shape, Sizes strides, int32_t dtype) const {
+    return Tensor(allocate(shape.size(), shape.begin(), strides.begin(), dtype), true);
   }
 
   // A contiguous copy.
   Tensor packed(const Tensor& source, int32_t dtype) const {
-    const Sizes shape = source.shape();
-    Sizes strides(shape.size(), 1);
+    const std::vector<int64_t> shape = source.shape();
+    std::vector<int64_t> strides(shape.size(), 1);
     for (int dim = int(shape.size()) - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * shape[dim];
-    Tensor copy = empty(shape, strides, dtype);
+    Tensor copy(allocate(shape.size(), shape.data(), strides.data(), dtype), true);
     if (aoti_torch_copy_(copy.handle(), source.handle(), false) != AOTI_TORCH_SUCCESS) fail("a copy failed");
     return Tensor(copy.release(), true);
   }
 
-  void clear(const Tensor& buffer) const {
+  OUT_OF_LINE void clear(const Tensor& buffer) const {
     const int64_t bytes = ask_torch<int64_t>(aoti_torch_get_storage_size, buffer.handle());
     CALL_DRIVER(cuMemsetD8Async, buffer.address(), 0, bytes, stream);
   }
 
  private:
-  AtenTensorHandle allocate(const Sizes& shape, const Sizes& strides, int32_t dtype) const {
-    return ask_torch<AtenTensorHandle>(aoti_torch_empty_strided, shape.size(), shape.data(), strides.data(), dtype,
+  AtenTensorHandle allocate(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype) const {
+    return ask_torch<AtenTensorHandle>(aoti_torch_empty_strided, rank, shape, strides, dtype,
                                        aoti_torch_device_type_cuda(), index);
   }
 };
@@ -210,16 +213,16 @@ void require_elements(const std::string& name, const Tensor& tensor) {
 template <int BYTES>
 class Parameters {
  public:
-  void set_int64(int offset, int64_t value) { set(offset, value); }
+  OUT_OF_LINE void set_int64(int offset, int64_t value) { set(offset, value); }
   void set_float(int offset, float value) { set(offset, value); }
 
-  void set_int32(int offset, int64_t value) {
+  OUT_OF_LINE void set_int32(int offset, int64_t value) {
     if (value != int32_t(value)) fail("a size or stride must fit in 32 bits, got " + std::to_string(value));
     set(offset, int32_t(value));
   }
 
-  void set_tensor_map(int offset, int64_t address, int element_bytes, const Sizes& sizes, const Sizes& strides,
-                      cuuint32_t rows, cuuint32_t columns) {
+  OUT_OF_LINE void set_tensor_map(int offset, int64_t address, int element_bytes, Sizes sizes, Sizes strides,
+                                  cuuint32_t rows, cuuint32_t columns) {
     const std::vector<cuuint64_t> unsigned_sizes(sizes.begin(), sizes.end());
     const std::vector<cuuint64_t> unsigned_strides(strides.begin(), strides.end());
     const cuuint32_t box[] = {columns, rows, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
@@ -255,10 +258,12 @@ class Kernel {
   Kernel(const void* image, const char* name, int threads, int shared_memory)
       : image_(image), name_(name), threads_(threads), shared_memory_(shared_memory) {}
 
-  void launch(const Gpu& gpu, int64_t blocks, std::vector<void*> parameters) {
+  template <int BYTES>
+  OUT_OF_LINE void launch(const Gpu& gpu, int64_t blocks, Parameters<BYTES>& parameters,
+                          std::initializer_list<int> starts) {
     if (blocks != int32_t(blocks)) fail("a grid must have fewer than 2^31 blocks, got " + std::to_string(blocks));
     CALL_DRIVER(cuLaunchKernel, function_on(gpu), blocks, 1, 1, threads_, 1, 1, shared_memory_, gpu.stream,
-                parameters.data(), nullptr);
+                parameters.at(starts).data(), nullptr);
   }
 
  private:

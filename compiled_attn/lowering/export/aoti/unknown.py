@@ -146,8 +146,9 @@ def block(head: str, body: Lines) -> Lines:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
 
 
-def quoted(text: str) -> str:
-    plain = (chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}" for byte in text.encode())
+def quoted(text: str | bytes) -> str:
+    encoded = text.encode() if isinstance(text, str) else text
+    plain = (chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}" for byte in encoded)
     return f'"{"".join(plain)}"'
 
 
