@@ -54,14 +54,17 @@ def main() -> None:
     batch, dtype = (16, torch.float16) if DEVICE == "cuda" else (1, torch.float32)
     model = load_model(options.random_weights).to(DEVICE, dtype).eval()
     tokens = torch.randint(model.config.vocab_size, (batch, options.tokens), device=DEVICE)
-    print(f"DistilGPT2, {batch} x {options.tokens} tokens, {dtype} on {DEVICE}. Compiling twice ...", flush=True)
+    print(f"DistilGPT2, {batch} x {options.tokens} tokens, {dtype} on {DEVICE}")
 
     fused = torch.compile(lambda: model(tokens).last_hidden_state)
     unfused = torch.compile(lambda: model(tokens).last_hidden_state)
+    print("Compiling with fusion ...", flush=True)
     fused()  # the first call compiles
+    print("Compiling without it ...", flush=True)
     with compiled_attn.disable():
         unfused()
 
+    print("Timing both ...", flush=True)
     eager = model(tokens).last_hidden_state.float()
     times = zip(*((milliseconds(fused), milliseconds(unfused)) for _ in range(15)), strict=True)
     profiles = sites_and_memory(fused), sites_and_memory(unfused)
