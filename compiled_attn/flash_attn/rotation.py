@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compiled_attn.torch_internals import eager
+
 __all__ = ["apply_rotary"]
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -71,14 +73,18 @@ def angles_of(
 def rotate(x: Tensor, parts: Sequence[Part], interleaved: bool, inplace: bool) -> Tensor:
     """As in flash-attn, autograd does not see a write in place: gradients flow through the result, not through `x`.
 
-    If it did, a write to the queries would spoil the keys that were unbound from the same tensor.
+    If it did, a write to the queries would spoil the keys that were unbound from the same tensor. Forward mode,
+    `torch.func` and `torch.export` must see it, since they lose what is written to `.data`.
     """
     is_tracked = x.requires_grad and torch.is_grad_enabled()
-    if not torch.compiler.is_compiling():
+    shows_writes = torch.compiler.is_exporting() or eager.is_in_dual_level() or eager.are_transforms_active()
+    if not (shows_writes or torch.compiler.is_compiling()):
         return (_Rotation.apply if is_tracked else _rotated)(x, parts, interleaved, inplace)
     out = x.clone()
     for place, cos, sin in parts:
         _turn_with_torch(x[place], out[place], cos, sin, interleaved)
+    if inplace and shows_writes:
+        return x.copy_(out)
     if inplace:
         x.data.copy_(out.detach())
     return x if inplace and not is_tracked else out

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from compiled_attn.flash_attn import rotary
@@ -98,6 +99,25 @@ def test_the_layer_rotates_in_place(backend, layout, is_compiled):
     with torch.inference_mode():
         (whole_graph(layer.forward) if is_compiled else layer)(written := x.detach().clone(), seqlen_offset=4)
     assert_close(written, ours(x))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_transforms_and_export_see_the_rotation(inplace):
+    x, other = torch.randn(2, 1, 5, 2, 16)
+    cos, sin = tables(x)
+    expected = functools.partial(turned, cos=cos, sin=sin, rows=torch.arange(5))
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            out = rotary.apply_rotary_emb(x := x * 1, cos, sin, inplace=inplace)
+            return x if inplace else out
+
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(Layer()(forward_ad.make_dual(x, other))).tangent, expected(other))
+    assert_close(torch.func.jvp(Layer(), (x,), (other,)), (expected(x), expected(other)))
+    assert_close(*(torch.func.vjp(function, x)[1](other) for function in (Layer(), expected)))
+    assert_close(torch.vmap(Layer())(torch.stack([x, other]))[1], expected(other))
+    assert_close(torch.export.export(Layer(), (x,)).module()(other), expected(other))
 
 
 def test_xpos_decays_with_distance():
