@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from compiled_attn.distributed import ops  # noqa: F401  (it registers them)
 from compiled_attn.distributed.chunks import in_order, own_rows
+from compiled_attn.ops.public.arguments import with_floats
 from compiled_attn.torch_internals.distributed import all_gather
 
 __all__ = ["all_to_all_attention", "gather_sequence", "ring_attention", "shard_sequence"]
@@ -40,7 +41,7 @@ def ring_attention(
             rank. A rank's gradient of a bias, of slopes or of sinks is its term of a sum over the ranks.
     """
     return torch.ops.compiled_attn._ring_attention.default(
-        *_place(mesh), balanced, query, key, value, cu_seqlens=cu_seqlens, **options
+        *_place(mesh), balanced, query, key, value, cu_seqlens=cu_seqlens, **with_floats(options)
     )
 
 
@@ -56,7 +57,7 @@ def all_to_all_attention(
 ) -> Tensor:
     """As `ring_attention`, but the ranks trade their rows for whole sequences of some heads. They must divide `H`."""
     return torch.ops.compiled_attn._all_to_all_attention.default(
-        *_place(mesh), balanced, query, key, value, cu_seqlens=cu_seqlens, **options
+        *_place(mesh), balanced, query, key, value, cu_seqlens=cu_seqlens, **with_floats(options)
     )
 
 

@@ -22,6 +22,7 @@ from compiled_attn.flash_attn.conventions import (
 )
 from compiled_attn.kernels.arguments import SCHEDULE_BITS
 from compiled_attn.kernels.backend import MAX_NARROW_HEAD_DIM
+from compiled_attn.ops.public.arguments import with_floats
 from compiled_attn.ops.public.probabilities import varlen_with_probabilities
 
 __all__ = [
@@ -132,9 +133,8 @@ def flash_attn_varlen_func(
         options |= {"seqused_q": seqused_q, "seqused_k": seqused_k, "max_seqlen_k": length_hint(max_seqlen_k)}
         options |= {"dropout_p": dropout_p, "align": "bottom_right", "deterministic": deterministic}
         if return_attn_probs and dropout_p:
-            return tuple(
-                x.contiguous() for x in varlen_with_probabilities(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-            )
+            results = varlen_with_probabilities(q, k, v, cu_seqlens_q, cu_seqlens_k, **with_floats(options))
+            return tuple(x.contiguous() for x in results)
         results = flash_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs, **options)
     if not return_attn_probs:
         return results.contiguous()

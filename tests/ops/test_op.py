@@ -104,6 +104,8 @@ def test_opcheck_of_the_custom_ops(backend, step, ops):
         ({"sinks": torch.ones(1)}, ValueError, r"sinks must have shape \(4,\)"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, got 1.5"),
         ({"scale": torch.nan}, ValueError, "scale must be finite"),
+        ({"scale": torch.nn.Parameter(torch.tensor(0.5))}, TypeError, "scale must be a number, .* multiply the query"),
+        ({"softcap": torch.tensor(5.0, requires_grad=True)}, TypeError, "softcap must be a number"),
         ({"softcap": 0.0}, ValueError, "softcap must be positive"),
         ({"window_left": -1}, ValueError, "window_left must be at least 0, or None for no limit, got -1"),
         ({"chunk_size": 0}, ValueError, "chunk_size must be at least 1"),
@@ -135,6 +137,21 @@ def test_the_core_op_checks_what_a_kernel_would_read(position, replacement, mess
     args[position] = replacement
     with pytest.raises(ValueError, match=message):
         func(*args)
+
+
+def test_a_scale_in_a_tensor_is_read_unless_it_has_a_derivative():
+    inputs, scale = CPU.qkv(5), torch.nn.Parameter(torch.tensor(0.5))
+
+    def attend(scale):
+        return flash(*inputs, scale=scale)
+
+    with torch.no_grad():
+        assert torch.equal(attend(scale), attend(0.5))
+    compiled = torch.compile(attend, backend="aot_eager")
+    for number in (0.5, 0.25):
+        assert torch.equal(compiled(torch.tensor(number)), attend(number))
+    with pytest.raises(TypeError, match="scale must be a number"):
+        torch.func.jvp(attend, (scale.detach(),), (torch.ones(()),))
 
 
 def test_autocast_narrows_the_inputs_and_not_the_bias():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,14 @@ class Options(NamedTuple):
     window_right: int | None = None
     chunk_size: int | None = None
     align: str = "top_left"
+
+
+FLOAT_OPTIONS = ("dropout_p", "scale", "softcap")
+
+
+def with_floats(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For keywords that go straight to an op."""
+    return {name: checks.as_float(name, x) if name in FLOAT_OPTIONS else x for name, x in options.items()}
 
 
 class Numbers(NamedTuple):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from compiled_attn.problem.validation import FLOAT_DTYPES
 
@@ -57,6 +59,16 @@ def check_sinks(sinks: Tensor, heads: int, query: Tensor) -> None:
     if sinks.shape != (heads,):
         raise ValueError(f"sinks must have shape ({heads},), one per head, got {tuple(sinks.shape)}")
     check_operand("sinks", sinks, sinks.shape, query)
+
+
+def as_float(name: str, value: Any) -> Any:
+    """The dispatcher takes a tensor for a float, but drops its derivative, and cannot read one that is traced."""
+    if not isinstance(value, Tensor):
+        return value
+    if (value.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(value).tangent is not None:
+        advice = "; to learn a scale, multiply the query by it and pass a scale of 1.0" if name == "scale" else ""
+        raise TypeError(f"{name} must be a number, which gets no derivative, got a tensor that needs one{advice}")
+    return float(value)
 
 
 def check_numbers(

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_attn.ops.public.arguments import FLOAT_OPTIONS
+from compiled_attn.ops.public.checks import as_float
 from compiled_attn.ops.public.direct import DirectPath
 from compiled_attn.ops.public.request import Request
 from compiled_attn.ops.registration import CompositeOp
@@ -45,6 +47,7 @@ class PublicOp(CompositeOp):
         declared = eager.schema_of(self.op).arguments
         self._keywords = tuple(argument.name for argument in declared if argument.kwarg_only)
         self._positional = len(declared) - len(self._keywords)
+        self._floats = {place: x.name for place, x in enumerate(declared) if x.name in FLOAT_OPTIONS}
         self._are_plain = functools.lru_cache(maxsize=256)(functools.partial(_are_plain, declared))
         has_tables = any(argument.name == "cu_seqlens_q" for argument in declared)
         self._direct_path = DirectPath(read, self._admits, with_lse, has_tables)
@@ -56,6 +59,7 @@ class PublicOp(CompositeOp):
                 return results
             if self._admits(args):
                 return self.function(*args)
+        args = tuple(as_float(self._floats[at], x) if at in self._floats else x for at, x in enumerate(args))
         keywords = dict(zip(self._keywords, args[self._positional :], strict=True))
         return self.op(*args[: self._positional], **keywords)
 
