@@ -99,6 +99,11 @@ def test_wide_keys_are_rounded_into_eight_bits(backend, dtype):
         ({"bias": torch.ones(4)}, ValueError, "the keys' lengths must be between 0 and 4"),
         ({"scheduler_metadata": torch.tensor([2, 1, 0])}, ValueError, "must come from get_scheduler_metadata"),
         ({"out": torch.ones(2, 2, 1, 8)}, ValueError, "out must have the shape"),
+        ({"out": torch.ones(16).expand(2, 2, 1, 16)}, ValueError, "out must not be expanded"),
+        ({"out": torch.ones(2, 2, 1, 16, requires_grad=True)}, ValueError, "out must not be a leaf that needs"),
+        ({"out": torch.inference_mode()(torch.ones)(2, 2, 1, 16)}, ValueError, "out was made in inference mode"),
+        ({"cache_seqlens": [3, 4]}, TypeError, "cache_seqlens must be a tensor, an integer or None, got a list"),
+        ({"cache_seqlens": 2.5}, TypeError, "cache_seqlens must be a tensor, an integer or None, got a float"),
     ],
     ids=lambda x: next(iter(x)) if isinstance(x, dict) else "",
 )

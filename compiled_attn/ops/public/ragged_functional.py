@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention.bias import CausalBias
 from compiled_attn.ops.public import causal_bias, ragged_composite
 from compiled_attn.problem.call import Cache, Packed, Sequences
 from compiled_attn.problem.records import output_dtype
+from compiled_attn.torch_internals import eager
 
 
 def flash_varlen(
@@ -175,6 +177,8 @@ def flash_kvcache(
 def _for_every_sequence(
     length: int, query: Tensor, cache: Tensor, key: Tensor | None, pages: Tensor | None, starts: Tensor | None
 ) -> Tensor:
+    if not isinstance(length, (int, Integral, torch.SymInt)):
+        raise TypeError(f"cache_seqlens must be a tensor, an integer or None, got a {type(length).__name__}")
     sequences = Sequences(None if starts is None else Packed(starts), Cache(pages=pages))
     most = sequences.capacity(cache) - (key.shape[2] if key is not None and key.ndim == 4 else 0)
     if not 0 <= length <= most:
@@ -186,3 +190,12 @@ def _check_out(out: Tensor, query: Tensor, value_cache: Tensor) -> None:
     expected = (*query.shape[:-1], value_cache.shape[-1]), output_dtype(query.dtype), query.device
     if (given := (tuple(out.shape), out.dtype, out.device)) != expected:
         raise ValueError(f"out must have the shape, dtype and device {expected}, got {given}")
+    # torch would refuse these too, but only after the append.
+    if 0 in (strides := out.stride()) and any(x == 0 and size > 1 for size, x in zip(out.shape, strides, strict=True)):
+        raise ValueError(f"out must not be expanded, got strides {strides}")
+    if torch.compiler.is_compiling():
+        return
+    if out.requires_grad and torch.is_grad_enabled() and eager.base_of(out).is_leaf:
+        raise ValueError("out must not be a leaf that needs a gradient, or a view of one, unless gradients are off")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("out was made in inference mode, and can be written to only there")
