@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -173,12 +174,24 @@ class _Ring(torch.autograd.Function):
         return results[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
         inputs, grad_slots = unflatten([*saved[3:], *ctx.options]), as_bits(ctx.needs_input_grad[2 + FIRST_SLOT :])
-        grads = backward(ctx.place, inputs, ctx.starts, saved[:3], grad_out, grad_slots)
+        compute = functools.partial(backward, ctx.place, inputs, ctx.starts, saved[:3], grad_out, grad_slots)
+        grads = _Gradients.apply(compute, grad_out, *saved[3:]) if torch.is_grad_enabled() else compute()
         return None, None, *grads[:4], *[None] * (FIRST_SLOT - 4), *grads[4:], *[None] * len(ctx.options)
+
+
+class _Gradients(torch.autograd.Function):
+    """Ties them to all that they depend on. `once_differentiable` does not, so a double backward may pass it by."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Sequence[Any]], *sources: Tensor | None) -> tuple[Any, ...]:
+        return tuple(compute())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError("ring_attention has no double backward; use all_to_all_attention")
 
 
 def inputs_for(ranks: int, request: Request) -> Call[Tensor]:

@@ -249,6 +249,17 @@ def compiled_context(attend, mesh):
     assert_context_parallel(torch.compile(attend, backend="aot_eager", fullgraph=True), mesh)
 
 
+@case()
+def a_ring_refuses_a_gradient_penalty(mesh):
+    """The output's gradient needs none itself, and the loss also reaches `x` by another way."""
+    x = randn(1, 2, 4, DIM)
+    (plain,) = torch.autograd.grad(ring_attention(x, x, x, mesh).sum(), x)
+    (grad,) = torch.autograd.grad(ring_attention(x, x, x, mesh).sum(), x, create_graph=True)
+    assert_close(grad, plain)
+    with pytest.raises(NotImplementedError, match="no double backward"):
+        torch.autograd.grad(grad.square().sum() + x.sum(), x)
+
+
 def assert_packed_like_flash_varlen(attend, mesh, balanced, **options):
     """Documents cross ranks, one is empty, and the padding holds NaN."""
     starts, whole_inputs = torch.tensor([0, 3, 3, 21, 27], dtype=torch.int32), [randn(32, h, DIM) for h in (4, 2, 2)]
