@@ -38,6 +38,9 @@ def make_mask(**given: Any) -> Tensor | None:
         given["allow_is_causal_skip"] = False
         return sdpa_mask(**given)
     given = _DEFAULTS | given
+    # A decoder that is told to look both ways may not tell its layers, which are causal without a mask.
+    if getattr(given.get("config"), "is_causal", None) is False:
+        given["allow_is_bidirectional_skip"] = False
     counts_in_tensors = not (isinstance(given["q_offset"], int) and isinstance(given["kv_offset"], int))
     if torch.compiler.is_compiling() or counts_in_tensors:
         return eager_mask(**given)

@@ -123,6 +123,12 @@ def drop_keywords(model):
         )
 
 
+def test_a_decoder_looks_both_ways_without_telling_its_layers():
+    (ours, eager), tokens = build("llama"), torch.randint(3, 100, (2, 6))
+    drop_keywords(ours)
+    assert_close(ours(tokens, is_causal=False)[0], eager(tokens, is_causal=False)[0], **CLOSE)
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_model_that_drops_its_keywords(is_compiled, monkeypatch):
     monkeypatch.setattr("compiled_attn.transformers.packing_hooks._MODELS_THAT_HAND_DOWN", set())
