@@ -284,3 +284,11 @@ def test_a_tensor_that_is_longer_than_its_address():
         torch.testing.assert_close(out.transpose(0, 1), compiled_attn.flash(*rows.permute(1, 2, 0, 3)))
     """
     run_python("-c", script, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_narrows_qv_too(dtype):
+    x, qv, bounds = torch.randn(6, 2, 16, dtype=dtype), torch.randn(6, 2, 16), torch.tensor([0, 2, 6])
+    with torch.autocast("cpu", torch.bfloat16):
+        out = flash_varlen(x, x, x, bounds, bounds, qv=qv)
+    assert torch.equal(out, flash_varlen(*[x.bfloat16()] * 3, bounds, bounds, qv=qv.bfloat16()))

@@ -86,7 +86,8 @@ class DirectPath:
     ) -> BoundProgram | tuple[()]:
         """In training it gives `KernelOp.differentiable`'s arguments."""
         request = self._read(*args)
-        needs_cast = request.follows_autocast and any(cast_to not in (None, layout.dtype) for layout in request[:3])
+        inputs = tensors_in((request[:3], request.sequences and request.sequences.qv))
+        needs_cast = request.follows_autocast and any(cast_to not in (None, layout.dtype) for layout in inputs)
         if needs_cast or request.query.ndim > RANK or not (numbers := numbers_of(request)):
             return _DECLINED
         call, append, chain = request.call(numbers), request.append, _Chain(request.query.device)

@@ -74,6 +74,8 @@ def call_for(request: Request, is_ordinary: bool) -> Call[Tensor]:
     read = _remembered_numbers if is_ordinary else numbers_of
     if request.follows_autocast:
         request = Request._make([*autocast(*request[:3]), *request[3:]])
+        if (sequences := request.sequences) is not None and sequences.qv is not None:
+            request = request._replace(sequences=sequences._replace(qv=autocast(sequences.qv)[0]))
     if not (numbers := read(request)):
         request = Request._make([*broadcast(*request[:3]), *request[3:]])
         numbers = read(request)
