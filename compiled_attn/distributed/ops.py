@@ -12,8 +12,10 @@ from compiled_attn.distributed.chunks import own_rows
 from compiled_attn.distributed.documents import read_documents, without_padding
 from compiled_attn.distributed.place import Place
 from compiled_attn.ops.public import composite
-from compiled_attn.ops.public.request import Request
+from compiled_attn.ops.public.arguments import autocast
+from compiled_attn.ops.public.request import Request, broadcast
 from compiled_attn.ops.registration import CompositeOp
+from compiled_attn.torch_internals import eager
 
 # Its last argument is the documents' starts, if the host knows them.
 Attend = Callable[[Place, Request, Sequence[int] | None], Tensor]
@@ -24,18 +26,26 @@ def _define(name: str, attend: Attend) -> None:
         group: str, rank: int, ranks: int, balanced: bool, *args: Any, cu_seqlens: Any = None, **options: Any
     ) -> Tensor:
         place, request = Place(group, rank, ranks, balanced), composite.read(*args, **options)
-        if cu_seqlens is None:
-            return attend(place, request, None)
-        documents = read_documents(cu_seqlens, request, ranks)
-        request = documents.in_request(request)
-        if documents.fill_the_sequence:
-            return attend(place, request, documents.starts)
-        labels = own_rows(documents.labels, 0, rank, ranks, balanced)
-        inputs = (without_padding(x, labels) for x in request[:3])
-        return without_padding(attend(place, Request._make([*inputs, *request[3:]]), documents.starts), labels)
+        if eager.are_transforms_active():
+            raise NotImplementedError(f"{name.lstrip('_')} does not work under the transforms of torch.func")
+        inputs = autocast(*request[:3])
+        broadcast(*inputs)  # for its checks, as the documents are read first
+        request = Request._make([*inputs, *request[3:]])
+        out = attend(place, request, None) if cu_seqlens is None else _in_documents(attend, place, request, cu_seqlens)
+        return out.squeeze(0) if all(x.ndim == 2 for x in inputs) else out
 
     arguments = f"str group, int rank, int ranks, bool balanced, {composite.ARGUMENTS}, Tensor? cu_seqlens=None"
     CompositeOp(name, f"({arguments}) -> Tensor", run)
+
+
+def _in_documents(attend: Attend, place: Place, request: Request, cu_seqlens: Tensor) -> Tensor:
+    documents = read_documents(cu_seqlens, request, place.ranks)
+    request = documents.in_request(request)
+    if documents.fill_the_sequence:
+        return attend(place, request, documents.starts)
+    labels = own_rows(documents.labels, 0, place.rank, place.ranks, place.balanced)
+    inputs = (without_padding(x, labels) for x in request[:3])
+    return without_padding(attend(place, Request._make([*inputs, *request[3:]]), documents.starts), labels)
 
 
 _define("_ring_attention", ring.attend)

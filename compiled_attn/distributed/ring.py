@@ -21,6 +21,7 @@ from compiled_attn.ops.merge import merge
 from compiled_attn.ops.public.arguments import autocast, draw_seed, read_options
 from compiled_attn.ops.public.request import Request, broadcast
 from compiled_attn.problem.call import Call, slots_in
+from compiled_attn.problem.layout import RANK
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
 Results = Sequence[Tensor]  # (out, row_max, log_sum)
@@ -197,6 +198,8 @@ class _Gradients(torch.autograd.Function):
 def inputs_for(ranks: int, request: Request) -> Call[Tensor]:
     """The request is checked against the whole sequence's shape."""
     query, key, value = broadcast(*autocast(*request[:3]))
+    if query.ndim > RANK:
+        raise ValueError(f"ring_attention takes at most {RANK} dims, got query of shape {tuple(query.shape)}")
     shape = *query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks
     numbers = read_options(query, request.terms, request.options, shape)
     seed = draw_seed(query.device) if request.options.dropout_p else None

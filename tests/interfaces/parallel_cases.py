@@ -250,6 +250,12 @@ def compiled_context(attend, mesh):
 
 
 @case()
+def a_ring_without_a_dim_for_heads(mesh):
+    x = randn(LENGTH, DIM)
+    assert_close(ring_attention(*[shard_sequence(x, mesh, 0)] * 3, mesh), shard_sequence(flash(x, x, x), mesh, 0))
+
+
+@case()
 def a_ring_refuses_a_gradient_penalty(mesh):
     """The output's gradient needs none itself, and the loss also reaches `x` by another way."""
     x = randn(1, 2, 4, DIM)
@@ -300,11 +306,15 @@ def bad_input_raises_on_every_rank(mesh):
         (lambda: ring_attention(x, x, x, mesh, cu_seqlens=torch.tensor([0, 4, 3])), "never fall, got 3 at 2"),
         (lambda: ring_attention(x, x, x, mesh, cu_seqlens=torch.tensor([0, 99])), "never fall, got 99 at 1"),
         (lambda: ring_attention(x[:, :, :4], x, x, mesh, cu_seqlens=torch.tensor([0, 4])), "must be as long"),
+        (lambda: ring_attention(x, x, x[:, :, :4], mesh, cu_seqlens=torch.tensor([0, 4])), "must have key's length"),
+        (lambda: ring_attention(*[x[None, None]] * 3, mesh), "takes at most 5 dims"),
         (lambda: shard_sequence(x, mesh, 2), "must be a multiple of"),
         (lambda: ring_attention(x, x, x, init_device_mesh("cpu", (1, mesh.size()))), "mesh must have one dimension"),
     ):
         with pytest.raises(ValueError, match=message):
             call()
+    with pytest.raises(NotImplementedError, match="ring_attention does not work under the transforms"):
+        torch.vmap(lambda x: ring_attention(x, x, x, mesh))(x)
 
 
 def run(rank, processes, store, names):
