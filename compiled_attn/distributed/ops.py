@@ -15,6 +15,7 @@ from compiled_attn.ops.public import composite
 from compiled_attn.ops.public.arguments import autocast
 from compiled_attn.ops.public.request import Request, broadcast
 from compiled_attn.ops.registration import CompositeOp
+from compiled_attn.settings import is_batch_invariant
 from compiled_attn.torch_internals import eager
 
 # Its last argument is the documents' starts, if the host knows them.
@@ -39,6 +40,8 @@ def _define(name: str, attend: Attend) -> None:
 
 
 def _in_documents(attend: Attend, place: Place, request: Request, cu_seqlens: Tensor) -> Tensor:
+    if is_batch_invariant():
+        raise ValueError("cu_seqlens must be None under batch_invariant(), since a document's place decides its tiles")
     documents = read_documents(cu_seqlens, request, place.ranks)
     request = documents.in_request(request)
     if documents.fill_the_sequence:

@@ -22,6 +22,7 @@ from compiled_attn.ops.public.arguments import autocast, draw_seed, read_options
 from compiled_attn.ops.public.request import Request, broadcast
 from compiled_attn.problem.call import Call, slots_in
 from compiled_attn.problem.layout import RANK
+from compiled_attn.settings import is_batch_invariant
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
 Results = Sequence[Tensor]  # (out, row_max, log_sum)
@@ -207,4 +208,6 @@ def inputs_for(ranks: int, request: Request) -> Call[Tensor]:
 
 
 def attend(place: Place, request: Request, starts: Sequence[int] | None) -> Tensor:
+    if place.ranks > 1 and is_batch_invariant():
+        raise ValueError("a ring splits each row's keys, which batch_invariant() forbids; use all_to_all_attention")
     return _Ring.apply(place, starts, *flatten(inputs_for(place.ranks, request)))

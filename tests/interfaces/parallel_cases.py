@@ -22,7 +22,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
-from compiled_attn import flash, flash_varlen, flash_with_lse
+from compiled_attn import batch_invariant, flash, flash_varlen, flash_with_lse
 from compiled_attn.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
 from compiled_attn.ops.public import sharded
 from compiled_attn.problem.call import Call
@@ -293,6 +293,18 @@ def packed_documents(attend, mesh):
     compiled = torch.compile(attend, backend="aot_eager_decomp_partition", fullgraph=True)  # as Inductor partitions
     for balanced in (True, False):  # some ranks then send nothing, or only zeros
         assert_packed_like_flash_varlen(compiled, mesh, balanced, is_causal=True, window_left=2)
+
+
+@case()
+def batch_invariance_is_kept_or_refused(mesh):
+    whole = torch.randn(1, HEADS, LENGTH, DIM)
+    inputs = [shard_sequence(whole, mesh, 2)] * 3
+    with batch_invariant():
+        assert torch.equal(all_to_all_attention(*inputs, mesh), shard_sequence(flash(whole, whole, whole), mesh, 2))
+        with pytest.raises(ValueError, match="a ring splits each row's keys"):
+            ring_attention(*inputs, mesh)
+        with pytest.raises(ValueError, match="cu_seqlens must be None under batch_invariant"):
+            all_to_all_attention(*inputs, mesh, cu_seqlens=torch.tensor([0, 3, LENGTH]))
 
 
 @case()
