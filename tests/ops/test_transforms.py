@@ -279,3 +279,18 @@ def test_a_cache_refuses_forward_mode():
     x = torch.randn(1, 1, 4, 8)
     with pytest.raises(NotImplementedError, match="flash_kvcache has no forward-mode derivative"):
         jvp(lambda q: compiled_attn.flash_kvcache(q, x, x, None), (x,), (x,))
+
+
+@pytest.mark.parametrize("after_forward_mode", [False, True])
+def test_batched_gradients(after_forward_mode, monkeypatch):
+    """A vectorised `jacobian` passes `is_grads_batched`. The second results are derivatives of the first."""
+    monkeypatch.setattr("compiled_attn.ops.transforms._has_seen_forward_mode", after_forward_mode)
+    inputs = tuple(torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 2, 3), (2, 2)))
+
+    def derivatives(vectorize):
+        first = torch.autograd.functional.jacobian(
+            lambda x, bias: flash(x, x, x, bias=bias), inputs, create_graph=True, vectorize=vectorize
+        )
+        return first, torch.autograd.grad(sum(x.square().sum() for x in (*first, *inputs)), inputs)
+
+    torch.testing.assert_close(derivatives(True), derivatives(False))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_attn.kernels import choice, dispatch
 from compiled_attn.kernels.steps import run
-from compiled_attn.ops.core import awaited, batching_rules, forward_only, gradients, signature
+from compiled_attn.ops.core import awaited, batched_gradients, batching_rules, forward_only, gradients, signature
 from compiled_attn.ops.core.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
 from compiled_attn.ops.registration import KernelOp
 from compiled_attn.ops.transforms import is_differentiated
@@ -73,6 +73,8 @@ def _differentiate(*args: Any) -> tuple[Tensor | None, ...]:
         settings = dispatch.backward_settings(args[_LOG_SUM], args[signature.SAVED])
         if (results := _backward_launchers.repeat((settings, *args))) is not None:
             return results
+    elif not is_unwatched and batched_gradients.may_be_batched(args[0]):
+        return attention_backward.op(*args)
     return attention_backward(*args)
 
 
@@ -124,6 +126,7 @@ attention_backward = KernelOp(
     gradients.OF_BACKWARD,
     batching_rules.backward,
 )
+batched_gradients.register(attention_backward.op)
 attention_tangent = KernelOp(
     "attention_tangent",
     signature.TANGENT_SCHEMA,
