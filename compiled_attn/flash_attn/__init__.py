@@ -319,7 +319,7 @@ def get_scheduler_metadata(
     for reach in (window_limit(window_size[0]), attention_chunk or None):
         keys = keys if reach is None else keys.clamp(max=reach + max_seqlen_q)
     total = (keys := keys.long().clamp(min=0)).sum() + 1
-    claims = (keys + total * -5 // (4 * batch_size)).clamp(min=0)  # as `SplitKV` defines them
+    claims = (keys + total * -5 // (4 * max(batch_size, 1))).clamp(min=0)  # as `SplitKV` defines them
     return (F.pad(claims, (1, 0)).cumsum(0) * 2**SCHEDULE_BITS // total).int()
 
 

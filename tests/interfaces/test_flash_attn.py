@@ -245,3 +245,10 @@ def test_deterministic_gradients_are_bit_equal():
     inputs = qkv(Backend.named("-cuda-bfloat16"), 2000, 3000)
     first, *others = (outputs_and_gradients(fa.flash_attn_func, inputs, {"deterministic": True}) for _ in range(10))
     assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+def test_a_step_without_sequences():
+    q, cache, lengths = torch.ones(0, 1, 2, 16), torch.ones(3, 8, 2, 16), torch.zeros(0, dtype=torch.int32)
+    metadata = fa.get_scheduler_metadata(0, 1, 8, 2, 2, 16, lengths)
+    out = fa.flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=lengths, scheduler_metadata=metadata)
+    assert out.shape == q.shape
