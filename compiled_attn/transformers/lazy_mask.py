@@ -48,6 +48,8 @@ def make_mask(**given: Any) -> Tensor | None:
     # This marks a step over a static cache. generate() compiles those, and a lazy mask would break the graph.
     if given["q_length"] == 1 and not may_skip:
         return eager_mask(**given)
+    if (padding := given.get("attention_mask")) is not None:  # the caller may refill its own before this is read
+        given["attention_mask"] = padding.clone()
     try:
         mask = LazyMask(given)
     except Exception:  # a real fault shows again, in transformers' own words

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask
 
+from compiled_attn.ops import snapshot
 from compiled_attn.problem.validation import KINDS
 from compiled_attn.variant.bounds import SCALAR
 from compiled_attn.variant.expression import BATCH, KEY, QUERY, TRUE, ZERO, Expr, constant, load, scalar
@@ -46,6 +47,7 @@ class Operands:
         self.device = device
         self.tensors: list[Tensor] = []
         self.ints: list[int] = []
+        self._originals: list[Tensor] = []
 
     def read(self, value: Any) -> Expr:
         """A number is passed at run time, so that another length compiles nothing."""
@@ -64,9 +66,11 @@ class Operands:
         is_readable = KINDS.get(tensor.dtype) in (Kind.BOOL, Kind.INT) and tensor.device == self.device
         if not is_readable or tensor.ndim != len(indices) or any(index.kind is not Kind.INT for index in indices):
             raise TypeError("a mask reads single integers or booleans, from the model's device")
-        if not any(tensor is known for known in self.tensors):
-            self.tensors.append(tensor)
-        slot = self.FIRST_TENSOR + next(place for place, known in enumerate(self.tensors) if known is tensor)
+        if not any(tensor is known for known in self._originals):
+            self._originals.append(tensor)
+            # A backward reads it again, and so does a checkpointed layer, where autograd would notice no change.
+            self.tensors.append(snapshot.copy(tensor) if torch.is_grad_enabled() else tensor)
+        slot = self.FIRST_TENSOR + next(place for place, known in enumerate(self._originals) if known is tensor)
         if slot >= TENSOR_SLOTS - 1:  # the last is for documents
             raise TypeError("the mask reads too many tensors")
         from_start = [

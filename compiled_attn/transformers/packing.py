@@ -102,7 +102,7 @@ class Labels(NamedTuple):
             labels = _label_by_positions(positions, mask)
         if is_tracing(labels):
             return cls(labels)
-        return cls(labels, _runs(labels)) if _differ_in_a_row(labels) else None
+        return cls(labels.clone(), _runs(labels)) if _differ_in_a_row(labels) else None
 
     def spans(self, query: Tensor) -> Spans | None:
         if self.runs is None or self.labels.shape[0] == 1:

@@ -274,3 +274,24 @@ def test_what_is_refused(options, message):
     x = torch.ones(1, 1, 4, 8)
     with pytest.raises(NotImplementedError, match=message):
         attend(x, x, x, None, **options)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_boolean_mask_may_be_refilled_before_the_backward(is_checkpointed):
+    inputs, grads = batch(length=8), []
+    for model in build("modernbert"):
+        if is_checkpointed:
+            model.train().gradient_checkpointing_enable()
+        mask = inputs["attention_mask"].bool()
+        loss = model(inputs["input_ids"], mask).last_hidden_state.sin().mean()
+        mask.fill_(True)
+        grads.append(torch.autograd.grad(loss, list(model.parameters())))
+    assert_close(*grads, atol=1e-5, rtol=1e-4)
+
+
+def test_a_mask_keeps_the_table_that_it_was_made_from():
+    x, table = torch.randn(1, 2, 4, 8), torch.tensor([True, False, True, False])
+    mask = lazy_mask.make_mask(batch_size=1, q_length=4, kv_length=4, mask_function=lambda b, h, i, j: table[j])
+    expected = compiled_attn.flash(x, x, x, table)
+    table.fill_(True)
+    assert_close(attend(x, x, x, mask), expected)
