@@ -100,7 +100,7 @@ class Labels(NamedTuple):
             if not is_by_token(positions):
                 return None
             labels = _label_by_positions(positions, mask)
-        if is_tracing(labels):
+        if _is_unread(labels):
             return cls(labels)
         return cls(labels.clone(), _runs(labels)) if _differ_in_a_row(labels) else None
 
@@ -116,7 +116,7 @@ class Labels(NamedTuple):
         return self.labels.to(query.device, torch.int32).expand(query.shape[0], -1)
 
     def is_packed(self) -> bool | Tensor:
-        return _differ_in_a_row(self.labels) if is_tracing(self.labels) else True
+        return _differ_in_a_row(self.labels) if _is_unread(self.labels) else True
 
 
 Packing = Starts | Labels
@@ -141,7 +141,7 @@ def has_documents_beyond(positions: Tensor, arguments: Mapping[str, Any]) -> boo
         found = found | counts_on.flatten()[starts.to(positions.device) % counts_on.numel()].any()
     if is_by_token(labels) and labels.shape[1] == positions.shape[1]:
         found = found | (counts_on[:, 1:] & (labels.to(positions.device).diff() != 0)).any()
-    return found if is_tracing(found) else bool(found)
+    return found if _is_unread(found) else bool(found)
 
 
 def same_document(packing: Packing, query: Tensor) -> Tensor:
@@ -152,6 +152,11 @@ def same_document(packing: Packing, query: Tensor) -> Tensor:
 
 def is_by_token(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] > 1
+
+
+def _is_unread(tensor: Tensor) -> bool:
+    """Whether the host cannot branch on its values, as under tracing."""
+    return is_tracing(tensor) or tensor.is_meta or eager.are_transforms_active()
 
 
 def _label_by_positions(positions: Tensor, padding: Tensor | None) -> Tensor:

@@ -208,3 +208,11 @@ def test_cross_attention_sees_all_its_keys():
     model, states = small("bert", is_decoder=True, add_cross_attention=True), torch.randn(1, 24, 64)
     parts = [model(**flattened([each]), encoder_hidden_states=states)[0] for each in DOCUMENTS]
     assert_close(model(**flattened(), encoder_hidden_states=states)[0], torch.cat(parts, 1), **CLOSE)
+
+
+def test_positions_that_the_host_cannot_read():
+    (ours, eager), tokens = build("llama"), torch.randint(3, 100, (2, 5))
+    positions = torch.tensor([[0, 1, 2, 3, 4], [0, 1, 0, 1, 2]])
+    out = torch.vmap(lambda x, at: ours(x[None], position_ids=at[None])[0][0])(tokens, positions)
+    assert_close(out, eager(tokens, position_ids=positions, use_cache=False)[0], **CLOSE)
+    assert ours.to("meta")(tokens.to("meta"), position_ids=positions.to("meta"))[0].shape == out.shape
