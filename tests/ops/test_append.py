@@ -115,6 +115,12 @@ def test_bad_input_writes_nothing(change, error, message):
     assert not cache.any()
 
 
+def test_a_cache_from_inference_mode_is_written_outside_it():
+    caches, new = torch.inference_mode()(torch.zeros)(2, 1, 1, 2, 16), torch.ones(1, 1, 2, 16)
+    assert torch.equal(flash_kvcache(new, *caches, 0, key=new, value=new), new)
+    assert caches.all()
+
+
 def test_a_kernels_refusal_writes_nothing():
     cache, new = torch.zeros(2, 1, 8, 16), torch.ones(2, 1, 2, 16)
     with use_kernel("hopper"), pytest.raises(RuntimeError, match="needs a Hopper GPU"):

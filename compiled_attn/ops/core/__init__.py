@@ -100,7 +100,9 @@ def _fake_backward(*args: Any) -> tuple[Tensor | None, ...]:
 
 
 def _append(*args: Any) -> tuple[Tensor, Tensor]:
-    results = run.append(signature.unflatten_append(args))
+    # Kernels write to a cache from inference mode anywhere. torch's own ops would write the keys, and then raise.
+    needs_mode = any(map(Tensor.is_inference, args[:2])) and not torch.is_inference_mode_enabled()
+    results = (torch.inference_mode()(run.append) if needs_mode else run.append)(signature.unflatten_append(args))
     torch.autograd.graph.increment_version(args[:2])
     if any(args[signature.NEEDS_GRADIENT :]):
         awaited.note(*args[:2])
