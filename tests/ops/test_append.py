@@ -103,6 +103,8 @@ def test_wide_keys_are_rounded_into_eight_bits(backend, dtype):
         ({"out": torch.ones(2, 2, 1, 16, requires_grad=True)}, ValueError, "out must not be a leaf that needs"),
         ({"out": torch.inference_mode()(torch.ones)(2, 2, 1, 16)}, ValueError, "out was made in inference mode"),
         ({"cache_seqlens": [3, 4]}, TypeError, "cache_seqlens must be a tensor, an integer or None, got a list"),
+        ({"page_table": torch.tensor(0)}, ValueError, r"page_table must be a tensor of rank 2, got shape \(\)"),
+        ({"cu_seqlens_q": [0, 1, 2]}, ValueError, "cu_seqlens_q must be a tensor of rank 1, got a list"),
         ({"cache_seqlens": 2.5}, TypeError, "cache_seqlens must be a tensor, an integer or None, got a float"),
     ],
     ids=lambda x: next(iter(x)) if isinstance(x, dict) else "",

@@ -179,6 +179,10 @@ def _for_every_sequence(
 ) -> Tensor:
     if not isinstance(length, (int, Integral, torch.SymInt)):
         raise TypeError(f"cache_seqlens must be a tensor, an integer or None, got a {type(length).__name__}")
+    for name, given, rank in (("key_cache", cache, 4), ("page_table", pages, 2), ("cu_seqlens_q", starts, 1)):
+        if given is not None and not (isinstance(given, Tensor) and given.ndim == rank):
+            found = f"shape {tuple(given.shape)}" if isinstance(given, Tensor) else f"a {type(given).__name__}"
+            raise ValueError(f"{name} must be a tensor of rank {rank}, got {found}")
     sequences = Sequences(None if starts is None else Packed(starts), Cache(pages=pages))
     most = sequences.capacity(cache) - (key.shape[2] if key is not None and key.ndim == 4 else 0)
     if not 0 <= length <= most:
