@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import os
 from collections.abc import Iterator
+
+import torch
 
 # Every call asks for these two. `os.environ.get` takes half a microsecond to miss, so they are read from behind it.
 _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _CHECK, _BATCH_INVARIANT = map(os.environ.encodekey, ("COMPILED_ATTN_CHECK", "COMPILED_ATTN_BATCH_INVARIANT"))
 _ON = os.environ.encodevalue("1")
 
-_is_batch_invariant = contextvars.ContextVar("compiled_attn_batch_invariant", default=False)
+# An entry for each open `batch_invariant` block. They hold for all threads, since libraries generate in threads of their
+# own, and autograd runs a checkpointed layer again in its.
+_invariant_blocks: list[None] = []
 
 
 def fuse_mode() -> str:
@@ -37,15 +40,22 @@ def batch_invariant() -> Iterator[None]:
     """Inside the block, a row's forward result has the same bits however it is batched, packed, paged or chunked.
 
     Keys must keep their distance from the sequence's start, so skip padding on the left rather than mask it. Compile
-    a model and capture a CUDA graph inside the block too. `COMPILED_ATTN_BATCH_INVARIANT=1` does the same for a whole
-    process.
+    a model and capture a CUDA graph inside the block too. While it is open, it holds for all threads.
+    `COMPILED_ATTN_BATCH_INVARIANT=1` does the same for a whole run.
     """
-    token = _is_batch_invariant.set(True)
+    _open_invariant_block()
     try:
         yield
     finally:
-        _is_batch_invariant.reset(token)
+        _invariant_blocks.pop()
+
+
+def _open_invariant_block() -> None:
+    # Without `fullgraph`, torch.compile answers the error by running the block in Python.
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        raise RuntimeError("a graph cannot record batch_invariant(); put the block around compiling and running it")
+    _invariant_blocks.append(None)
 
 
 def is_batch_invariant() -> bool:
-    return _is_batch_invariant.get() or _ENVIRONMENT.get(_BATCH_INVARIANT) == _ON
+    return bool(_invariant_blocks) or _ENVIRONMENT.get(_BATCH_INVARIANT) == _ON

@@ -1,6 +1,7 @@
 """Under `batch_invariant()`, one sequence's rows have the same bits however they reach a kernel."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -117,6 +118,32 @@ def test_every_way_to_ask_for_it(monkeypatch):
     assert torch.equal(flash_kvcache(*inputs, prompt.length, num_splits=1), invariant)
     monkeypatch.setenv("COMPILED_ATTN_BATCH_INVARIANT", "1")
     assert torch.equal(flash(*inputs), invariant)
+
+
+class WithABlock(torch.nn.Module):
+    def forward(self, x):
+        with batch_invariant():
+            return flash(x, x, x)
+
+
+def test_a_block_holds_for_all_threads_until_the_last_one_ends():
+    x, first, second = torch.randn(2, 2, 200, 64), batch_invariant(), batch_invariant()
+    ordinary, invariant = flash(x, x, x), WithABlock()(x)
+    assert not torch.equal(ordinary, invariant)
+    with ThreadPoolExecutor(1) as pool:
+        with first:
+            assert torch.equal(pool.submit(flash, x, x, x).result(), invariant)
+            pool.submit(second.__enter__).result()
+        later = flash(x, x, x)
+        pool.submit(second.__exit__, None, None, None).result()
+    assert torch.equal(later, invariant) and torch.equal(flash(x, x, x), ordinary)
+
+
+def test_a_block_inside_a_model_is_kept_or_refused():
+    model, x = WithABlock(), torch.randn(2, 2, 200, 64)
+    assert torch.equal(torch.compile(model, backend="aot_eager")(x), model(x))
+    with pytest.raises(RuntimeError, match="put the block around compiling and running it"):
+        torch.export.export(model, (x,))
 
 
 def test_what_cannot_keep_the_promise_is_refused():
