@@ -123,6 +123,13 @@ def test_a_cache_from_inference_mode_is_written_outside_it():
     assert caches.all()
 
 
+def test_a_call_without_queries_still_appends(backend):
+    new = draw(backend, 1, 1, 2, 64)
+    caches = [torch.zeros_like(new) for _ in range(2)]
+    flash_kvcache(new[:, :, :0], *caches, 0, key=new, value=-new)
+    assert torch.equal(caches[0], new) and torch.equal(caches[1], -new)
+
+
 def test_a_kernels_refusal_writes_nothing():
     cache, new = torch.zeros(2, 1, 8, 16), torch.ones(2, 1, 2, 16)
     with use_kernel("hopper"), pytest.raises(RuntimeError, match="needs a Hopper GPU"):

@@ -29,7 +29,7 @@ def append(given: Append[Tensor]) -> tuple[Tensor, Tensor]:
     if eager.detect_fake_mode() is None:
         faults.report(found)
     spans, sequence, place, is_used = _tokens(given.key, given.new_keys, batch)
-    if 0 not in (*given.key.shape, *given.key_cache.shape, *(query if tables.pages is None else tables.pages).shape):
+    if 0 not in (*given.key.shape, *given.key_cache.shape, *(() if tables.pages is None else tables.pages.shape)):
         first, row, is_valid = cache_places(tables, given.key_cache, sequence, lengths[sequence] + place)
         is_valid = is_valid & is_used & (found == 0)[sequence]
         # A token that has no slot repeats one that has, so that the write's size does not depend on any value.
