@@ -13,8 +13,8 @@ _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _CHECK, _BATCH_INVARIANT = map(os.environ.encodekey, ("COMPILED_ATTN_CHECK", "COMPILED_ATTN_BATCH_INVARIANT"))
 _ON = os.environ.encodevalue("1")
 
-# An entry for each open `batch_invariant` block. They hold for all threads, since libraries generate in threads of their
-# own, and autograd runs a checkpointed layer again in its.
+# An entry for each open `batch_invariant` block. They hold for all threads, since a library may generate in another,
+# and autograd runs a checkpointed layer again in its own.
 _invariant_blocks: list[None] = []
 
 

@@ -134,9 +134,10 @@ def _packing_rules(
         return
     name, used = f"cu_seqlens_{side}", f"seqused_{side}"
     fault, starts, ends = Fault[name.upper()], packed.starts[:-1].long(), packed.starts[1:].long()
-    yield Rule(fault, name, torch.stack([starts, ends], -1), rows, "the packed rows")
-    falls = (starts - ends).clamp(min=0)
-    yield Rule(fault, f"each fall of {name}", falls, 0, "it is a running sum of lengths", misleads_all=True)
+    yield Rule(fault, f"each sequence's start in {name}", starts, rows, "the packed rows")
+    yield Rule(fault, f"each sequence's end in {name}", ends, rows, "the packed rows")
+    lengths, meaning = (ends - starts).clamp(max=rows), "it holds 0, and then the running sum of the lengths"
+    yield Rule(fault, f"each sequence's length in {name}", lengths, rows, meaning, misleads_all=True)
     if packed.used is not None:
         yield Rule(Fault[used.upper()], used, packed.used, ends - starts, f"the sequence's rows in {name}", use_matters)
 

@@ -96,11 +96,13 @@ def _check_packed(packed: Packed[Any] | None, batch: int, side: str) -> None:
 def _check_keys(call: Call[Any], sequences: Sequences[Any], key_name: str, value_name: str) -> None:
     query, key, cache, batch = call.query, call.key, sequences.cache, sequences.count(call.query)
     dtypes = [FP8] if query.dtype == FP8 else [query.dtype, *_EIGHT_BITS]
-    _expect(key_name, key, (1 if sequences.packed_keys else None, None, None, query.shape[-1]), dtypes)
+    _expect(key_name, key, (1 if sequences.packed_keys else None, None, None, None), dtypes)
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"{key_name} must have query's head dim, {query.shape[-1]}, got {key.shape[-1]}")
     _expect(value_name, call.value, (*key.shape[:-1], None), [key.dtype])
     count, heads, *_ = key.shape
     if heads == 0 or query.shape[1] % heads != 0:
-        layout = "" if sequences.packed_keys else "; flash_kvcache takes a cache's heads before its slots"
+        layout = "" if sequences.packed_keys else "; a query's heads go before its length, and a cache's too"
         raise ValueError(f"{key_name}'s number of heads must divide query's, {query.shape[1]}, got {heads}{layout}")
     if not sequences.packed_keys and cache.rows is None and cache.pages is None and count < batch:
         raise ValueError(f"{key_name} must have a row for each of {batch} sequences, got shape {tuple(key.shape)}")
@@ -117,5 +119,5 @@ def _expect(name: str, given: Any, shape: Sequence[int | None], dtypes: Collecti
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {given.dtype}")
     pairs = zip(given.shape, shape, strict=False)
     if len(given.shape) != len(shape) or any(wanted is not None and size != wanted for size, wanted in pairs):
-        expected = ", ".join("any" if size is None else str(size) for size in shape)
+        expected = ", ".join("any" if size is None else str(size) for size in shape) + "," * (len(shape) == 1)
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(given.shape)}")

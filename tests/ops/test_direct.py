@@ -42,7 +42,7 @@ def dense(backend, n):
 def packed(backend, n):
     starts = torch.tensor([0, 3, n], device=backend.device)
     inputs = *(backend.randn(n, 2, 64) for _ in range(3)), starts, starts
-    return flash_varlen, inputs, {"attn_mask": backend.put(torch.rand(n, n) > 0.3), "return_lse": True}
+    return flash_varlen, inputs, {"attn_mask": backend.put(torch.rand(n - 1, n - 1) > 0.3), "return_lse": True}
 
 
 def cached(backend, n):

@@ -205,13 +205,16 @@ CPU = Backend.named("reference-cpu-float32")
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"cu_seqlens_k": torch.tensor([0, 303])}, ValueError, r"cu_seqlens_k must have shape \(4\), got \(2,\)"),
+        ({"cu_seqlens_k": torch.tensor([0, 303])}, ValueError, r"cu_seqlens_k must have shape \(4,\), got \(2,\)"),
         ({"cu_seqlens_q": torch.zeros(4)}, TypeError, "cu_seqlens_q must be torch.int32 or torch.int64"),
-        ({"cu_seqlens_q": torch.tensor([0, 80, 70, 211])}, ValueError, r"a running sum of lengths\), got 10 at \[1\]"),
-        ({"cu_seqlens_k": torch.tensor([0, 1, 2, 304])}, ValueError, "cu_seqlens_k must be between 0 and 303"),
+        ({"cu_seqlens_q": torch.tensor([0, 80, 70, 211])}, ValueError, r"length in cu_seqlens_q .* got -10 at \[1\]"),
+        ({"cu_seqlens_k": torch.tensor([0, 1, 2, 304])}, ValueError, r"end in cu_seqlens_k .* 303 .* 304 at \[2\]"),
         ({"seqused_q": torch.tensor([1, 2, 3])}, ValueError, r"seqused_q must be between 0 and 1 .* got 2 at \[1\]"),
         ({"bias": torch.zeros(139)}, ValueError, r"between 0 and 139 \(the size of attn_mask or bias"),
         ({"query": torch.zeros(1, 211, 2, 64)}, ValueError, r"query must have shape \(tokens, heads, dim\)"),
+        ({"key": torch.zeros(303, 1, 32)}, ValueError, "key must have query's head dim, 64, got 32"),
+        ({"attn_mask": torch.ones(303)}, ValueError, "attn_mask .* spans all packed rows"),
+        ({"bias": torch.ones(2, 211, 1)}, ValueError, "bias .* spans all packed rows"),
         ({"key": torch.zeros(303, 1, 64).half()}, TypeError, "key must be torch.float32"),
         ({"k_descale": torch.ones(3, 1)}, TypeError, "k_descale is for an 8-bit key"),
         ({"num_splits": -1}, ValueError, "num_splits must be at least 0"),
@@ -222,6 +225,27 @@ def test_bad_input(change, error, message):
     names = "query", "key", "value", "cu_seqlens_q", "cu_seqlens_k"
     with pytest.raises(error, match=message):
         flash_varlen(**dict(zip(names, packed(CPU), strict=True)) | change)
+
+
+def test_a_bias_as_large_as_the_packed_rows_needs_their_number_as_a_hint():
+    inputs, bias = packed(CPU), torch.randn(211, 303)
+    expected, hints = flash_varlen(*inputs, bias=bias[:140, :140]), {"max_seqlen_q": 211, "max_seqlen_k": 303}
+    torch.testing.assert_close(flash_varlen(*inputs, bias=bias, **hints), expected)
+    torch.testing.assert_close(flash_varlen(*inputs, bias=bias.expand(3, 1, -1, -1)), expected)
+    torch.testing.assert_close(flash_varlen(*inputs, bias=bias[:140]), expected)
+    with pytest.raises(ValueError, match=r"bias .* spans all packed rows"):
+        torch.compile(flash_varlen, backend="eager", dynamic=True)(*inputs, bias=bias)
+
+
+def test_a_sequence_beside_empty_ones_needs_no_hint():
+    inputs, bias = packed(CPU, (0, 70, 0), (0, 33, 0)), torch.randn(70, 33)
+    torch.testing.assert_close(flash_varlen(*inputs, bias=bias), eager_varlen(*inputs, bias=bias)[0])
+
+
+def test_a_mask_over_the_packed_queries_of_a_cache_is_refused():
+    query, cache, mask = torch.ones(2, 1, 8), torch.ones(2, 1, 5, 8), torch.ones(2, 5)
+    with pytest.raises(ValueError, match=r"attn_mask of shape \(2, 5\) spans all packed rows"):
+        compiled_attn.flash_kvcache(query, cache, cache, 5, cu_seqlens_q=torch.arange(3), attn_mask=mask)
 
 
 def test_opcheck():

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 
-from compiled_attn.ops.public import causal_bias, ragged_composite
+from compiled_attn.ops.public import causal_bias, packed_masks, ragged_composite
+from compiled_attn.ops.public.packed_masks import Side
 from compiled_attn.problem.call import Cache, Packed, Sequences
 from compiled_attn.problem.records import output_dtype
 from compiled_attn.torch_internals import eager
@@ -62,13 +63,17 @@ def flash_varlen(
         seqused_k: Likewise.
         max_seqlen_q: A hint: the most queries of a sequence. If it is low, tiles are smaller.
         max_seqlen_k: A hint: the most keys of a sequence.
-        attn_mask: Broadcasts to `(B, H, longest queries, longest keys)`, as `bias` does.
+        attn_mask: Broadcasts to `(B, H, longest queries, longest keys)`, as `bias` does. Each sequence reads it from
+            position 0, so it may be larger. One that spans all packed rows needs their number as the hint.
         deterministic: Makes this call's gradients bit-equal from run to run.
 
     Returns:
         `(total_q, H, Dv)`, and with `return_lse` also `(H, total_q)`. Rows that no sequence uses are never read. They
         give zeros, a log-sum-exp of `-inf` and zero gradients.
     """
+    if attn_mask is not None or bias is not None:
+        sides = Side(query, cu_seqlens_q, max_seqlen_q), Side(key, cu_seqlens_k, max_seqlen_k)
+        packed_masks.refuse_any_in({"attn_mask": attn_mask, "bias": bias}, *sides)
     return (ragged_composite.flash_varlen_with_lse if return_lse else ragged_composite.flash_varlen)(
         query, key, value, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k, attn_mask,
         dropout_p, is_causal, scale, enable_gqa, bias, softcap, alibi_slopes, sinks, window_left, window_right,
@@ -162,8 +167,10 @@ def flash_kvcache(
         window_right, chunk_size, qv, q_descale, k_descale, v_descale, scheduler_metadata, num_splits, sm_margin,
     )  # fmt: skip
     op = ragged_composite.flash_kvcache_with_lse if return_lse else ragged_composite.flash_kvcache
-    if type(attn_mask) is CausalBias or type(bias) is CausalBias:
-        causal_bias.refuse_for_sequences()
+    if attn_mask is not None or bias is not None:
+        if type(attn_mask) is CausalBias or type(bias) is CausalBias:
+            causal_bias.refuse_for_sequences()
+        packed_masks.refuse_any_in({"attn_mask": attn_mask, "bias": bias}, Side(query, cu_seqlens_q, max_seqlen_q))
     if out is None:
         return op(*args)
     _check_out(out, query, value_cache)
