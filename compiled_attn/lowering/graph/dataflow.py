@@ -105,6 +105,7 @@ class Dataflow:
         self.nodes, self.known_ops = list(graph.nodes), known_ops
         self.positions = {node: position for position, node in enumerate(self.nodes)}
         self.names = set(map(name_of, self.nodes))
+        self.pinned: set[Value] = set()  # read by nodes that have been added since
         self._input_examples = [example_of(node) for node in graph.find_nodes(op="placeholder")]
         self._values: dict[tuple[Node, int], Value] = {}
         self._aliases: dict[StorageWeakRef, list[Node]] = collections.defaultdict(list)
@@ -177,7 +178,8 @@ class Dataflow:
             aliases = self._aliases[storage_of(value.example)]
             holders = [x for x in aliases if example_of(x) is value.example and self.positions[x] <= value.time]
         nodes = dict.fromkeys(reader for holder in holders for reader in self._readers(holder))
-        return [self._step_reading(value, node) for node in nodes if self.positions[node] > value.time]
+        steps = [self._step_reading(value, node) for node in nodes if self.positions[node] > value.time]
+        return [*steps, None] if value in self.pinned else steps
 
     def only_reader(self, value: Value) -> Value | None:
         readers = self.readers(value)

@@ -44,6 +44,7 @@ class Rewriter:
         self._arguments.copied = []
         try:
             replacements = self._attention(terms)
+            self._check_order({value.maker: node for value, node in replacements.items()})
             if sharded.is_sharded(site.output.example):
                 if len(replacements) > 1:
                     raise Decline("a statistic of sharded scores is used")
@@ -85,8 +86,15 @@ class Rewriter:
                 self.graph.erase_node(node)
         self.emit.prune()
 
+    def _check_order(self, replacements: dict[Node, Node]) -> None:
+        """An op that came too early would read the old result, whose writes and dropout are erased."""
+        for node, replacement in (self.replacements | replacements).items():
+            if any(user not in self.flow.positions and user < replacement for user in node.users):
+                raise Decline("one attention needs a statistic of another before that has run", obstacle=node)
+
     def _retire(self, terms: Sequence[Site]) -> None:
         for site in terms:
+            self.flow.pinned.update(site.inputs, site.unmasked.inputs if site.unmasked else ())
             replaced = [value for value in (*site.replaced, *(x.value for x in site.statistics)) if value.node]
             self._obsolete |= {node for value in replaced for node in (value.maker, *value.call.helpers)}
             self._obsolete |= {x.node for x in site.followed if x.node and not self.flow.written_by(x.node)}
