@@ -41,3 +41,13 @@ def test_what_another_site_reads_is_kept(attention, forwards):
     fused = Fused(attention)
     assert_as_eager(fused, attention, tolerance=1e-4)
     assert len(fused.calls("attention_forward")) == forwards
+
+
+def test_a_softmax_that_is_a_factor_is_no_term_of_a_sum():
+    """With one query, it is a factor for each key."""
+
+    def attention(q, k, v, *_):
+        first, second, gate = ((q[:, :, :1] @ keys.mT).softmax(-1) for keys in (k, v, q))
+        return (first + second) * gate @ v
+
+    assert_as_eager(Fused(attention), attention)

@@ -70,10 +70,12 @@ def _terms_summed_in(output: Value) -> list[tuple[Softmax, Path]]:
             if softmax := find_softmax(flow.result(node)):
                 terms += ((softmax, path) for path in paths_to_values(softmax) if path.output is output)
     steps = {step for _, other in terms for step in other.steps}
-    for step in (step for _, other in terms for step in other.steps[1:] if step.op in SUMS):
-        if not steps.issuperset(step.inputs):
+    for step in (step for _, other in terms for step in (*other.steps[1:], output)):
+        if step.op in SUMS and not steps.issuperset(step.inputs):
             advice = "multiply that by the values apart, and add the two outputs"
             raise Decline("something other than a softmax is added to the weights", advice, step.maker)
+        if step.op not in SUMS and len(steps.intersection(step.inputs)) > 1:
+            raise Decline("a sum of softmaxes is multiplied by another softmax", obstacle=step.maker)
     return terms
 
 
