@@ -140,6 +140,31 @@ def test_a_gated_value_does_not_overflow_float16():
     assert fused.calls("attention_forward")
 
 
+def infinite_for_padding(q, k, v, bias, keep):
+    is_padding = ~keep[:, :, :1]
+    p = (q @ k.mT / 3).masked_fill(is_padding, NEG_INF).softmax(-1)
+    return (p * (~is_padding).to(p.dtype).reciprocal()).masked_fill(is_padding, 0) @ v
+
+
+def divided_by_the_count(q, k, v, bias, keep):
+    keep = keep & keep[..., 1:2]
+    return (weights(q, k) / keep.sum(-1, keepdim=True)).where(keep, 0) @ v
+
+
+@pytest.mark.parametrize(
+    ("attention", "dtype", "is_fused"),
+    [
+        (infinite_for_padding, torch.float32, True),
+        (infinite_for_padding, torch.float16, True),
+        (divided_by_the_count, torch.float32, False),
+    ],
+)
+def test_a_mask_clears_an_infinite_factor(attention, dtype, is_fused):
+    fused, tolerance = Fused(attention), 2e-5 if dtype == torch.float32 else 5e-3
+    assert_as_eager(fused, attention, lambda: [x.detach() for x in inputs(dtype=dtype)], tolerance)
+    assert bool(fused.calls("attention_forward")) == is_fused
+
+
 def test_softmaxes_that_are_added_before_dropout_drop_the_same_weights():
     fused = Fused(lambda q, k, v, *_: F.dropout(weights(q, k) + weights(k, q), 0.25) @ torch.eye(S))
     assert (fused(*inputs()) == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)

@@ -99,7 +99,8 @@ class Arguments:
             by = emit.call(aten.transpose.int, self.gate(gate, site), -2, -1)
             if gate.op == "mul" and site.dtype == torch.float16:
                 by = emit.call(aten.to.dtype, by, torch.float32)
-                largest = emit.call(aten.amax.default, emit.call(aten.abs.default, emit.call(aten.detach.default, by)))
+                finite = emit.call(aten.nan_to_num.default, emit.call(aten.detach.default, by), 0, 0, 0)
+                largest = emit.call(aten.amax.default, emit.call(aten.abs.default, finite))
                 largest = emit.call(aten.clamp.default, largest, 1)
                 by = emit.call(aten.div.Tensor, by, largest)
                 scale = largest if scale is None else emit.call(aten.mul.Tensor, scale, largest)

@@ -32,6 +32,7 @@ from compiled_attn.lowering.sites.written_out.weights import (
     KEEP_WEIGHTS_INSIDE,
     absorb_masks,
     check_gate,
+    check_masks,
     is_dropout,
     shown_by,
     without_expansion,
@@ -96,6 +97,7 @@ class _Candidate:
         if len(dropouts) > 1:
             advice = "apply it once, with the combined probability"
             raise Decline("dropout is applied twice", advice, dropouts[1].maker)
+        check_masks(self.gates)
 
         site = self._lift(late_masks=())
         if late_masks := [gate for gate in site.gates if gate.is_mask and gate.is_matrix]:

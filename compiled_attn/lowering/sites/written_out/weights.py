@@ -130,6 +130,22 @@ def _check_order(gates: Sequence[Gate]) -> None:
             )
 
 
+def clears_a_factor(mask: Gate, gates: Sequence[Gate]) -> bool:
+    """Whether it may hide an infinity or a NaN that an earlier one of `gates` has for padding, such as 1 / 0."""
+    factors = (gate for gate in gates[: gates.index(mask)] if gate.op in ("mul", "div"))
+    is_selection = mask.is_per_key and mask.step.op in ("masked_fill", "where")
+    return is_selection and any(gate.axes & {QUERY, KEY} or (gate.axes and gate.op == "div") for gate in factors)
+
+
+def check_masks(gates: Sequence[Gate]) -> None:
+    """Such a mask must come after its factors in the op too, which it does if they all move to the values."""
+    for_output = [gate for gate in gates if gate.is_mask or not gate.is_per_key]
+    for mask in (gate for gate in gates if gate.is_mask):
+        if clears_a_factor(mask, gates if mask.is_matrix else for_output):
+            reason = "a mask comes after a factor that may be infinite where it hides"
+            raise Decline(reason, "apply the mask first", mask.step.maker)
+
+
 def shown_by(mask: Gate, lifter: Lifter) -> Expr:
     assert isinstance(mask.by, Located)
     condition = lifter.lift_exactly(*mask.by).to(Kind.BOOL)
@@ -140,7 +156,7 @@ def absorb_masks(score: Expr, gates: Sequence[Gate], lifter: Lifter, has_statist
     """Leaves out the masks whose keys the scores hide already, and factors of 1."""
     left = []
     for gate in gates:
-        if gate.is_mask:
+        if gate.is_mask and not clears_a_factor(gate, gates):
             visible = shown_by(gate, lifter)
             # A mask that ignores the key may follow a selection, and must not change the call that all of them share.
             if gate.is_per_key and not has_statistics and _only_fill_is_outside(visible, score):
