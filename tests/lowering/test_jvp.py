@@ -57,6 +57,16 @@ def test_a_tangent_that_is_written_into_another_tensor_is_kept():
     assert_as_eager(Fused(pushed(function)), pushed(function))
 
 
+def test_a_statistic_without_a_gradient_keeps_its_tangent():
+    def function(q, k, v, *_):
+        scores = q @ k.mT
+        with torch.no_grad():
+            log_sum = scores.logsumexp(-1, True)
+        return scores.softmax(-1) @ v * log_sum
+
+    assert_as_eager(Fused(pushed(function)), pushed(function))
+
+
 def test_bare_duals_are_left_alone():
     def function(q, k, v, *_):
         with forward_ad.dual_level():

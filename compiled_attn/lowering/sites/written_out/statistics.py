@@ -34,6 +34,9 @@ def find_statistics(softmax: Softmax, scores: Coordinates, inside: set[Value]) -
             is_maximum = value.op in _MAXIMA
             # The op does not know where a maximum was, and so cannot send a gradient there.
             is_differentiated = value.example.requires_grad and any(name_of(x) != "detach" for x in node.users)
+            # Under `no_grad` it keeps a tangent and has no gradient, which a `detach` cannot express.
+            if value.example.requires_grad and not all(flow.can_move(x, softmax.weights.time) for x in (value, *casts)):
+                continue
             if reduced is source and softmax.dim in dims and not (is_maximum and is_differentiated):
                 statistics.append(Statistic(value, is_maximum, rows, tuple(sorted(dims - {softmax.dim}))))
                 steps |= casts
