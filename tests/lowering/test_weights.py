@@ -115,6 +115,10 @@ def test_changed_weights(name, dynamic):
     assert all(report.fused for report in fused.reports)
 
 
+def test_the_output_of_a_selected_head_has_a_storage_of_its_own():
+    assert_fuses(lambda q, k, v, *_: (weights(q, k)[:, 1] @ v[:, 0]).as_strided((3, 3), (1, 2), 0) * 2)
+
+
 def cleared_of_nan(q, k, v, bias, keep):
     bias = bias.where(with_empty_rows(keep), NEG_INF).masked_fill(bias > 3, math.inf)
     return (q @ k.mT + bias).softmax(-1).nan_to_num() @ v
