@@ -1,12 +1,14 @@
 """Attention inside a compiled `torch.func.jvp` is fused, and has eager's tangents and gradients."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.lowering.graphs import Fused, assert_as_eager
+from tests.lowering.graphs import Fused, assert_as_eager, inputs
 from tests.lowering.test_pass import FUSED
 
 
@@ -65,6 +67,12 @@ def test_a_statistic_without_a_gradient_keeps_its_tangent():
         return scores.softmax(-1) @ v * log_sum
 
     assert_as_eager(Fused(pushed(function)), pushed(function))
+
+
+def test_no_error_is_logged(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler])
+    Fused(pushed(with_statistics))(*inputs())
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 def test_bare_duals_are_left_alone():

@@ -44,6 +44,8 @@ def observed_effects(node: Node) -> Effects | None:
     """None if `node` cannot be watched, and so may write to all that it is given."""
     if node.target is attention.flex_attention:  # it allows its functions no side effect
         return Effects(set())
+    if name_of(node) in ("_make_dual", "_unpack_dual"):  # views, whose replay fails and has torch log an error
+        return Effects(set())
     if not (is_torch_call(node) and all(map(shows_its_memory, node.all_input_nodes))):
         return None
     tensors = _tensors_in([example_of(source) for source in node.all_input_nodes])
