@@ -50,6 +50,12 @@ def padded_on_the_left(q, k, v, bias, keep):
     return (q @ k.mT).masked_fill(i < 5, -1e9).masked_fill(future, -1e9).softmax(-1).masked_fill(future, 0) @ v
 
 
+def padding_subtracted(q, k, v, bias, keep):
+    i = torch.arange(q.shape[2])
+    future, scores = i > i[:, None], q @ k.mT - 1e12 * (1 - (keep & (i > 4)).float())
+    return scores.masked_fill(future, -1e12).softmax(-1).masked_fill(future, 0) @ v
+
+
 def pairs_of_heads(q, k, v, bias, keep):
     torch._dynamo.mark_static(q, 1)
     p = (torch.nan_to_num(q @ k.mT) + bias).softmax(-1).unflatten(1, (-1, 2))
@@ -79,6 +85,7 @@ CHANGES = {
     "the same mask": (masked_twice(LOWEST), 1),
     "the same mask, with a mild fill": (masked_twice(-5.0), 2),
     "the same mask, beside another fill": (padded_on_the_left, 2),
+    "the same mask, beside a fill that is subtracted": (padding_subtracted, 2),
     "a mask of floats": (lambda q, k, v, bias, keep: (weights(q, k) * keep.float()) @ v, 2),
     "differential, from one softmax": (pairs_of_heads, 1),
     "a query mask on the first of a pair": (one_of_a_pair_masked(0), 1),

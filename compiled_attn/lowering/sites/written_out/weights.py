@@ -15,13 +15,13 @@ from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import PLAIN_PRODUCTS
 from compiled_attn.lowering.graph.sizes import Number
-from compiled_attn.lowering.sites.lift.lifter import Lifter
+from compiled_attn.lowering.sites.lift.lifter import Lifter, floats_in
 from compiled_attn.lowering.sites.site import Gate, GateOp, Located, Selection
 from compiled_attn.lowering.sites.written_out.softmax import DIVISIONS, Softmax
 from compiled_attn.variant.band import required_conditions
-from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, SCORE, Expr, walk
+from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, SCORE, Expr
 from compiled_attn.variant.masking import FAR_FILL
-from compiled_attn.variant.primitives import Kind
+from compiled_attn.variant.primitives import FILL, Kind
 
 KEEP_WEIGHTS_INSIDE = "do not return or keep them, as `output_attentions=True` does"
 SUMS = {"add": 1, "sub": -1, "subtract": -1}
@@ -172,7 +172,9 @@ def _only_fill_is_outside(visible: Expr, score: Expr) -> bool:
     """Then the fill is as good as -inf. Beside another one, it would get a share of a row that has only filled keys."""
     if score.op != "where" or score.args[0] is not visible or not score.args[2].is_fill():
         return False
-    may_be_fills = (node.is_fill() or (node.op == "load" and node.kind is Kind.FLOAT) for node in walk(score.args[1]))
+    # A large number of either sign may be one, since it may be subtracted.
+    floats = floats_in(score.args[1])
+    may_be_fills = (node.op == "load" or (node.is_constant() and abs(node.value) >= -FILL) for node in floats)
     return score.args[2].value <= FAR_FILL and not any(may_be_fills)
 
 
