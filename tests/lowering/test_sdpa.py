@@ -69,6 +69,25 @@ def test_autocast_turns_the_lowest_float32_into_an_infinity():
     assert fused.is_fused
 
 
+NARROWED_MASKS = {
+    "stored": lambda bias, hidden: torch.cat([hidden * torch.finfo().min]),
+    "scaled": lambda bias, hidden: torch.cat([hidden.float()]) * torch.finfo().min,
+    "selected": lambda bias, hidden: bias.masked_fill(hidden, torch.finfo().min),
+    "added": lambda bias, hidden: bias + torch.cat([hidden * torch.finfo().min]),
+}
+
+
+@pytest.mark.parametrize("name", NARROWED_MASKS)
+def test_and_so_does_a_cast_of_the_mask(name):
+    def attention(q, k, v, bias, keep):
+        mask = NARROWED_MASKS[name](bias, ~(keep & keep[..., 1:2]))
+        return sdpa(*(x.bfloat16() for x in (q, k, v, mask)))
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention, tolerance=0.05)
+    assert fused.is_fused
+
+
 def test_a_float16_fill_does_not_swallow_the_score():
     q, k, v, *_ = inputs(dtype=torch.float16)
     fill = torch.full((S, S), torch.finfo(torch.float16).min, dtype=torch.float16)

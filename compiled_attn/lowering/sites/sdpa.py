@@ -15,7 +15,7 @@ from compiled_attn.lowering.graph.duals import is_inside_jvp
 from compiled_attn.lowering.graph.read import SDPA, name_of
 from compiled_attn.lowering.graph.sizes import as_number
 from compiled_attn.lowering.sites.calls import match_call
-from compiled_attn.lowering.sites.lift.lifter import Lifter
+from compiled_attn.lowering.sites.lift.lifter import Lifter, hidden_below_range
 from compiled_attn.lowering.sites.site import Located, Site
 from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, SCORE, Expr
 from compiled_attn.variant.primitives import Kind
@@ -64,7 +64,7 @@ def _masked(score: Expr, lifter: Lifter, mask: Located, dtype: torch.dtype) -> E
         return lifted.where(score, HIDDEN)
     addend = lifter.mark_masks(lifted)
     if mask.value.dtype != dtype:  # autocast narrows the mask, which turns a fill beyond its range into -inf
-        addend = (lifted < torch.finfo(dtype).min * (1 + torch.finfo(dtype).eps / 4)).where(HIDDEN, addend)
+        addend = hidden_below_range(lifted, addend, dtype)
     return score + addend  # SDPA adds in float32, where a float16 fill does not swallow the score
 
 

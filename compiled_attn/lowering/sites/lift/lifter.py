@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -20,7 +21,7 @@ from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
 from compiled_attn.problem.validation import KINDS
 from compiled_attn.torch_internals import compiler
 from compiled_attn.variant.bounds import Bounds
-from compiled_attn.variant.expression import BATCH, HEAD, KEY, QUERY, SCORE, Expr, constant, is_choice, walk
+from compiled_attn.variant.expression import BATCH, HEAD, HIDDEN, KEY, QUERY, SCORE, Expr, constant, is_choice, walk
 from compiled_attn.variant.primitives import Kind
 
 # How many ops to follow an operand back. Masks take a dozen; a residual stream would lead through the whole model.
@@ -45,6 +46,7 @@ class Lifter:
     followed: set[Value] = dataclasses.field(default_factory=set)
     _lifted: dict[tuple[Value, Coordinates], Expr] = dataclasses.field(default_factory=dict)
     _rounded: set[Expr] = dataclasses.field(default_factory=set)  # eager narrows these floats, and the kernel does not
+    _narrowed: dict[Expr, torch.dtype] = dataclasses.field(default_factory=dict)  # the results of such casts
 
     def lift(self, value: Value, coordinates: Coordinates) -> Expr:
         """The element of `value` at `coordinates`."""
@@ -75,14 +77,24 @@ class Lifter:
             return constant(_round(lifted.value, dtype), Kind.FLOAT)
         return lifted
 
-    def mark_masks(self, addend: Expr) -> Expr:
-        """Guesses which stored addends are masks. A wrong guess costs time, and changes no result."""
+    def mark_masks(self, addend: Expr, dtype: torch.dtype | None = None) -> Expr:
+        """Guesses which stored addends are masks. A wrong guess costs time, and changes no result.
+
+        In a mask that was narrowed to `dtype`, a fill beyond its range becomes -inf.
+        """
+        dtype = self._narrowed.get(addend, dtype)
         if addend.op == "add":
-            return self.mark_masks(addend.args[0]) + self.mark_masks(addend.args[1])
+            return self.mark_masks(addend.args[0], dtype) + self.mark_masks(addend.args[1], dtype)
+        if dtype and addend.op == "where":
+            addend = addend.args[0].where(addend.args[1], self.narrow(addend.args[2], dtype))
         operands = self.operands
         is_per_head = HEAD in addend.sources and BATCH in operands.axes
         is_candidate = reads_memory(addend) and KEY in addend.sources and not _is_mask(addend)
-        return addend.apply("mask") if is_candidate and not (is_per_head or operands.needs_gradient(addend)) else addend
+        is_marked = is_candidate and not (is_per_head or operands.needs_gradient(addend))
+        marked = addend.apply("mask") if is_marked else addend
+        if dtype and (is_marked or any(-math.inf < x.value < _least(dtype) for x in walk(addend) if x.is_fill())):
+            return hidden_below_range(addend, marked, dtype)
+        return marked
 
     def _follow_or_load(self, value: Value, coordinates: Coordinates) -> Expr:
         if self.depth_left > 0 and len(self._lifted) < _MAX_LIFTED:
@@ -126,6 +138,8 @@ class Lifter:
             lifted = self._overflowing(lifted, value.dtype)
         if any(source.dtype.is_floating_point and not _fits(source.dtype, value.dtype) for source in value.inputs):
             self._rounded.update(node for node in floats_in(lifted) if node.op == "load" or node.is_constant())
+            if views.is_float_cast(value):
+                self._narrowed[lifted] = value.dtype
         return lifted
 
     def _can_move(self, value: Value) -> bool:
@@ -254,6 +268,16 @@ def reads_memory(lifted: Expr) -> bool:
 
 def _is_mask(term: Expr) -> bool:
     return any(node.op == "mask" or node.is_fill() for node in walk(term))
+
+
+def hidden_below_range(addend: Expr, marked: Expr, dtype: torch.dtype) -> Expr:
+    """`marked`, but -inf where narrowing `addend` to `dtype` gives that."""
+    return (addend < _least(dtype)).where(HIDDEN, marked)
+
+
+def _least(dtype: torch.dtype) -> float:
+    """Whatever is below it rounds to -inf."""
+    return torch.finfo(dtype).min * (1 + torch.finfo(dtype).eps / 4)
 
 
 def _terms(total: Expr) -> list[Expr]:
