@@ -182,6 +182,17 @@ def test_softmaxes_that_are_added_before_dropout_drop_the_same_weights():
     assert fused.is_fused
 
 
+def test_and_so_they_do_if_a_statistic_makes_the_second_run_first():
+    def attention(q, k, v, *_):
+        values, first, scores = torch.eye(S), weights(q, k), k @ q.mT / 3
+        penalty = scores.logsumexp(-1).square()
+        return F.dropout(first + scores.softmax(-1), 0.25) @ values, penalty
+
+    fused = Fused(attention)
+    assert (fused(*inputs())[0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert len(fused.calls("attention_forward")) == 2
+
+
 SUMS = {
     "equal weights": lambda q, k, v, bias: (q @ k.mT + v[..., :4] @ k[:, :1, :, 4:].mT) / 3,
     "other weights": lambda q, k, v, bias: q @ k.mT / 3 + bias - (v / 2) @ q.mT * 0.25,

@@ -105,7 +105,7 @@ class Rewriter:
         emit, outs = self.emit, []
         replacements: dict[Value, Node] = {}
         calls: dict[frozenset[Value], tuple[Results, Results]] = {}  # the selections from one softmax share theirs
-        for site in terms:
+        for site in sorted(terms, key=lambda site: site.time):  # so that a shared seed comes before all that read it
             emit.position = site.time
             if (inside := frozenset(site.replaced)) not in calls:
                 found = self._forward(site)
