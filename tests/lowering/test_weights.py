@@ -263,6 +263,8 @@ def test_a_statistic_of_the_scores(name, dynamic):
         (lambda s, v, bias: ((s.softmax(-1) * bias) @ v,), "mul"),
         (lambda s, v, bias: (s.softmax(-1).masked_fill(bias > 0, 0.5) @ v,), "masked_fill"),
         (lambda s, v, bias: ((bias[0, 0] / s.softmax(-1).clamp(min=0.1)) @ v,), "clamp"),
+        (lambda s, v, bias: (s.softmax(-1).to(torch.float8_e4m3fn).float() @ v,), "to"),
+        (lambda s, v, bias: ((s - s.amax(-1, True)).to(torch.float8_e5m2).float().softmax(-1) @ v,), "to"),
         (lambda s, v, bias: (s.cumsum(-1).softmax(-1) @ v,), "cumsum"),
         (lambda s, v, bias: ((p := s.softmax(-1)) @ v, p), "return"),
     ],

@@ -11,6 +11,7 @@ from compiled_attn.lowering.graph.coordinates import Coordinates, Dim, broadcast
 from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import Size, same
+from compiled_attn.problem.validation import FLOAT_DTYPES
 from compiled_attn.variant.expression import Expr
 
 _RESHAPES = {
@@ -43,9 +44,10 @@ def is_selection(value: Value) -> bool:
 
 
 def is_float_cast(value: Value) -> bool:
+    """A cast through eight bits is none: it quantises on purpose, so the kernel cannot leave it out."""
     if value.op not in CASTS or value.example.device != value.inputs[0].example.device:
         return False
-    return value.dtype.is_floating_point and value.inputs[0].dtype.is_floating_point
+    return value.dtype in FLOAT_DTYPES and value.inputs[0].dtype in FLOAT_DTYPES
 
 
 def push(value: Value, coordinates: Coordinates) -> Coordinates:

@@ -14,7 +14,6 @@ from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.sizes import ONE, Number, Size, quotient
 from compiled_attn.lowering.sites.lift.operands import Operand
 from compiled_attn.lowering.sites.site import Located, Summand
-from compiled_attn.problem.validation import FLOAT_DTYPES
 from compiled_attn.variant.expression import HEAD, KEY, QUERY, Expr
 
 
@@ -25,7 +24,7 @@ def origin(factor: Located, scores_axes: Mapping[Expr, Size], output: Value, ski
     with contextlib.suppress(Decline):
         while True:
             value = factor.value
-            is_widened = views.is_float_cast(value) and value.inputs[0].dtype in FLOAT_DTYPES
+            is_widened = views.is_float_cast(value)
             is_widened = is_widened and torch.promote_types(value.inputs[0].dtype, value.dtype) == value.dtype
             if not (is_widened or views.is_view(value)) or not value.flow.can_move(value, output.time):
                 break
