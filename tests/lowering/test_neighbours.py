@@ -1,6 +1,7 @@
-"""Attentions of which one reads the output, the weights or a statistic of another."""
+"""Attentions in one graph that share something, or of which one reads what another computes."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 from tests.lowering.graphs import Fused, assert_as_eager
@@ -51,3 +52,18 @@ def test_a_softmax_that_is_a_factor_is_no_term_of_a_sum():
         return (first + second) * gate @ v
 
     assert_as_eager(Fused(attention), attention)
+
+
+def test_a_student_does_not_save_its_teachers_tile_map():
+    def in_blocks(q, k, v):
+        block = torch.arange(q.shape[2]) // 4
+        return (q @ k.mT).masked_fill(block != block[:, None], NEG_INF).softmax(-1) @ v
+
+    def attention(q, k, v, *_):
+        with torch.inference_mode():
+            target = in_blocks(k, q, v)
+        return in_blocks(q, k, v) - target.clone()
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention)
+    assert fused.is_fused

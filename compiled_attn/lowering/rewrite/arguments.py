@@ -75,7 +75,12 @@ class Arguments:
         return self._once((operand, held, dtype, device, self.flow.grad_mode(site.time)), make)
 
     def _once(self, key: Hashable, make: Callable[[], Node]) -> Node:
-        """A site may run before an earlier one's output, and cannot use what was made for that."""
+        """A site may run before an earlier one's output, and cannot use what was made for that.
+
+        Nor can autograd save what was made in inference mode.
+        """
+        _, inference_depth = self.flow.grad_mode(self.emit.position)
+        key = key, inference_depth
         if key not in self.shared or not self.emit.is_before_position(self.shared[key]):
             self.shared[key] = make()
         return self.shared[key]
