@@ -341,6 +341,19 @@ def test_a_dynamic_integer_of_any_size():
     assert fused.is_fused
 
 
+DEPENDS_ON_DATA = {
+    "a layer": lambda q, k, v, bias, keep: attend(q @ k.mT + bias[keep[0, 0, 0, :3].sum().item()], v),
+    "a length": lambda q, k, v, bias, keep: attend(q @ k[:, :, : (n := keep[0, 0, 0].sum().item())].mT, v[:, :, :n]),
+    "some keys": lambda q, k, v, bias, keep: attend(q @ (kept := k[:, :, keep[0, 0, 0]]).mT, kept),
+}
+
+
+@pytest.mark.parametrize("name", DEPENDS_ON_DATA)
+@torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+def test_an_operand_that_is_cut_out_by_data(name):
+    assert_fuses(DEPENDS_ON_DATA[name])
+
+
 def test_an_internal_error_leaves_the_graph_as_it_was(monkeypatch):
     def two_layers(q, k, v, bias, keep):
         return FUSED["softcap"](FUSED["softcap"](q, k, v, bias, keep), k, v, bias, keep)

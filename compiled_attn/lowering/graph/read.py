@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -68,6 +68,15 @@ def storages_of(node: Node) -> list[StorageWeakRef]:
 
 def without_guards(fake_mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
     return fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def leaving_no_trace(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """For running a node again. That adds no guard, and no symbol for a size or an offset that depends on data."""
+    shape_env = fake_mode.shape_env
+    ignoring_symbols = shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext()
+    with fake_mode, without_guards(fake_mode), ignoring_symbols:
+        yield
 
 
 def name_of(node: Node) -> str:
@@ -144,7 +153,7 @@ class _Recorder(TorchDispatchMode):
     def replay(self) -> AtenCall:
         fake_mode = stored(self.result).fake_mode
         # Tensors made in inference mode have no autograd layer to take `matmul` and `softmax` apart.
-        with fake_mode, without_guards(fake_mode), torch.inference_mode(), eager.without_autocast():
+        with leaving_no_trace(fake_mode), torch.inference_mode(), eager.without_autocast():
             args, kwargs = map_arg((self.node.args, self.node.kwargs), self._stand_in)
             with self:
                 result = call_target(self.node, args, kwargs)

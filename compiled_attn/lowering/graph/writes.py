@@ -15,10 +15,10 @@ from compiled_attn.lowering.graph.read import (
     example_of,
     is_plain_tensor,
     is_torch_call,
+    leaving_no_trace,
     name_of,
     storage_of,
     stored,
-    without_guards,
 )
 from compiled_attn.lowering.graph.sizes import SYMBOLIC
 from compiled_attn.torch_internals import attention, eager
@@ -85,14 +85,12 @@ class _Watcher(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _replaying(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Leaves no guard and no symbol behind. Operands of mixed precision may have relied on autocast."""
+    """Operands of mixed precision may have relied on autocast."""
     fake_mode, device = stored(tensors[0]).fake_mode, tensors[0].device.type
     dtypes = {x.dtype for x in tensors if x.is_floating_point()}
     with contextlib.ExitStack() as stack:
-        for context in (fake_mode, without_guards(fake_mode), torch.inference_mode()):
+        for context in (leaving_no_trace(fake_mode), torch.inference_mode()):
             stack.enter_context(context)
-        if fake_mode.shape_env:
-            stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
         if len(dtypes) > 1 and (narrow := next((x for x in (torch.bfloat16, torch.float16) if x in dtypes), None)):
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))

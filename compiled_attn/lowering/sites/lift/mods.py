@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from compiled_attn.lowering.graph.coordinates import Coordinates, index_of, whole
 from compiled_attn.lowering.graph.dataflow import Dataflow, Value
 from compiled_attn.lowering.graph.decline import Decline
-from compiled_attn.lowering.graph.read import call_target, example_of, is_plain_tensor, is_torch_call, without_guards
+from compiled_attn.lowering.graph.read import call_target, example_of, is_plain_tensor, is_torch_call, leaving_no_trace
 from compiled_attn.lowering.graph.sizes import ONE, same
 from compiled_attn.lowering.sites.lift.lifter import MAX_DEPTH, TOO_MANY_STEPS, Lifter, floats_in, reads_memory
 from compiled_attn.problem.indices import is_inside
@@ -55,7 +55,7 @@ def _with_true_types(graph: Graph, dtypes: Sequence[torch.dtype], captured: Sequ
     """A copy with eager's examples. The function is traced in the queries' dtype and int32, and run in wider ones."""
     copy, fake_mode = Graph(), like.fake_mode
     copies: dict[Node, Node] = {}
-    with fake_mode, without_guards(fake_mode), torch.no_grad(), eager.without_autocast():
+    with leaving_no_trace(fake_mode), torch.no_grad(), eager.without_autocast():
         inputs = iter([*(torch.empty((), dtype=dtype, device=like.device) for dtype in dtypes), *captured])
         for node in graph.nodes:
             if node.target is operator.getitem and isinstance(example_of(node), torch.Tensor):
