@@ -126,6 +126,16 @@ def test_the_output_of_a_selected_head_has_a_storage_of_its_own():
     assert_fuses(lambda q, k, v, *_: (weights(q, k)[:, 1] @ v[:, 0]).as_strided((3, 3), (1, 2), 0) * 2)
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_head_that_is_selected_by_data_is_left_alone():
+    def attention(q, k, v, bias, keep):
+        return weights(q, k)[:, keep[0, 0, 0, :3].sum().item()] @ v[:, 0]
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention)
+    assert "varies" in fused.reports[0].reason
+
+
 def cleared_of_nan(q, k, v, bias, keep):
     bias = bias.where(with_empty_rows(keep), NEG_INF).masked_fill(bias > 3, math.inf)
     return (q @ k.mT + bias).softmax(-1).nan_to_num() @ v

@@ -60,7 +60,7 @@ def output(emit: Emitter, out: Node, site: Site) -> Node:
         out = _laid_out(emit, out, axes, outermost_first)
     else:
         parts = _laid_out(emit, out, axes, (site.selection.dim, *outermost_first))
-        out = emit.call(aten.select.int, parts, 0, emit.number(site.selection.position))
+        out = emit.call(aten.select.int, parts, 0, site.selection.position)
         out = emit.call(aten.clone.default, out)  # eager's starts at the start of its storage
     return emit.permute(out, _inverse(stride_order))
 

@@ -66,7 +66,7 @@ class Selection(NamedTuple):
     """Only the heads or the batches at this position along `dim` reach the output."""
 
     dim: Dim
-    position: Number
+    position: int
 
 
 class Statistic(NamedTuple):

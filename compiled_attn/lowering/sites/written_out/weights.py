@@ -43,6 +43,8 @@ class Path(NamedTuple):
         for weights, step in itertools.pairwise(self.steps):
             is_per_key = is_dropout(step)
             if step.op == "select" and selection is None:
+                if not isinstance(step.args["index"], int):  # Inductor misreads our output if it depends on data
+                    raise Decline("the part of the weights that is used varies", obstacle=step.maker)
                 dim = step.args["dim"] % len(coordinates)
                 selection = Selection(coordinates[dim], step.args["index"])
                 coordinates = (*coordinates[:dim], *coordinates[dim + 1 :])
