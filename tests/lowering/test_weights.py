@@ -129,7 +129,7 @@ def test_the_output_of_a_selected_head_has_a_storage_of_its_own():
 @torch._dynamo.config.patch(capture_scalar_outputs=True)
 def test_a_head_that_is_selected_by_data_is_left_alone():
     def attention(q, k, v, bias, keep):
-        return weights(q, k)[:, keep[0, 0, 0, :3].sum().item()] @ v[:, 0]
+        return weights(q, k).select(1, keep[0, 0, 0, :3].sum().item()) @ v[:, 0]
 
     fused = Fused(attention)
     assert_as_eager(fused, attention)
