@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from compiled_attn.lowering.fuse import fuse_attention, graph_modules
+from compiled_attn.lowering.hook import is_on
 from compiled_attn.lowering.report import Report, SiteReport
 
 
@@ -35,4 +36,4 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             torch.compile(model)(*args, **kwargs)
     finally:
         torch.compiler.reset()
-    return Report(sites)
+    return Report(sites, is_pass_on=is_on())

@@ -61,13 +61,23 @@ def _after(separator: str, text: str | None) -> str:
 
 
 class Report(tuple[SiteReport, ...]):
+    _is_pass_on: bool
+
+    def __new__(cls, sites: Iterable[SiteReport], is_pass_on: bool = True) -> Report:
+        report = super().__new__(cls, sites)
+        report._is_pass_on = is_pass_on
+        return report
+
     def __repr__(self) -> str:
         if not self:
             return "No attention to fuse was found. Calls of compiled_attn's own functions are not listed."
         rows = [("Source", "Module", "Outcome", "Details"), *(site._cells() for site in self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, f"{sum(site.fused for site in self)} of {len(self)} fused"])
+        total = f"{sum(site.fused for site in self)} of {len(self)} fused"
+        if not self._is_pass_on:
+            total += " once the pass is on. It is off now, so torch.compile fuses none; call compiled_attn.enable()."
+        return "\n".join([*lines, total])
 
 
 def report_fused(anchor: Node, site: Site, kernel: str, copied: Iterable[Value]) -> SiteReport:

@@ -61,10 +61,15 @@ def _match_average(average: Average) -> Site:
             return _Candidate(product, average, joins_products=False).site()
         except Decline as reason:
             first_reason = first_reason or reason
-    raise first_reason or Decline(
+    if first_reason:
+        raise first_reason
+    if (obstacle := end_of_chain(average.softmax.logits).maker).op == "placeholder":
+        advice = "keep graph breaks out of the attention, and compile its first product too"
+        raise Decline("the scores are computed outside this graph", advice, obstacle)
+    raise Decline(
         f"no chain of fewer than {MAX_DEPTH} pointwise ops leads from a matrix product to the softmax",
         "change the scores only with pointwise ops, such as `where`, and keep graph breaks out of the attention",
-        end_of_chain(average.softmax.logits).maker,
+        obstacle,
     )
 
 
