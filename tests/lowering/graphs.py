@@ -1,16 +1,30 @@
 """Compiles with the pass alone, shows the graph that it leaves, and compares its results with eager's."""
 
+import contextlib
 import re
+from unittest import mock
 
 import torch
+from torch._functorch import config as functorch_config
 
 from compiled_attn.lowering.fuse import fuse_attention
+from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.read import name_of
 from compiled_attn.variant.variant import Variant
 from tests.support import outputs_and_gradients
 
 B, H, S, D = 2, 4, 24, 8
 UNFUSED = ("softmax", "logsumexp", "amax", "max", "scaled_dot_product_attention", "multi_head_attention_forward")
+
+
+@contextlib.contextmanager
+def copying_as_on_a_gpu():
+    """NumPy cannot reach its inputs, so dense ones are not copied. The graph must stay out of torch's cache."""
+    with (
+        mock.patch.object(Dataflow, "is_input", return_value=False),
+        functorch_config.patch(enable_autograd_cache=False),
+    ):
+        yield
 
 
 class Fused:

@@ -43,7 +43,7 @@ def test_the_table(caplog):
         re.sub(r"(?<=py:)\d+", "NN", str(report)),
         """\
 Source              Module    Outcome           Details
-test_explain.py:NN  layers.0  fused, reference  tanh(dot(q, k) * 0.25) * 3 + bias[head, i, j] where j <= i and keep[batch, i, j]; stored: keep, bias
+test_explain.py:NN  layers.0  fused, reference  tanh(dot(q, k) * 0.25) * 3 + bias[head, i, j] where j <= i and keep[batch, i, j]; stored: keep, bias; copied: keep, bias
 test_explain.py:NN  layers.1  not fused         the weights are changed before they meet the values: `mul` at test_explain.py:NN; multiply them only by masks, and by factors that are the same for all queries or for all keys
 1 of 2 fused""",
     )
@@ -80,6 +80,20 @@ def test_a_graph_break_inside_the_attention():
 
     (site,) = compiled_attn.explain(attention, *inputs())
     assert site.advice == "keep graph breaks out of the attention"
+
+
+def test_scores_from_another_graph():
+    (site,) = compiled_attn.explain(lambda scores, v: scores.softmax(-1) @ v, *torch.randn(2, 24, 24))
+    assert site.reason == "the scores are computed outside this graph"
+
+
+def test_it_says_when_the_pass_is_off():
+    def attention(q, k, v, *_):
+        return (q @ k.mT).softmax(-1) @ v
+
+    assert str(compiled_attn.explain(attention, *inputs())).endswith("1 of 1 fused")
+    with compiled_attn.disable():
+        assert "It is off now" in str(compiled_attn.explain(attention, *inputs()))
 
 
 def test_a_model_without_attention():

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from tests.lowering.graphs import Fused
+from tests.lowering.graphs import Fused, copying_as_on_a_gpu
 from tests.support import NEG_INF
 
 
+@copying_as_on_a_gpu()
 def rewritten(function, *args):
     fused = Fused(function)
     fused(*args)

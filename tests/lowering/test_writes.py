@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import compiled_attn
-from tests.lowering.graphs import Fused, assert_as_eager
+from tests.lowering.graphs import Fused, assert_as_eager, copying_as_on_a_gpu
 from tests.support import eager_attention
 
 pytestmark = pytest.mark.usefixtures("default_settings")
@@ -27,13 +27,13 @@ def distances():
     return torch.arange(S)[:, None] - torch.arange(S)
 
 
-def gradients_after_a_refill(function, contents):
+def gradients_after_a_refill(function, contents, refill=torch.Tensor.copy_):
     """Of two forwards that read one buffer, which is refilled after each."""
     torch.manual_seed(0)
     qkv, buffer, loss = [torch.randn(2, 2, S, 16, requires_grad=True) for _ in range(3)], contents[0].clone(), 0
     for content in contents[1:]:
         loss = loss + function(*qkv, buffer).square().sum()
-        buffer.copy_(content)
+        refill(buffer, content)
     return torch.autograd.grad(loss, qkv)
 
 
@@ -80,9 +80,20 @@ DENSE = {
 }
 
 
+@pytest.mark.parametrize("name", ["written out", "a view"])
+@pytest.mark.parametrize(
+    "refill", [torch.Tensor.copy_, lambda x, new: np.copyto(x.numpy(), new)], ids=["torch", "NumPy"]
+)
+def test_on_a_cpu_a_dense_one_may_be_refilled_too(name, refill):
+    contents, fused = torch.randn(3, S, S), Fused(DENSE[name])
+    got, want = (gradients_after_a_refill(function, contents, refill) for function in (fused, DENSE[name]))
+    assert fused.is_fused
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("name", DENSE)
 def test_any_other_refill_is_autograds_error(name):
-    with pytest.raises(RuntimeError, match=MODIFIED):
+    with copying_as_on_a_gpu(), pytest.raises(RuntimeError, match=MODIFIED):
         gradients_after_a_refill(compiled(DENSE[name]), torch.rand(3, S, S))
 
 

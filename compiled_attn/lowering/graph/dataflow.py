@@ -152,6 +152,10 @@ class Dataflow:
     def written_by(self, node: Node) -> set[StorageWeakRef]:
         return self._effects_of(node).written
 
+    def is_input(self, value: Value) -> bool:
+        """Whether it lies in memory that the caller has."""
+        return self._aliases[storage_of(value.example)][0].op in ("placeholder", "get_attr")
+
     def is_inference_tensor(self, value: Value) -> bool:
         """Whether it is an input that autograd refuses to save. Its example does not tell."""
         given = real_input(self._aliases[storage_of(value.example)][0])

@@ -55,8 +55,8 @@ class Arguments:
             return self.tensor(Operand(value, arrangement), site, value.dtype)
         return None if gate.by is None else self.emit.number(gate.by)
 
-    def tensor(self, operand: Operand, site: Site, dtype: torch.dtype, is_small: bool = False) -> Node:
-        value, held, device = operand.value, self._held(operand.value, site, is_small), site.output.example.device
+    def tensor(self, operand: Operand, site: Site, dtype: torch.dtype, allows_refill: bool = False) -> Node:
+        value, held, device = operand.value, self._held(operand.value, site, allows_refill), site.output.example.device
         if value.dtype != dtype or operand.is_packed:
             self.copied.append(value)
 
@@ -120,7 +120,12 @@ class Arguments:
     def _variant_tensor(self, slot: int, site: Site) -> Node:
         operand, emit = site.operands.tensors[slot], self.emit
         if isinstance(operand, Operand):
-            return self.tensor(operand, site, operand.value.dtype, not site.operands.is_dense(slot, site.variant.loads))
+            is_dense = site.operands.is_dense(slot, site.variant.loads)
+            # NumPy can write to an input on a CPU, and autograd does not notice that.
+            is_exposed = operand.value.example.is_cpu and self.flow.is_input(operand.value)
+            if is_dense and is_exposed and site.output.example.requires_grad:
+                self.copied.append(operand.value)
+            return self.tensor(operand, site, operand.value.dtype, allows_refill=is_exposed or not is_dense)
         if isinstance(operand, BlockLists):
             lists, _, shape, has_mask = operand
             nodes = [value.node for value in lists]
@@ -133,18 +138,18 @@ class Arguments:
         if isinstance(site.sinks, float):
             heads = self.emit.number(site.axes[HEAD])
             return self.emit.call(aten.full.default, [heads], site.sinks, **_like_scores(site))
-        return site.sinks and self.tensor(site.sinks, site, site.sinks.value.dtype, is_small=True)
+        return site.sinks and self.tensor(site.sinks, site, site.sinks.value.dtype, allows_refill=True)
 
-    def _held(self, value: Value, site: Site, is_small: bool) -> Node:
+    def _held(self, value: Value, site: Site, allows_refill: bool) -> Node:
         """A node that still holds `value` when the forward runs, and the backward if there is one.
 
-        Eager keeps no addend for its backward, so the caller may refill one. A small one is copied for that. For a
-        large one, autograd raises.
+        Eager keeps no addend for its backward, so the caller may refill one. If that is allowed, it is copied.
+        Otherwise autograd raises.
         """
         assert value.node is not None
         is_training = site.output.example.requires_grad
         write, now = self.flow.next_write(value), site.time
-        needs_copy = is_training and (is_small or write is not None or self.flow.is_inference_tensor(value))
+        needs_copy = is_training and (allows_refill or write is not None or self.flow.is_inference_tensor(value))
         if not needs_copy and (write is None or write > now):
             return value.node
         self.emit.position = now if write is None else min(write, now)
@@ -153,7 +158,7 @@ class Arguments:
             raise Decline("an operand is overwritten while gradients are off")
         copy = self._once((value, mode), lambda: self.emit.call(snapshot.op, value.node))
         self.emit.position = now
-        if not is_small:
+        if not allows_refill:
             self.copied.append(value)
         return copy
 
