@@ -14,6 +14,10 @@ from compiled_attn.transformers.packing import PACK_BY_POSITIONS, Labels, Packin
 from compiled_attn.transformers.packing_hooks import PackedCall
 from compiled_attn.transformers.scoring import Scoring
 
+NO_WEIGHTS = (
+    f"attn_implementation={NAME!r} never forms the weights that output_attentions=True asks for. "
+    "Call model.set_attn_implementation('eager') first"
+)
 # These choose the keys in a way that only the model's own kernels know.
 _UNSUPPORTED = ("block_indices", "cache")
 # A call with a mask needs none of these. Looking for the other options would slow `generate` down.
@@ -118,10 +122,7 @@ def _packing(module: nn.Module, query: Tensor, key: Tensor, has_mask: bool, opti
 
 def _check_options(module: nn.Module, options: dict[str, Any]) -> None:
     if options.get("output_attentions"):
-        raise NotImplementedError(
-            f"attn_implementation={NAME!r} never forms the weights that output_attentions=True asks for. "
-            "Call model.set_attn_implementation('eager') first"
-        )
+        raise NotImplementedError(NO_WEIGHTS)
     for name in _UNSUPPORTED:
         if options.get(name) is not None:
             raise NotImplementedError(f"attn_implementation={NAME!r} cannot take {type(module).__name__}'s `{name}`")

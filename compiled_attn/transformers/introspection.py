@@ -26,6 +26,11 @@ def calls_interface(layer: nn.Module) -> bool:
     return not isinstance(layer, PreTrainedModel) and _INTERFACE in names_used_by(layer)
 
 
+def has_layers_of_its_own(model: PreTrainedModel) -> bool:
+    """That call the interface, apart from those of the models inside it."""
+    return any(map(calls_interface, _own_modules(model)))
+
+
 def is_causal_layer(module: nn.Module) -> bool:
     return bool(getattr(module, "is_causal", False)) and not getattr(module, _IN_AN_ENCODER, False)
 

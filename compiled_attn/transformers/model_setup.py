@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from compiled_attn.transformers import introspection, towers
+from compiled_attn.transformers.attention import NO_WEIGHTS
 from compiled_attn.transformers.introspection import NAME
 from compiled_attn.transformers.packing_hooks import PackingHooks
 
@@ -66,3 +67,12 @@ def _prepare(whole: PreTrainedModel) -> None:
         if isinstance(model, PreTrainedModel) and not PackingHooks.are_watched_in(model):
             introspection.mark_encoder_layers(model)
             PackingHooks.watch(model)
+            if introspection.has_layers_of_its_own(model):
+                model.register_forward_pre_hook(_refuse_to_record_weights, with_kwargs=True)
+
+
+def _refuse_to_record_weights(model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """Many models record weights by hooks and never tell their layers, so they would give an empty tuple."""
+    is_asked = keywords.get("output_attentions", getattr(model.config, "output_attentions", False))
+    if is_asked and model.config._attn_implementation == NAME:
+        raise NotImplementedError(NO_WEIGHTS)

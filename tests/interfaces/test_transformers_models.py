@@ -142,3 +142,29 @@ def test_a_subclass_of_a_layer_counts():
     expected = model(tokens).last_hidden_state
     model.set_attn_implementation("compiled_attn")
     assert_close(model(tokens).last_hidden_state, expected, **CLOSE)
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+TOWER |= {"image_size": 8, "patch_size": 4}
+
+
+@pytest.mark.parametrize("is_in_config", [False, True])
+@pytest.mark.parametrize("name", ["siglip_vision_model", "gpt2", "vit"])
+def test_weights_are_refused_even_if_the_layers_never_hear_of_it(name, is_in_config):
+    asked = {"output_attentions": True}
+    sizes, x = (SIZES, torch.ones(1, 4).long()) if name == "gpt2" else (TOWER, torch.ones(1, 3, 8, 8))
+    config = transformers.AutoConfig.for_model(name, **sizes, **asked if is_in_config else {})
+    model, keywords = transformers.AutoModel.from_config(config), {} if is_in_config else asked
+    model.set_attn_implementation("compiled_attn")
+    with pytest.raises(NotImplementedError, match="never forms the weights"):
+        model(x, **keywords)
+    assert model(x, output_attentions=False).attentions is None
+    model.set_attn_implementation("eager")
+    assert len(model(x, **keywords).attentions) == config.num_hidden_layers
+
+
+def test_a_part_that_is_eager_gives_its_weights():
+    config = transformers.SiglipConfig(text_config=SIZES | {"intermediate_size": 16}, vision_config=TOWER)
+    model = transformers.AutoModel.from_config(config, attn_implementation="compiled_attn")
+    model.set_attn_implementation({"vision_config": "eager"})
+    assert len(model.get_image_features(torch.ones(1, 3, 8, 8), output_attentions=True).attentions) == 1
