@@ -66,6 +66,9 @@ def flash_attn_func(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.ndim != 4 or tensor.shape[0] != q.shape[0]:
             raise ValueError(f"{name} must have shape (q's batch, length, heads, dim), got {tuple(tensor.shape)}")
+    if k.shape[2] != v.shape[2] or k.shape[2] > q.shape[2]:  # `flash` would broadcast a lone head
+        heads = f"{k.shape[2]} and {v.shape[2]}"
+        raise ValueError(f"k and v must have one number of heads, which divides q's, {q.shape[2]}, got {heads}")
     is_ordinary = qv is None and k.itemsize > 1 and v.shape[-1] <= MAX_NARROW_HEAD_DIM
     if is_ordinary and not (deterministic or return_attn_probs or num_splits > 1 or sm_margin):
         scoring = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk, s_aux)

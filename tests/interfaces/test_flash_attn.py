@@ -252,3 +252,10 @@ def test_a_step_without_sequences():
     metadata = fa.get_scheduler_metadata(0, 1, 8, 2, 2, 16, lengths)
     out = fa.flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=lengths, scheduler_metadata=metadata)
     assert out.shape == q.shape
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("heads", [(1, 2, 2), (4, 1, 2), (4, 2, 1), (1, 1, 2)], ids=str)
+def test_a_lone_head_is_not_broadcast(heads, deterministic):
+    with pytest.raises(ValueError, match="k and v must have one number of heads, which divides q's"):
+        fa.flash_attn_func(*(torch.ones(2, 3, count, 16) for count in heads), deterministic=deterministic)
