@@ -259,3 +259,10 @@ def test_a_step_without_sequences():
 def test_a_lone_head_is_not_broadcast(heads, deterministic):
     with pytest.raises(ValueError, match="k and v must have one number of heads, which divides q's"):
         fa.flash_attn_func(*(torch.ones(2, 3, count, 16) for count in heads), deterministic=deterministic)
+
+
+@pytest.mark.parametrize("name", WITH_DROPOUT)
+def test_slopes_get_no_gradient(name):
+    x, slopes = X.clone().requires_grad_(), torch.ones(2, requires_grad=True)
+    functools.partial(*CALLS[name](x))(alibi_slopes=slopes).sum().backward()
+    assert x.grad is not None and slopes.grad is None
