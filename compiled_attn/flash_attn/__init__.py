@@ -16,6 +16,7 @@ from compiled_attn.flash_attn.conventions import (
     Window,
     as_in_flash_attn,
     by_batch,
+    chunk_limit,
     length_hint,
     scoring_options,
     window_limit,
@@ -124,7 +125,7 @@ def flash_attn_varlen_func(
     options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk, s_aux)
     options |= _descales(q, k, q_descale, k_descale, v_descale)
     options |= {"qv": qv, "max_seqlen_q": length_hint(max_seqlen_q), "sm_margin": sm_margin}
-    options["num_splits"] = 0 if num_splits == 1 else num_splits  # their default, which nobody means
+    options["num_splits"] = num_splits if num_splits > 1 else 0  # 1 is their default, which nobody means
     if block_table is not None:
         if dropout_p or seqused_q is not None:
             raise ValueError("block_table goes with neither dropout_p nor seqused_q")
@@ -284,7 +285,7 @@ def flash_attn_with_kvcache(
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=length_hint(max_seqlen_q),
         rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens,
         rotary_interleaved=rotary_interleaved, rotary_per_query=causal or is_local,
-        scheduler_metadata=scheduler_metadata, num_splits=num_splits, sm_margin=sm_margin,
+        scheduler_metadata=scheduler_metadata, num_splits=max(num_splits, 0), sm_margin=sm_margin,
         return_lse=return_softmax_lse, **scoring, **_descales(q, k_cache, q_descale, k_descale, v_descale),
     )  # fmt: skip
     result = _heads_first(results[0] if return_softmax_lse else results).contiguous() if out is None else out
@@ -319,7 +320,7 @@ def get_scheduler_metadata(
         raise ValueError(f"cache_seqlens must have shape ({batch_size},), got {tuple(cache_seqlens.shape)}")
     keys = cache_seqlens + (max_seqlen_k_new if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
     keys = keys if cache_leftpad is None else keys - cache_leftpad
-    for reach in (window_limit(window_size[0]), attention_chunk or None):
+    for reach in (window_limit(window_size[0]), chunk_limit(attention_chunk)):
         keys = keys if reach is None else keys.clamp(max=reach + max_seqlen_q)
     total = (keys := keys.long().clamp(min=0)).sum() + 1
     claims = (keys + total * -5 // (4 * max(batch_size, 1))).clamp(min=0)  # as `SplitKV` defines them

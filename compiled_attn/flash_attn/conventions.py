@@ -92,7 +92,7 @@ def scoring_options(
         "window_right": window_limit(window[1]),
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),  # flash-attn never trains them
-        "chunk_size": chunk or None,
+        "chunk_size": chunk_limit(chunk),
         "sinks": sinks,
     }
 
@@ -100,6 +100,10 @@ def scoring_options(
 def window_limit(size: int | Tensor) -> int | None:
     size = int(size) if isinstance(size, Tensor) else size
     return None if size < 0 else size
+
+
+def chunk_limit(size: int | None) -> int | None:
+    return size if size is not None and size > 0 else None
 
 
 def length_hint(length: int | Tensor | None) -> int | None:

@@ -266,3 +266,10 @@ def test_slopes_get_no_gradient(name):
     x, slopes = X.clone().requires_grad_(), torch.ones(2, requires_grad=True)
     functools.partial(*CALLS[name](x))(alibi_slopes=slopes).sum().backward()
     assert x.grad is not None and slopes.grad is None
+
+
+@pytest.mark.parametrize("option", ["num_splits", "attention_chunk"])
+@pytest.mark.parametrize("name", ["func", "varlen", "kvcache"])
+def test_a_negative_count_means_what_zero_does(name, option):
+    call = functools.partial(*CALLS[name](X))
+    assert torch.equal(call(**{option: -1}), call(**{option: 0}))
