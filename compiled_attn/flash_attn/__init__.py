@@ -16,6 +16,7 @@ from compiled_attn.flash_attn.conventions import (
     Window,
     as_in_flash_attn,
     by_batch,
+    cache_capacity,
     chunk_limit,
     length_hint,
     scoring_options,
@@ -276,15 +277,18 @@ def flash_attn_with_kvcache(
     if rotary_cos is None:
         rotary_seqlens = None
     scoring = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes, attention_chunk, s_aux)
-    is_local = any(scoring[name] is not None for name in ("window_left", "window_right", "chunk_size"))
+    page_table = page_table if block_table is None else block_table
+    rotary_per_query = causal or scoring["chunk_size"] is not None
+    if rotary_cos is not None and not rotary_per_query:  # a window as wide as the cache counts as none
+        sides, slots = (scoring["window_left"], scoring["window_right"]), cache_capacity(k_cache, page_table)
+        rotary_per_query = any(side is not None and side < slots for side in sides)
     results = flash_kvcache(
         _heads_first(q), _heads_first(k_cache), _heads_first(v_cache), cache_seqlens,
         key=_heads_first(k), value=_heads_first(v), qv=_heads_first(qv), out=_heads_first(out),
-        page_table=page_table if block_table is None else block_table,
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        page_table=page_table, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=length_hint(max_seqlen_q),
         rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens,
-        rotary_interleaved=rotary_interleaved, rotary_per_query=causal or is_local,
+        rotary_interleaved=rotary_interleaved, rotary_per_query=rotary_per_query,
         scheduler_metadata=scheduler_metadata, num_splits=max(num_splits, 0), sm_margin=sm_margin,
         return_lse=return_softmax_lse, **scoring, **_descales(q, k_cache, q_descale, k_descale, v_descale),
     )  # fmt: skip

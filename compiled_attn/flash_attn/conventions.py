@@ -106,6 +106,11 @@ def chunk_limit(size: int | None) -> int | None:
     return size if size is not None and size > 0 else None
 
 
+def cache_capacity(k_cache: Tensor, page_table: Tensor | None) -> int:
+    """How many tokens one sequence can hold."""
+    return k_cache.shape[1] * (1 if page_table is None else page_table.shape[-1])
+
+
 def length_hint(length: int | Tensor | None) -> int | None:
     """Reading one from a GPU would stall the host, and it is only a hint."""
     if isinstance(length, Tensor):

@@ -15,6 +15,7 @@ from compiled_attn.flash_attn.conventions import (
     Window,
     as_packed,
     by_batch,
+    cache_capacity,
     length_hint,
     places_in_qkv,
     scoring_options,
@@ -100,6 +101,9 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False, *, s_aux: Tensor | None = None,
 ) -> Any:
     """The output, or with `return_softmax_lse` `(out, lse, _, _)`."""
+    if rotary_cos is not None and not causal:
+        queries = q.shape[1] if cu_seqlens_q is None else length_hint(max_seqlen_q)
+        window_size = _without_idle_sides(window_size, queries, cache_capacity(k_cache, page_table))
     results = flash_attn.flash_attn_with_kvcache(
         q, k_cache, v_cache, k=k, v=v, qv=qv, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
@@ -161,6 +165,12 @@ def _flash_attn_backward(
         **scoring_options(softmax_scale, is_causal, (window_size_left, window_size_right), softcap, None),
     )[3]
 # fmt: on
+
+
+def _without_idle_sides(window: Window, queries: int | None, keys: int) -> Window:
+    """FlashAttention-3 drops a side that can hide no key. Without a window, all queries take the first one's angles."""
+    left, right = (int(side) for side in window) if isinstance(window, Tensor) else window
+    return -1 if left >= keys - 1 else left, -1 if queries is not None and right >= queries - 1 else right
 
 
 def _with_no_partial_results(out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from compiled_attn import flash_attn as fa
 from compiled_attn.flash_attn import extension, padding, version2, version3
 from tests.interfaces import test_flash_attn
 from tests.interfaces.test_flash_attn import OURS, THEIRS, oracle, qkv
-from tests.ops.ragged import eager_varlen, starts
+from tests.ops.ragged import eager_decode, eager_varlen, rotated, starts
 from tests.support import assert_as_accurate, assert_matches, evaluations, rounding_floor
 
 pytestmark = pytest.mark.usefixtures("default_settings")
@@ -217,3 +217,25 @@ def test_a_padded_batch_in_one_graph(backend, module):
     mask = torch.arange(20, device=backend.device) < torch.tensor([[20], [7]], device=backend.device)
     torch.compiler.reset()
     assert_matches(torch.compile(attend, backend="aot_eager", fullgraph=True), expected, qkv(backend)[0], mask)
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+@pytest.mark.parametrize(
+    ("module", "window", "is_local"),
+    [
+        (fa, (15, -1), True),
+        (fa, (-1, 15), True),
+        (fa, (16, 16), False),
+        (version3, (14, -1), True),
+        (version3, (-1, 1), True),
+        (version3, (15, 2), False),
+    ],
+)
+def test_a_window_that_counts_as_none_gives_all_queries_the_same_angles(module, window, is_local, is_paged):
+    (q, k, v), caches, (cos, sin) = torch.randn(3, 1, 3, 2, 16), torch.randn(2, 1, 16, 2, 16), torch.randn(2, 16, 8)
+    options = {"rotary_cos": cos, "rotary_sin": sin, "cache_seqlens": 4, "window_size": window}
+    options["page_table"] = torch.tensor([[0, 1]], dtype=torch.int32) if is_paged else None
+    out = module.flash_attn_with_kvcache(q, *caches.view(2, 1 + is_paged, -1, 2, 16), k, v, **options)
+    turned = rotated(q.transpose(1, 2), cos, sin, 4 + torch.arange(3)[None] * is_local, True).float()
+    expected, _ = eager_decode(turned, *caches.transpose(2, 3), (7,), window_right=1 if window[1] == 1 else None)
+    assert_close(out.transpose(1, 2), expected)
