@@ -91,7 +91,7 @@ def scoring_options(
         "window_left": window_limit(window[0]),
         "window_right": window_limit(window[1]),
         "softcap": softcap if softcap > 0 else None,
-        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),  # flash-attn never trains them
+        "alibi_slopes": alibi_slopes,
         "chunk_size": chunk_limit(chunk),
         "sinks": sinks,
     }

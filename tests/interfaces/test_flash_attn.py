@@ -262,10 +262,10 @@ def test_a_lone_head_is_not_broadcast(heads, deterministic):
 
 
 @pytest.mark.parametrize("name", WITH_DROPOUT)
-def test_slopes_get_no_gradient(name):
+def test_slopes_that_require_a_gradient_get_one(name):
     x, slopes = X.clone().requires_grad_(), torch.ones(2, requires_grad=True)
     functools.partial(*CALLS[name](x))(alibi_slopes=slopes).sum().backward()
-    assert x.grad is not None and slopes.grad is None
+    assert slopes.grad.abs().min() > 0
 
 
 @pytest.mark.parametrize("option", ["num_splits", "attention_chunk"])
