@@ -304,9 +304,14 @@ def test_functions_that_torch_decomposes(function):
 
 
 KINKED = "relu6 hardtanh hardsigmoid hardswish leaky_relu elu selu celu softshrink hardshrink softsign logsigmoid"
+KINKED_TOO = [
+    lambda s: s.clamp(-1, 3) + s.clamp_min(0) - s.clamp_max(0.5),
+    lambda s: (s / 4 + 0.25).logit(0.25),
+    lambda s: s.xlogy(s * s + 2) + torch.special.xlog1py(s, s * s + 1),
+]
 
 
-@pytest.mark.parametrize("function", [*(getattr(F, name) for name in KINKED.split()), lambda s: s.xlogy(s * s + 2)])
+@pytest.mark.parametrize("function", [*(getattr(F, name) for name in KINKED.split()), *KINKED_TOO])
 def test_the_gradient_at_a_kink_is_eagers(function):
     """Keys of zeros leave each score at its bias."""
     kinks = torch.tensor([0, 1, -1, 3, -3, 6, 0.5, -0.5]).repeat(S // 8)
@@ -314,4 +319,4 @@ def test_the_gradient_at_a_kink_is_eagers(function):
     def attention(q, k, v, *_):
         return function(q @ (k - k.detach()).mT + kinks).softmax(-1) @ v
 
-    assert_as_eager(Fused(attention), attention)
+    assert_fuses(attention)

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
@@ -106,7 +107,7 @@ def _sign(x: Arguments) -> Expr:
 
 
 def _between(value: Expr, low: Operand, high: Operand) -> Expr:
-    """Unlike `clamp`, into which torch decomposes the activations that need this, it has no gradient at a bound."""
+    """It has no gradient at a bound. torch decomposes the activations that need this into `clamp`, which may have."""
     return (value <= low).where(low, (value >= high).where(high, value))
 
 
@@ -116,15 +117,51 @@ def _power_of_two(x: Arguments) -> int:
     return 2**bits
 
 
+@functools.cache
+def _clamp_has_gradient_at_bound() -> bool:
+    """It has in torch 2.11, and not in 2.16."""
+
+    def probe() -> bool:
+        clamped: Any = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0)
+        return bool(clamped.grad_fn(torch.ones_like(clamped)))
+
+    with ThreadPoolExecutor(1) as pool:  # a new thread has none of this one's modes, transforms and hooks
+        return pool.submit(probe).result()
+
+
 def _clamp(x: Arguments) -> Expr:
-    """Selections, because at a bound `clamp` passes the whole gradient, where `maximum` passes half."""
+    """Selections, because at a bound `clamp` passes the whole gradient or none, where `maximum` passes half."""
     value = x["self"]
-    for name, is_beyond in (("min", operator.lt), ("max", operator.gt)):
+    is_strict = x.kind is not Kind.FLOAT or _clamp_has_gradient_at_bound()
+    below, above = (operator.lt, operator.gt) if is_strict else (operator.le, operator.ge)
+    for name, is_beyond in (("min", below), ("max", above)):
         if x.raw.get(name) is not None:
             if not isinstance(x.raw[name], int | float) and x.kind is Kind.FLOAT:
                 raise Decline("a clamp's bound varies")
             value = is_beyond(value, x.stored(name)).where(x.stored(name), value)
     return value
+
+
+def _logit(x: Arguments) -> Expr:
+    """Unlike its decomposition, it has a gradient at its bounds in every version of torch."""
+    value, eps = x["self"], x.raw["eps"]
+    if eps is not None:
+        if not isinstance(eps, int | float):
+            raise Decline("a clamp's bound varies")
+        value = (value < eps).where(eps, (value > 1 - eps).where(1 - eps, value))
+    return (value / (1 - value)).apply("log")
+
+
+def _times_log(primitive: str) -> Rule:
+    """Where the factor is 0, its decomposition gives that no gradient even if the logarithm is finite."""
+
+    def rule(x: Arguments) -> Expr:
+        factor, other = x["self"], x["other"]
+        log = other.apply(primitive)
+        is_void = factor.apply("eq", 0) & _equal(other, other) & ~(log.apply("abs") < math.inf)
+        return is_void.where(0, factor * log)
+
+    return rule
 
 
 def _extreme(primitive: str) -> Rule:
@@ -183,6 +220,9 @@ _RULES: dict[str, Rule] = {
     "log10": lambda x: x["self"].apply("log") * (1 / math.log(10)),
     "sinh": lambda x: (x["self"].apply("expm1") - (-x["self"]).apply("expm1")) * 0.5,
     "cosh": lambda x: (x["self"].apply("exp") + (-x["self"]).apply("exp")) * 0.5,
+    "logit": _logit,
+    "xlogy": _times_log("log"),
+    "special_xlog1py": _times_log("log1p"),
     "sign sgn": _sign,
     "isnan": lambda x: ~_equal(*x.compared("self", "self")),
     "nan_to_num": _finite,
