@@ -184,6 +184,23 @@ def test_every_write_to_a_mask_counts(name):
     assert fused.is_fused, fused.reports
 
 
+ADDED_IN_PLACE = {
+    "to a bias": lambda q, k, v, bias: attend(q, k, v, bias.clone().baddbmm_(q, v.mT)),
+    "to the queries": lambda q, k, v, bias: attend(q.clone().baddbmm_(bias, v, alpha=0.1), k, v, bias),
+    "to the scores": lambda q, k, v, bias: (q @ k.mT).baddbmm_(q, v.mT).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("name", ADDED_IN_PLACE)
+def test_a_product_that_is_added_in_place_counts(name):
+    def function(q, k, v, bias, keep):
+        return ADDED_IN_PLACE[name](q[0], k[0], v[0], bias)
+
+    fused = Fused(function)
+    assert_as_eager(fused, function)
+    assert fused.is_fused or name == "to the scores", fused.reports
+
+
 def test_a_mask_made_in_numpy():
     def function(q, k, v, *_):
         mask = np.zeros((24, 24), np.float32)

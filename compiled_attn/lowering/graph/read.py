@@ -195,7 +195,9 @@ class _Recorder(TorchDispatchMode):
         named = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
         named |= dict(zip(named, args, strict=False)) | kwargs
         named = {name: map_aggregate(arg, self._describe) for name, arg in named.items()}
-        if is_product:  # if autocast reconciled their operands, running them again would fail
+        if is_product and func._schema.is_mutable:
+            result = args[0]
+        elif is_product:  # if autocast reconciled their operands, running them again would fail
             result = torch.empty(self.result.shape, dtype=self.result.dtype, device=self.result.device)
         else:
             result = func(*args, **kwargs)
