@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from compiled_attn.lowering import fuse
 from compiled_attn.problem.device import Device
+from compiled_attn.variant.variant import Variant
 from tests.lowering.graphs import D, Fused, H, S, assert_as_eager, assert_fuses, inputs
 from tests.support import NEG_INF
 
@@ -74,6 +75,11 @@ NARROWED_MASKS = {
     "scaled": lambda bias, hidden: torch.cat([hidden.float()]) * torch.finfo().min,
     "selected": lambda bias, hidden: bias.masked_fill(hidden, torch.finfo().min),
     "added": lambda bias, hidden: bias + torch.cat([hidden * torch.finfo().min]),
+    "inside a stored bias": lambda bias, hidden: torch.cat([bias + hidden * torch.finfo().min]),
+    "masked afterwards": lambda bias, hidden: (
+        torch.cat([hidden * torch.finfo().min]).bfloat16().masked_fill(bias > 1, NEG_INF)
+    ),
+    "added in place": lambda bias, hidden: bias[None].bfloat16().add_(torch.cat([hidden[:1] * torch.finfo().min])),
 }
 
 
@@ -86,6 +92,27 @@ def test_and_so_does_a_cast_of_the_mask(name):
     fused = Fused(attention)
     assert_as_eager(fused, attention, tolerance=0.05)
     assert fused.is_fused
+
+
+@pytest.mark.parametrize("overflow", [lambda x: x * -1e9, lambda x: torch.cat([x * -65504]) + torch.cat([x * -65504])])
+def test_and_so_does_arithmetic_in_float16(overflow):
+    def attention(q, k, v, bias, keep):
+        return sdpa(q.half(), k.half(), v.half(), overflow(torch.cat([(~(keep & keep[..., 1:2])).half()])))
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention, tolerance=0.01)
+    assert fused.is_fused
+
+
+def test_a_narrowed_bias_keeps_its_band_and_needs_no_tile_map():
+    def attention(q, k, v, bias, keep):
+        mask = bias.bfloat16().masked_fill(torch.ones(S, S, dtype=torch.bool).triu(1), NEG_INF)
+        return sdpa(q.bfloat16(), k.bfloat16(), v.bfloat16(), mask)
+
+    fused = Fused(attention)
+    assert_as_eager(fused, attention, tolerance=0.05)
+    (call,) = fused.calls("attention_forward")
+    assert Variant.parse(call.args[-1]).limits and not fused.calls("tile_map")
 
 
 def test_a_float16_fill_does_not_swallow_the_score():

@@ -15,7 +15,7 @@ from compiled_attn.lowering.graph.duals import is_inside_jvp
 from compiled_attn.lowering.graph.read import SDPA, name_of
 from compiled_attn.lowering.graph.sizes import as_number
 from compiled_attn.lowering.sites.calls import match_call
-from compiled_attn.lowering.sites.lift.lifter import Lifter, hidden_below_range
+from compiled_attn.lowering.sites.lift.lifter import Lifter, hidden_below_range, sunk_below_range
 from compiled_attn.lowering.sites.site import Located, Site
 from compiled_attn.variant.expression import HIDDEN, KEY, QUERY, SCORE, Expr
 from compiled_attn.variant.primitives import Kind
@@ -65,6 +65,8 @@ def _masked(score: Expr, lifter: Lifter, mask: Located, dtype: torch.dtype) -> E
     addend = lifter.mark_masks(lifted)
     if mask.value.dtype != dtype:  # autocast narrows the mask, which turns a fill beyond its range into -inf
         addend = hidden_below_range(lifted, addend, dtype)
+    elif dtype.itemsize == 2 and lifter.may_overflow(addend, dtype):
+        score = sunk_below_range(addend, score, dtype)
     return score + addend  # SDPA adds in float32, where a float16 fill does not swallow the score
 
 

@@ -16,7 +16,7 @@ from compiled_attn.lowering.graph.dataflow import Value
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.read import PLAIN_PRODUCTS
 from compiled_attn.lowering.graph.sizes import ONE, Size, as_number
-from compiled_attn.lowering.sites.lift.operands import Operands
+from compiled_attn.lowering.sites.lift.operands import Operand, Operands
 from compiled_attn.lowering.sites.lift.pointwise import POINTWISE
 from compiled_attn.problem.validation import KINDS
 from compiled_attn.torch_internals import compiler
@@ -31,6 +31,7 @@ TOO_MANY_STEPS = "the scores are changed in too many steps"
 _MAX_LIFTED, _MAX_TREE_SIZE = 2**11, 2**14
 # A float16 sum is rebuilt with one level for each term, and code that reads a variant recurses into sums.
 _MAX_TERMS = 128
+_KEEPS_FILLS = ("add", "sub", "neg", "minimum", "maximum", "mask")
 
 
 @dataclasses.dataclass
@@ -95,6 +96,22 @@ class Lifter:
         if dtype and (is_marked or any(-math.inf < x.value < _least(dtype) for x in walk(addend) if x.is_fill())):
             return hidden_below_range(addend, marked, dtype)
         return marked
+
+    def may_overflow(self, addend: Expr, dtype: torch.dtype) -> bool:
+        """Whether it may hold a fill that is finite in the kernel, and infinite where eager stores it in `dtype`."""
+        largest, args = torch.finfo(dtype).max, addend.args
+        if addend.is_constant():
+            return largest < abs(addend.value) < math.inf
+        if addend.op == "load":
+            operand = self.operands.tensors[addend.value]
+            return isinstance(operand, Operand) and KEY in addend.sources and not _fits(operand.value.dtype, dtype)
+        if addend.op == "where":
+            is_hidden_there = args[2] is HIDDEN and any(x.is_constant(_least(dtype)) for x in walk(args[0]))
+            return not is_hidden_there and any(self.may_overflow(arg, dtype) for arg in args[1:])
+        if addend.op == "add" and dtype == torch.float16 and all(map(_is_mask, args)):
+            return True
+        keeps_fills = addend.op in _KEEPS_FILLS or (addend.op == "mul" and any(arg.is_constant() for arg in args))
+        return keeps_fills and any(self.may_overflow(arg, dtype) for arg in args)
 
     def _follow_or_load(self, value: Value, coordinates: Coordinates) -> Expr:
         if self.depth_left > 0 and len(self._lifted) < _MAX_LIFTED:
@@ -273,6 +290,11 @@ def _is_mask(term: Expr) -> bool:
 def hidden_below_range(addend: Expr, marked: Expr, dtype: torch.dtype) -> Expr:
     """`marked`, but -inf where narrowing `addend` to `dtype` gives that."""
     return (addend < _least(dtype)).where(HIDDEN, marked)
+
+
+def sunk_below_range(addend: Expr, score: Expr, dtype: torch.dtype) -> Expr:
+    """The same for `score`, spelled as arithmetic, so that a bias does not come to need a tile map."""
+    return score - (addend < _least(dtype)).where(math.inf, 0.0)
 
 
 def _least(dtype: torch.dtype) -> float:
