@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from compiled_attn.lowering import fuse
 from compiled_attn.lowering.rewrite import results
 from compiled_attn.problem.device import Device
-from tests.lowering.graphs import B, D, Fused, H, assert_as_eager, assert_fuses, inputs
+from tests.lowering.graphs import B, D, Fused, H, S, assert_as_eager, assert_fuses, inputs
 from tests.support import NEG_INF
 
 
@@ -106,6 +106,12 @@ FUSED = {
     "bias from a product": modified(lambda s, b, m: b @ b.mT / 9 + s),
     "slice of a larger mask": modified(
         lambda s, b, m: s + torch.arange(4096.0).view(64, 64).sin()[3 : 3 + s.shape[-1], -s.shape[-1] :]
+    ),
+    "documents from their lengths": modified(
+        lambda s, b, m: s + torch.repeat_interleave(torch.full((3,), S // 3), output_size=S)
+    ),
+    "as many documents as keys": modified(
+        lambda s, b, m: s + torch.repeat_interleave(torch.arange(S) % 3, output_size=S) / 8
     ),
     "eight-bit overflow": modified(lambda s, b, m: s + (distance(s).to(torch.int8) * 20 > 0)),
     "comparison of rounded floats": modified(lambda s, b, m: s + ((distance(s) + 1000).bfloat16() > 1001)),

@@ -28,7 +28,8 @@ CASTS = {"to", "to_copy", "type_as"}
 def is_view(value: Value) -> bool:
     if value.op == "dropout":
         return not value.args["train"] or value.args["p"] == 0
-    return value.op in VIEWS and len(value.inputs) == 1 and value.dtype == value.inputs[0].dtype
+    # Without a `self`, `repeat_interleave` makes indices from its counts.
+    return value.op in VIEWS and value.inputs == [value.args.get("self")] and value.dtype == value.inputs[0].dtype
 
 
 def is_identity(value: Value) -> bool:
