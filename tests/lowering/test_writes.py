@@ -201,6 +201,16 @@ def test_a_product_that_is_added_in_place_counts(name):
     assert fused.is_fused or name == "to the scores", fused.reports
 
 
+def test_padding_by_a_symbolic_size_is_no_write():
+    def function(q, k, v, bias, keep):
+        return attend(q, k, v, bias), F.pad(bias, (0, bias.shape[-1] % 5))
+
+    fused = Fused(function, dynamic=True)
+    with copying_as_on_a_gpu():
+        assert_as_eager(fused, function)
+    assert fused.is_fused and not fused.calls("snapshot")
+
+
 def test_a_mask_made_in_numpy():
     def function(q, k, v, *_):
         mask = np.zeros((24, 24), np.float32)

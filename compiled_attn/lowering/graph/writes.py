@@ -21,7 +21,7 @@ from compiled_attn.lowering.graph.read import (
     stored,
 )
 from compiled_attn.lowering.graph.sizes import SYMBOLIC
-from compiled_attn.torch_internals import attention, eager
+from compiled_attn.torch_internals import attention, compiler, eager
 from compiled_attn.torch_internals.eager import TorchDispatchMode, tree_leaves, tree_map
 
 _WITHOUT_MEMORY = (int, float, str, *SYMBOLIC, torch.SymBool, torch.Size, torch.dtype, torch.device, type(None))
@@ -80,7 +80,8 @@ class _Watcher(TorchDispatchMode):
         named = dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False)) | kwargs
         self.note([arg for name, arg in named.items() if schema.is_mutable(name)])
         self.is_random |= torch.Tag.nondeterministic_seeded in func.tags
-        return func(*args, **kwargs)
+        with compiler.enable_python_dispatcher():  # without which some ops, such as `pad`, take no symbolic size
+            return func(*args, **kwargs)
 
 
 @contextlib.contextmanager
