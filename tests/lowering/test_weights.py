@@ -307,7 +307,8 @@ KINKED = "relu6 hardtanh hardsigmoid hardswish leaky_relu elu selu celu softshri
 KINKED_TOO = [
     lambda s: s.clamp(-1, 3) + s.clamp_min(0) - s.clamp_max(0.5),
     lambda s: (s / 4 + 0.25).logit(0.25),
-    lambda s: s.xlogy(s * s + 2) + torch.special.xlog1py(s, s * s + 1),
+    lambda s: s.xlogy(s * s + 2) / 9,  # or the largest score would take all the weight
+    lambda s: torch.special.xlog1py(s, s * s + 1) / 9,
 ]
 
 
