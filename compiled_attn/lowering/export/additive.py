@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compiled_attn.kernels.reference import whole
 from compiled_attn.kernels.reference.blocks import padded
-from compiled_attn.lowering.export.exported import in_plain_ops
+from compiled_attn.lowering.export.exported import in_plain_ops, with_plain_strides
 from compiled_attn.problem.call import Call
 from compiled_attn.problem.layout import RANK, padded_shape
 from compiled_attn.problem.records import Problem, Scores
@@ -41,7 +41,7 @@ def lower_forward(problem: Problem, call: Call[Tensor]) -> tuple[Tensor, Tensor,
     has_equal_dims = statically_known_true(problem.head_dim == problem.value_dim)
     is_bias = _is_additive(problem.scores.variant.score, problem.dtype) and not _has_wider_bias(problem)
     if is_ordinary and has_equal_dims and is_bias:
-        out = whole.as_output(problem, _attend(problem, call))
+        out = whole.as_output(problem, _attend(problem, with_plain_strides(call)))
     return out, statistics[0], statistics[1]
 
 

@@ -14,10 +14,10 @@ from compiled_attn.kernels.reference.merge import merge
 from compiled_attn.kernels.reference.ragged import whole_forward
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.export.appends import KeepsHelpers, open_appends
+from compiled_attn.lowering.export.guards import DynamicSizes
 from compiled_attn.lowering.export.names import check_names
 from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.lowering.graph.read import example_of
-from compiled_attn.lowering.graph.sizes import as_shape
 from compiled_attn.ops import core, snapshot
 from compiled_attn.ops.core.signature import TABLES, unflatten
 from compiled_attn.ops.registration import COMPOSITES
@@ -51,7 +51,7 @@ def lower(
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"expected the result of torch.export.export, got {type(program).__name__}")
     check_names(program)
-    program, dynamic = _copy(program), _dynamic_sizes(program)
+    program, dynamic = _copy(program), DynamicSizes(program)
     with following_signature(program):
         _spell_out_literals(program)
         for module in graph_modules(program.graph_module):
@@ -62,15 +62,8 @@ def lower(
             open_appends(module.graph, keeps_helpers)
             module.recompile()
     program = program.run_decompositions(decompositions(lower_forward, keeps_helpers))
-    if fixed := dynamic - _dynamic_sizes(program):  # a package would not check them
-        raise RuntimeError(f"lowering fixed these dynamic sizes, as (input, dim): {sorted(fixed)}")
+    dynamic.check(program)
     return program
-
-
-def _dynamic_sizes(program: ExportedProgram) -> set[tuple[str, int]]:
-    inputs = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
-    shapes = {name: as_shape(x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)}
-    return {(name, dim) for name, shape in shapes.items() for dim, size in enumerate(shape) if not size.is_number}
 
 
 def decompositions(
@@ -96,7 +89,13 @@ def decompositions(
 
 
 def in_plain_ops(problem: Problem, call: Call[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    return (whole_forward if problem.is_ragged else whole.forward)(problem, call)
+    return whole_forward(problem, call) if problem.is_ragged else whole.forward(problem, with_plain_strides(call))
+
+
+def with_plain_strides(call: Call[torch.Tensor]) -> Call[torch.Tensor]:
+    """A reshape, or `contiguous`, would ask whether the example's strides spare it a copy, and keep that answer."""
+    query, key, value = (x.clone(memory_format=torch.contiguous_format) for x in (call.query, call.key, call.value))
+    return call._replace(query=query, key=key, value=value)
 
 
 def _copy(program: ExportedProgram) -> ExportedProgram:

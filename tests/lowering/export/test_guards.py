@@ -1,0 +1,50 @@
+"""A lowered program serves all the sizes that were exported, though its runtime checks no guard."""
+
+import pytest
+import sympy
+import torch
+
+import compiled_attn
+from compiled_attn.kernels.reference import whole
+from compiled_attn.lowering.export import additive
+from compiled_attn.lowering.export.exported import in_plain_ops, lower
+from compiled_attn.lowering.fuse import why_no_gain
+
+
+def export(function, *args, dims):
+    class Model(torch.nn.Module):
+        def forward(self, *args):
+            return function(*args)
+
+    sizes = tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in dims)
+    return torch.export.export(Model(), args, dynamic_shapes=(sizes,))
+
+
+def on_every_other_key(x):
+    """With an even length, these keys' strides let heads and rows be merged without a copy."""
+    return compiled_attn.flash(x, x[:, :, ::2], x[:, :, ::2])
+
+
+@pytest.mark.parametrize("lower_forward", [in_plain_ops, additive.lower_forward])
+def test_the_examples_strides_are_not_relied_on(lower_forward):
+    program = export(on_every_other_key, torch.randn(2, 2, 10, 16), dims=[[2]])
+    lowered, x = lower(program, why_no_gain, lower_forward), torch.randn(2, 2, 7, 16)
+    guards = next(iter(lowered.graph.nodes)).meta["val"].fake_mode.shape_env.guards
+    assert not [guard.expr for guard in guards if isinstance(guard.expr, sympy.Eq)]
+    torch.testing.assert_close(lowered.module()(x), on_every_other_key(x))
+
+
+@pytest.mark.parametrize(
+    ("ask", "message"),
+    [(int, "lowering fixed these dynamic sizes"), (lambda length: bool(length % 2 == 0), "lowering relied on Eq")],
+    ids=["fixed", "even"],
+)
+def test_a_lowering_that_relies_on_the_example_is_refused_each_time(ask, message):
+    def lower_forward(problem, call):
+        ask(call.query.shape[2])
+        return whole.forward(problem, call)
+
+    program = export(lambda x: compiled_attn.flash(x, x, x), torch.randn(2, 2, 10, 16), dims=[[2]])
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=message):
+            lower(program, why_no_gain, lower_forward)
