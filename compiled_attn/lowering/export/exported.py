@@ -14,7 +14,7 @@ from compiled_attn.kernels.reference.merge import merge
 from compiled_attn.kernels.reference.ragged import whole_forward
 from compiled_attn.lowering import hook
 from compiled_attn.lowering.export.appends import KeepsHelpers, open_appends
-from compiled_attn.lowering.export.guards import DynamicSizes
+from compiled_attn.lowering.export.guards import DynamicSizes, check_floats
 from compiled_attn.lowering.export.names import check_names
 from compiled_attn.lowering.fuse import Objection, fuse_attention, graph_modules
 from compiled_attn.lowering.graph.read import example_of
@@ -51,13 +51,14 @@ def lower(
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"expected the result of torch.export.export, got {type(program).__name__}")
     check_names(program)
-    program, dynamic = _copy(program), DynamicSizes(program)
+    original, program, dynamic = program, _copy(program), DynamicSizes(program)
     with following_signature(program):
         _spell_out_literals(program)
         for module in graph_modules(program.graph_module):
             _drop_formalities(module.graph)
             if hook.is_on():
                 fuse_attention(module.graph, objection)
+            check_floats(original, module)
             _narrow_tables(module.graph)
             open_appends(module.graph, keeps_helpers)
             module.recompile()

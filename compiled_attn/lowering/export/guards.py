@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
+from torch.fx import GraphModule
+
+from compiled_attn.lowering.hook import our_calls
+from compiled_attn.torch_internals.eager import tree_leaves
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -52,6 +56,17 @@ class DynamicSizes:
 
     def _fails(self, guards: Sequence[Any], values: dict[Any, Any]) -> bool:
         return any(self._shape_env.replace(guard).xreplace(values) is sympy.false for guard in guards)
+
+
+def check_floats(program: ExportedProgram, fused: GraphModule) -> None:
+    """An op's float keeps the value that it was traced with. Only a guard's text says that it came from a size."""
+    arguments = tree_leaves([(call.args, call.kwargs) for call in our_calls(fused)])
+    endings = tuple(f" == {each}" for each in arguments if isinstance(each, float) and each)
+    if guard := next((text for text in program._guards_code if text.endswith(endings)), None):
+        raise ValueError(
+            f"attention's scale and softcap cannot depend on a dynamic size, since export fixes them: {guard}. "
+            "Multiply the query by such a scale instead"
+        )
 
 
 def _inputs(program: ExportedProgram) -> dict[str, Any]:

@@ -48,3 +48,26 @@ def test_a_lowering_that_relies_on_the_example_is_refused_each_time(ask, message
     for _ in range(2):
         with pytest.raises(RuntimeError, match=message):
             lower(program, why_no_gain, lower_forward)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda x: compiled_attn.flash(x, x, x, scale=1 / x.shape[2]),
+        lambda x: compiled_attn.flash(x, x, x, softcap=2.0 * x.shape[2]),
+        lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, scale=x.shape[2] ** -0.5),
+    ],
+    ids=["scale", "softcap", "sdpa"],
+)
+def test_a_float_that_export_fixed_is_refused(attend, tmp_path):
+    program = export(attend, torch.randn(2, 2, 10, 16), dims=[[2]])
+    torch.export.save(program, tmp_path / "model.pt2")
+    for each in (program, torch.export.load(tmp_path / "model.pt2")):
+        with pytest.raises(ValueError, match="scale and softcap cannot depend on a dynamic size"):
+            lower(each, why_no_gain, in_plain_ops)
+
+
+def test_the_query_takes_a_dynamic_scale():
+    program = export(lambda x: compiled_attn.flash(x / x.shape[1], x, x, scale=1.0), torch.ones(2, 10, 16), dims=[[1]])
+    lowered, x = lower(program, why_no_gain, in_plain_ops), torch.randn(2, 7, 16)
+    torch.testing.assert_close(lowered.module()(x), compiled_attn.flash(x, x, x, scale=1 / 7))
