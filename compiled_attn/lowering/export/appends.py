@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,12 +10,14 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from compiled_attn.kernels.reference.append import append as reference_append
-from compiled_attn.lowering.graph.read import example_of
+from compiled_attn.lowering.graph.read import example_of, named_arguments
 from compiled_attn.ops import core
 from compiled_attn.ops.core.signature import NEEDS_GRADIENT, unflatten_append
 from compiled_attn.ops.registration import COMPOSITES
 from compiled_attn.torch_internals.compiler import auto_functionalized_v2, views_written_by
 from compiled_attn.torch_internals.eager import argument_names, schema_of, tree_leaves
+
+aten = torch.ops.aten
 
 # Whether the runtime has the ops that append and merge, on this device and for these dtypes.
 KeepsHelpers = Callable[[torch.device, Collection[torch.dtype]], bool]
@@ -35,11 +38,23 @@ def open_appends(graph: Graph, keeps_helpers: KeepsHelpers) -> None:
 
     for node in graph.nodes:
         if node.target is core.cache_append.op:
+            _select_unbound_inputs(node)
             node.target = append
         elif node.target in COMPOSITES and schema_of(node.target).is_mutable:
+            _select_unbound_inputs(node)
             node.target = opened(COMPOSITES[node.target])
         elif _is_wrapped_append(node) and not is_kept(map_arg(node.kwargs, example_of)):
             node.target = _wrapped_append_in_plain_ops
+
+
+def _select_unbound_inputs(node: Node) -> None:
+    """A write to one of `unbind`'s results would fix the sizes in its offset, as in `keys, values = caches`."""
+    for view in node.all_input_nodes:
+        if view.target is operator.getitem and (parts := view.all_input_nodes[0]).target is aten.unbind.int:
+            named = named_arguments(parts, ("input", "dim"))
+            view.target, view.args = aten.select.int, (named["input"], named.get("dim", 0), view.args[1])
+        if getattr(view.target, "is_view", False):
+            _select_unbound_inputs(view)
 
 
 def _is_wrapped_append(node: Node) -> bool:

@@ -71,3 +71,17 @@ def test_the_query_takes_a_dynamic_scale():
     program = export(lambda x: compiled_attn.flash(x / x.shape[1], x, x, scale=1.0), torch.ones(2, 10, 16), dims=[[1]])
     lowered, x = lower(program, why_no_gain, in_plain_ops), torch.randn(2, 7, 16)
     torch.testing.assert_close(lowered.module()(x), compiled_attn.flash(x, x, x, scale=1 / 7))
+
+
+def test_caches_that_are_unpacked_from_one_tensor_stay_dynamic():
+    def step(x, caches, lengths):
+        keys, values = (cache.transpose(1, 2) for cache in caches)
+        return compiled_attn.flash_kvcache(x, keys, values, lengths, key=x, value=-x)
+
+    def example(room):
+        return torch.randn(2, 2, 3, 8), torch.randn(2, 2, room, 2, 8), torch.tensor([1, 4], dtype=torch.int32)
+
+    lowered = lower(export(step, *example(10), dims=[[], [2], []]), why_no_gain, in_plain_ops)
+    args = example(17)
+    copies = [x.clone() for x in args]
+    torch.testing.assert_close((lowered.module()(*args), args[1]), (step(*copies), copies[1]))
