@@ -11,7 +11,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Sequence
-from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
@@ -59,10 +59,12 @@ def _run_path(path: str, main: ModuleType) -> None:
         del sys.path[0]  # the working directory, which `-m` put there
     if pkgutil.get_importer(path) is not None:  # a folder or a zip file
         sys.path.insert(0, path)
+        _forget_shadowed_modules([path])
         _run_module_as_main("__main__", alter_argv=False)
         return
     if not has_safe_path:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+        _forget_shadowed_modules(sys.path[:1])
     try:
         with io.open_code(path) as file:
             contents = file.read()
@@ -72,6 +74,19 @@ def _run_path(path: str, main: ModuleType) -> None:
     loader = SourceFileLoader if code is None else SourcelessFileLoader
     vars(main).update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
     exec(code or compile(contents, path, "exec", dont_inherit=True), vars(main))
+
+
+def _forget_shadowed_modules(path: Sequence[str]) -> None:
+    """We import more of the standard library than torch does, and a program may have its own `statistics.py`."""
+    names = list(sys.modules)  # in the order in which their imports ended
+    shadowed = set()
+    for name in sys.stdlib_module_names.intersection(names[names.index("torch") :]):
+        loaded, found = getattr(sys.modules[name], "__spec__", None), PathFinder.find_spec(name, path)
+        if loaded and found and loaded.has_location and found.has_location and loaded.origin != found.origin:
+            shadowed.add(name)
+    for name in names:
+        if name.partition(".")[0] in shadowed:
+            del sys.modules[name]
 
 
 def _refuse(message: str) -> NoReturn:
@@ -111,6 +126,11 @@ def _install_with_children() -> None:
         multiprocessing.set_forkserver_preload(["compiled_attn"])  # by default it may load the program, too early
 
 
+def _start_child(parents_path: Sequence[str]) -> None:
+    _install_with_children()
+    _forget_shadowed_modules(parents_path)
+
+
 class _InChild:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install_with_children, ()
+        return _start_child, (sys.path,)

@@ -58,6 +58,13 @@ def test_it_runs_as_python_would(tmp_path, arguments):
     assert outcome(tmp_path, "-m", "compiled_attn", *arguments) == expected
 
 
+def test_a_programs_own_module_may_have_a_standard_name(tmp_path):
+    (tmp_path / "statistics.py").write_text("whose = 'its own'")
+    source = SPAWNS.replace("import flash_attn", "import flash_attn\nfrom statistics import whose")
+    (program := tmp_path / "program.py").write_text(source)
+    assert "child compiled_attn.flash_attn" in run_python("-m", "compiled_attn", program)
+
+
 def test_cuda_is_untouched_before_the_program_runs(tmp_path):
     """Even counting the GPUs fixes which are visible, and spoils a later fork."""
     (tmp_path / "program.py").write_text("import flash_attn, flash_attn_interface, flash_attn.layers.rotary")
