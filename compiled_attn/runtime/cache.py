@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import os
 import stat
@@ -18,9 +19,9 @@ _warned_about: set[Path] = set()
 
 
 def cache_directory() -> Path:
-    if chosen := os.environ.get("COMPILED_ATTN_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "compiled_attn"
+    """No shell has expanded a `~` that was set in a Dockerfile or from Python."""
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "compiled_attn")
+    return Path(os.path.expanduser(os.environ.get("COMPILED_ATTN_CACHE_DIR") or default))
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
@@ -81,6 +82,8 @@ def _checksum(path: Path, content: bytes) -> bytes:
 
 
 def _write_atomically(path: Path, entry: bytes) -> None:
+    if path.parts[0] == "~":  # or it would make a folder of that name
+        raise OSError(errno.ENOENT, "this user has no home directory")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)

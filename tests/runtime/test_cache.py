@@ -104,6 +104,19 @@ def test_a_read_only_or_full_directory_gets_one_warning(directory, method, code)
     assert len(caught) == 1 and not list(directory.glob("*"))
 
 
+@pytest.mark.parametrize("variable", ["COMPILED_ATTN_CACHE_DIR", "XDG_CACHE_HOME"])
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch, variable):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COMPILED_ATTN_CACHE_DIR")
+    monkeypatch.setenv(variable, "~/kernels")
+    monkeypatch.delenv("HOME", raising=False)
+    with mock.patch("pwd.getpwuid", side_effect=KeyError), pytest.warns(UserWarning, match="no home directory"):
+        assert builds() == 1
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert (builds(), builds()) == (1, 0)
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
 def test_the_entries_used_longest_ago_make_room(directory, monkeypatch):
     monkeypatch.setattr(cache, "_MAX_BYTES", 3.5 * len(KERNEL))
     for age, key in enumerate("abc"):
