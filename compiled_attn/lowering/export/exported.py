@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -21,7 +22,7 @@ from compiled_attn.lowering.graph.read import example_of
 from compiled_attn.ops import core, snapshot
 from compiled_attn.ops.core.signature import TABLES, unflatten
 from compiled_attn.ops.registration import COMPOSITES
-from compiled_attn.problem.call import Call
+from compiled_attn.problem.call import Call, map_tensors
 from compiled_attn.problem.kernel_form import contiguous_as
 from compiled_attn.problem.pose import problem_of
 from compiled_attn.problem.records import Problem
@@ -90,13 +91,14 @@ def decompositions(
 
 
 def in_plain_ops(problem: Problem, call: Call[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    return whole_forward(problem, call) if problem.is_ragged else whole.forward(problem, with_plain_strides(call))
+    return (whole_forward if problem.is_ragged else whole.forward)(problem, with_plain_strides(call))
 
 
 def with_plain_strides(call: Call[torch.Tensor]) -> Call[torch.Tensor]:
-    """A reshape, or `contiguous`, would ask whether the example's strides spare it a copy, and keep that answer."""
-    query, key, value = (x.clone(memory_format=torch.contiguous_format) for x in (call.query, call.key, call.value))
-    return call._replace(query=query, key=key, value=value)
+    """A view would ask whether the example's strides let dims be merged, and a package would keep that answer."""
+    names = ("tensors",) if call.sequences else ("query", "key", "value", "tensors")  # ragged rows are gathered
+    copy_of = functools.partial(map_tensors, lambda x: x.clone(memory_format=torch.contiguous_format))
+    return call._replace(**{name: copy_of(getattr(call, name)) for name in names})
 
 
 def _copy(program: ExportedProgram) -> ExportedProgram:

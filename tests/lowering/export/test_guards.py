@@ -1,8 +1,9 @@
 """A lowered program serves all the sizes that were exported, though its runtime checks no guard."""
 
 import pytest
-import sympy
 import torch
+from torch._guards import TracingContext, tracing
+from torch._inductor.compile_fx import compile_fx
 
 import compiled_attn
 from compiled_attn.kernels.reference import whole
@@ -20,18 +21,30 @@ def export(function, *args, dims):
     return torch.export.export(Model(), args, dynamic_shapes=(sizes,))
 
 
+def guards_broken_by(length, program):
+    guards = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env.guards
+    return [guard.expr for guard in guards if not guard.expr.subs(dict.fromkeys(guard.expr.free_symbols, length))]
+
+
 def on_every_other_key(x):
-    """With an even length, these keys' strides let heads and rows be merged without a copy."""
-    return compiled_attn.flash(x, x[:, :, ::2], x[:, :, ::2])
+    """With an even length, these keys' and this bias's strides let dims be merged without a copy."""
+    return compiled_attn.flash(x, x[:, :, ::2], x[:, :, ::2], (x @ x.mT)[..., ::2])
 
 
 @pytest.mark.parametrize("lower_forward", [in_plain_ops, additive.lower_forward])
 def test_the_examples_strides_are_not_relied_on(lower_forward):
     program = export(on_every_other_key, torch.randn(2, 2, 10, 16), dims=[[2]])
     lowered, x = lower(program, why_no_gain, lower_forward), torch.randn(2, 2, 7, 16)
-    guards = next(iter(lowered.graph.nodes)).meta["val"].fake_mode.shape_env.guards
-    assert not [guard.expr for guard in guards if isinstance(guard.expr, sympy.Eq)]
+    assert not guards_broken_by(7, lowered)
     torch.testing.assert_close(lowered.module()(x), on_every_other_key(x))
+
+
+def test_inductor_finds_no_such_strides_either():
+    lowered = lower(export(on_every_other_key, torch.randn(2, 2, 10, 16), dims=[[2]]), why_no_gain, in_plain_ops)
+    x = next(iter(lowered.graph.nodes)).meta["val"]
+    with torch._inductor.config.patch(force_disable_caches=True), tracing(TracingContext(x.fake_mode)):
+        compile_fx(lowered.graph_module, [x])
+    assert not guards_broken_by(7, lowered)
 
 
 @pytest.mark.parametrize(
