@@ -26,7 +26,7 @@ class DynamicSizes:
     def __init__(self, program: ExportedProgram) -> None:
         self._sizes = _dynamic_sizes(program)
         self._shape_env: Any = next((size.shape_env for size in self._sizes.values()), None)
-        self._guards = [guard.expr for guard in self._shape_env.guards] if self._sizes else []
+        self._guards = [guard.expr for guard in self._shape_env.guards] if self._shape_env else []
         self._neighbours = self._near_the_example()
         for x in _inputs(program).values():
             if (mode := getattr(x, "fake_mode", None)) and mode.shape_env and mode.shape_env in _refusals:
@@ -75,5 +75,5 @@ def _inputs(program: ExportedProgram) -> dict[str, Any]:
 
 def _dynamic_sizes(program: ExportedProgram) -> dict[tuple[str, int], Any]:
     shapes = {name: x.shape for name, x in _inputs(program).items() if isinstance(x, torch.Tensor)}
-    sizes = {(name, dim): size for name, shape in shapes.items() for dim, size in enumerate(shape)}
+    sizes: dict[Any, Any] = {(name, dim): size for name, shape in shapes.items() for dim, size in enumerate(shape)}
     return {place: x.node for place, x in sizes.items() if isinstance(x, torch.SymInt) and not x.node.expr.is_number}
