@@ -66,7 +66,8 @@ def compile_triton(job: Job) -> Any:
 @compiled_once
 def compile_cubin(job: Job) -> Cubin:
     """Without its parameters. It goes into our cache, since Triton's checks no entry and must be writable."""
-    settings = job.warps, job.stages, job.device.arch, job.device.shared_memory, get_cache_invalidating_env_vars()
+    options = job.warps, job.stages, job.contracts
+    settings = *options, job.device.arch, job.device.shared_memory, get_cache_invalidating_env_vars()
     ptxas = make_backend(job.target()).hash(), os.environ.get("PTXAS_OPTIONS")
     key = json.dumps([triton.__version__, ptxas, job.source().hash(), *settings], sort_keys=True)
     header, _, image = cached(key, lambda: _build(job)).partition(b"\0")
