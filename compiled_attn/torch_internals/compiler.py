@@ -127,3 +127,8 @@ def cpp_compiler() -> str:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     return get_cpp_compiler()
+
+
+def guard_texts(program: Any) -> list[str]:
+    """The conditions on an exported program's inputs, as Python source."""
+    return program._guards_code

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from compiled_attn.lowering.hook import our_calls
+from compiled_attn.torch_internals.compiler import guard_texts
 from compiled_attn.torch_internals.eager import tree_leaves
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def check_floats(program: ExportedProgram, fused: GraphModule) -> None:
     """An op's float keeps the value that it was traced with. Only a guard's text says that it came from a size."""
     arguments = tree_leaves([(call.args, call.kwargs) for call in our_calls(fused)])
     endings = tuple(f" == {each}" for each in arguments if isinstance(each, float) and each)
-    if guard := next((text for text in program._guards_code if text.endswith(endings)), None):
+    if guard := next((text for text in guard_texts(program) if text.endswith(endings)), None):
         raise ValueError(
             f"attention's scale and softcap cannot depend on a dynamic size, since export fixes them: {guard}. "
             "Multiply the query by such a scale instead"
