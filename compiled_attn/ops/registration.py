@@ -106,6 +106,7 @@ class CompositeOp:
     def __init__(self, name: str, schema: str, function: Callable[..., Any]) -> None:
         library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op, self.function = getattr(torch.ops.compiled_attn, name).default, hidden_from_dynamo(function)
-        for key in ("CompositeImplicitAutograd", eager.BEFORE_TRANSFORMS):
+        # Decomposing an exported program reaches an op with autocast already off, unless it has a kernel for that.
+        for key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA", eager.BEFORE_TRANSFORMS):
             library.impl(self.op, function, key)
         COMPOSITES[self.op] = function

@@ -112,6 +112,20 @@ def test_lowering_fuses_a_copy():
     assert_right(plain.module()(*example(3, 77)), example(3, 77))
 
 
+class UnderAutocast(torch.nn.Module):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return compiled_attn.flash(x, x, x)
+
+
+def test_decomposing_keeps_autocast():
+    x = torch.randn(1, 2, 8, 16)
+    program, expected = torch.export.export(UnderAutocast(), (x,)), UnderAutocast()(x)
+    assert expected.dtype == torch.bfloat16
+    for each in (program.run_decompositions(), lower(program, why_no_gain, in_plain_ops)):
+        torch.testing.assert_close(each.module()(x), expected)
+
+
 class Literals(torch.nn.Module):
     def forward(self, x, keep):
         q, k, v = x.permute(2, 0, 3, 1, 4)
