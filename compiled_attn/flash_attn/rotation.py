@@ -77,7 +77,7 @@ def rotate(x: Tensor, parts: Sequence[Part], interleaved: bool, inplace: bool) -
     `torch.func` and `torch.export` must see it, since they lose what is written to `.data`.
     """
     is_tracked = x.requires_grad and torch.is_grad_enabled()
-    shows_writes = torch.compiler.is_exporting() or eager.is_in_dual_level() or eager.are_transforms_active()
+    shows_writes = eager.is_exporting() or eager.is_in_dual_level() or eager.are_transforms_active()
     if not (shows_writes or torch.compiler.is_compiling()):
         return (_Rotation.apply if is_tracked else _rotated)(x, parts, interleaved, inplace)
     out = x.clone()

@@ -78,6 +78,11 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` for true under `torch.compile` as well."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def is_wrapped_for_derivative(value: Any) -> bool:
     """By `torch.func.jvp` or `grad`."""
     return isinstance(value, Tensor) and torch._C._functorch.is_gradtrackingtensor(value)
