@@ -10,8 +10,8 @@ from torch import Tensor
 from compiled_attn.distributed.chunks import chunks_of, in_order, own_rows
 from compiled_attn.distributed.place import Place
 from compiled_attn.ops.public import composite
-from compiled_attn.ops.public.arguments import Terms, autocast, with_key_heads_for
-from compiled_attn.ops.public.request import Request, broadcast
+from compiled_attn.ops.public.arguments import Terms, with_key_heads_for
+from compiled_attn.ops.public.request import Request
 
 # Where each of these has its heads.
 _HEAD_DIMS = Terms(attn_mask=-3, bias=-3, alibi_slopes=-1, sinks=-1)
@@ -29,7 +29,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 def attend(place: Place, request: Request) -> Tensor:
-    query, key, value = broadcast(*autocast(*request[:3]))
+    query, key, value = request[:3]
     rank, ranks, balanced = place.rank, place.ranks, place.balanced
     if (heads := query.shape[-3]) % ranks:
         raise ValueError(f"the number of ranks, {ranks}, must divide query's heads, got {heads}; use ring_attention")

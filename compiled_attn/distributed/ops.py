@@ -18,7 +18,7 @@ from compiled_attn.ops.registration import CompositeOp
 from compiled_attn.settings import is_batch_invariant
 from compiled_attn.torch_internals import eager
 
-# Its last argument is the documents' starts, if the host knows them.
+# Its request is cast and broadcast already. Its last argument is the documents' starts, if the host knows them.
 Attend = Callable[[Place, Request, Sequence[int] | None], Tensor]
 
 
@@ -29,11 +29,10 @@ def _define(name: str, attend: Attend) -> None:
         place, request = Place(group, rank, ranks, balanced), composite.read(*args, **options)
         if eager.are_transforms_active():
             raise NotImplementedError(f"{name.lstrip('_')} does not work under the transforms of torch.func")
-        inputs = autocast(*request[:3])
-        broadcast(*inputs)  # for its checks, as the documents are read first
-        request = Request._make([*inputs, *request[3:]])
+        has_no_heads = all(x.ndim == 2 for x in request[:3])
+        request = Request._make([*broadcast(*autocast(*request[:3])), *request[3:]])
         out = attend(place, request, None) if cu_seqlens is None else _in_documents(attend, place, request, cu_seqlens)
-        return out.squeeze(0) if all(x.ndim == 2 for x in inputs) else out
+        return out.squeeze(0) if has_no_heads else out
 
     arguments = f"str group, int rank, int ranks, bool balanced, {composite.ARGUMENTS}, Tensor? cu_seqlens=None"
     CompositeOp(name, f"({arguments}) -> Tensor", run)

@@ -18,8 +18,8 @@ from compiled_attn.ops import core
 from compiled_attn.ops.core.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.core.signature import FIRST_SLOT, flatten, unflatten
 from compiled_attn.ops.merge import merge
-from compiled_attn.ops.public.arguments import autocast, draw_seed, read_options
-from compiled_attn.ops.public.request import Request, broadcast
+from compiled_attn.ops.public.arguments import draw_seed, read_options
+from compiled_attn.ops.public.request import Request
 from compiled_attn.problem.call import Call, slots_in
 from compiled_attn.problem.layout import RANK
 from compiled_attn.settings import is_batch_invariant
@@ -198,7 +198,7 @@ class _Gradients(torch.autograd.Function):
 
 def inputs_for(ranks: int, request: Request) -> Call[Tensor]:
     """The request is checked against the whole sequence's shape."""
-    query, key, value = broadcast(*autocast(*request[:3]))
+    query, key, value = request[:3]
     if query.ndim > RANK:
         raise ValueError(f"ring_attention takes at most {RANK} dims, got query of shape {tuple(query.shape)}")
     shape = *query.shape[:-2], query.shape[-2] * ranks, key.shape[-2] * ranks
