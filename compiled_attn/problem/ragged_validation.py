@@ -47,7 +47,7 @@ def check_append(append: Append[Any]) -> None:
     for name, new, cache in (("key", append.key, append.key_cache), ("value", append.value, append.value_cache)):
         shape = 1 if append.new_keys else batch, cache.shape[1], append.key.shape[2], cache.shape[3]
         _expect(name, new, shape, [cache.dtype, *(FLOAT_DTYPES if cache.dtype in _EIGHT_BITS else ())])
-        if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
+        if is_expanded(cache):
             raise ValueError(f"{name}_cache must not be expanded if it is written to, got strides {cache.stride()}")
     if append.sequences.cache.lengths is None:
         raise ValueError("cache_seqlens must say where key and value are appended, got None")
@@ -58,6 +58,12 @@ def check_append(append: Append[Any]) -> None:
         (positions, pairs), most = rotary.cos.shape, append.query.shape[-1] // 2
         if positions == 0 or not 0 < pairs <= most:
             raise ValueError(f"rotary_cos must have rows of 1 to {most} angles, got shape {(positions, pairs)}")
+
+
+def is_expanded(tensor: Any) -> bool:
+    """Then several of its elements share their memory, and it cannot be written to."""
+    strides = tensor.stride()
+    return 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=True))
 
 
 def check_packed_masks(masks: Masks[Any]) -> None:

@@ -12,6 +12,7 @@ from torch.nn.attention.bias import CausalBias
 from compiled_attn.ops.public import causal_bias, packed_masks, ragged_composite
 from compiled_attn.ops.public.packed_masks import Side
 from compiled_attn.problem.call import Cache, Packed, Sequences
+from compiled_attn.problem.ragged_validation import is_expanded
 from compiled_attn.problem.records import output_dtype
 from compiled_attn.torch_internals import eager
 
@@ -202,8 +203,8 @@ def _check_out(out: Tensor, query: Tensor, value_cache: Tensor) -> None:
     if (given := (tuple(out.shape), out.dtype, out.device)) != expected:
         raise ValueError(f"out must have the shape, dtype and device {expected}, got {given}")
     # torch would refuse these too, but only after the append.
-    if 0 in (strides := out.stride()) and any(x == 0 and size > 1 for size, x in zip(out.shape, strides, strict=True)):
-        raise ValueError(f"out must not be expanded, got strides {strides}")
+    if is_expanded(out):
+        raise ValueError(f"out must not be expanded, got strides {out.stride()}")
     if torch.compiler.is_compiling():
         return
     if out.requires_grad and torch.is_grad_enabled() and eager.base_of(out).is_leaf:
