@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -81,6 +82,18 @@ def is_in_dual_level() -> bool:
 def is_exporting() -> bool:
     """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` for true under `torch.compile` as well."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+@functools.cache
+def clamp_has_gradient_at_bound() -> bool:
+    """It has in torch 2.11, and not in 2.16."""
+
+    def probe() -> bool:
+        clamped: Any = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0)
+        return bool(clamped.grad_fn(torch.ones_like(clamped)))
+
+    with ThreadPoolExecutor(1) as pool:  # a new thread has none of this one's modes, transforms and hooks
+        return pool.submit(probe).result()
 
 
 def is_wrapped_for_derivative(value: Any) -> bool:

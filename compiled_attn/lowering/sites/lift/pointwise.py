@@ -6,13 +6,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
 
 from compiled_attn.lowering.graph.decline import Decline
 from compiled_attn.lowering.graph.views import CASTS
+from compiled_attn.torch_internals import eager
 from compiled_attn.variant.expression import Expr, Operand, constant
 from compiled_attn.variant.primitives import Kind
 
@@ -117,22 +117,10 @@ def _power_of_two(x: Arguments) -> int:
     return 2**bits
 
 
-@functools.cache
-def _clamp_has_gradient_at_bound() -> bool:
-    """It has in torch 2.11, and not in 2.16."""
-
-    def probe() -> bool:
-        clamped: Any = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0)
-        return bool(clamped.grad_fn(torch.ones_like(clamped)))
-
-    with ThreadPoolExecutor(1) as pool:  # a new thread has none of this one's modes, transforms and hooks
-        return pool.submit(probe).result()
-
-
 def _clamp(x: Arguments) -> Expr:
     """Selections, because at a bound `clamp` passes the whole gradient or none, where `maximum` passes half."""
     value = x["self"]
-    is_strict = x.kind is not Kind.FLOAT or _clamp_has_gradient_at_bound()
+    is_strict = x.kind is not Kind.FLOAT or eager.clamp_has_gradient_at_bound()
     below, above = (operator.lt, operator.gt) if is_strict else (operator.le, operator.ge)
     for name, is_beyond in (("min", below), ("max", above)):
         if x.raw.get(name) is not None:
