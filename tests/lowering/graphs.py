@@ -5,11 +5,11 @@ import re
 from unittest import mock
 
 import torch
-from torch._functorch import config as functorch_config
 
 from compiled_attn.lowering.fuse import fuse_attention
 from compiled_attn.lowering.graph.dataflow import Dataflow
 from compiled_attn.lowering.graph.read import name_of
+from compiled_attn.torch_internals.compiler import without_autograd_caches
 from compiled_attn.variant.variant import Variant
 from tests.support import outputs_and_gradients
 
@@ -20,10 +20,7 @@ UNFUSED = ("softmax", "logsumexp", "amax", "max", "scaled_dot_product_attention"
 @contextlib.contextmanager
 def copying_as_on_a_gpu():
     """NumPy cannot reach its inputs, so dense ones are not copied. The graph must stay out of torch's cache."""
-    with (
-        mock.patch.object(Dataflow, "is_input", return_value=False),
-        functorch_config.patch(enable_autograd_cache=False),
-    ):
+    with mock.patch.object(Dataflow, "is_input", return_value=False), without_autograd_caches():
         yield
 
 
