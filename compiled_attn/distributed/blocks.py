@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from compiled_attn.distributed.chunks import Chunk, chunks_of
 from compiled_attn.distributed.place import Place
-from compiled_attn.distributed.route import Route
+from compiled_attn.distributed.route import route_of
 from compiled_attn.ops import core
 from compiled_attn.ops.core.signature import in_slots
 from compiled_attn.problem.call import Call
@@ -44,17 +45,12 @@ class Blocks:
     """`inputs` has this rank's query, key and value, and all else as for the whole sequence."""
 
     def __init__(self, place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> None:
-        self.place, self.inputs, self.route = place, inputs, Route(place, inputs, starts)
+        self.place, self.inputs, self.route = place, inputs, route_of(place, inputs, starts)
         self._query_chunks = chunks_of(place.rank, place.ranks, inputs.query.shape[-2], place.balanced)
         # A block has all of a piece's queries, or none.
         self.query_pieces = [piece for chunk in self._query_chunks for piece in self.route.pieces(chunk)]
-        variant = Variant.parse(inputs.variant)
-        first_query, first_key, keys = (scalar(len(inputs.ints) + slot, Kind.INT) for slot in range(3))
-
-        placed = shift_axes(variant.score, {QUERY: first_query, KEY: first_key}, variant.loads)
-        # With a limit, Hopper's blocks claim tiles as they go, so one that NCCL holds up delays no other's.
-        self._variant = Variant.of((keys >= KEY - QUERY).where(placed, HIDDEN))
-        self._has_positions = not variant.mixed_score.sources.isdisjoint([QUERY, KEY])
+        self._variant = _placed(inputs.variant, len(inputs.ints))
+        self._has_positions = not Variant.parse(inputs.variant).mixed_score.sources.isdisjoint([QUERY, KEY])
 
     def at(self, step: int, key: Tensor, value: Tensor) -> Iterator[Block]:
         """For the keys and values of that step. Hidden blocks are left out, and the rest joined if they can be."""
@@ -104,6 +100,16 @@ class Blocks:
             for rows, columns in itertools.product(*sides)
         )
         return [(queries, keys)] if is_same else None
+
+
+@functools.lru_cache(maxsize=32)
+def _placed(text: str, first_slot: int) -> Variant:
+    """The variant of a block, whose place in the sequence is in three more ints."""
+    variant = Variant.parse(text)
+    first_query, first_key, keys = (scalar(first_slot + slot, Kind.INT) for slot in range(3))
+    placed = shift_axes(variant.score, {QUERY: first_query, KEY: first_key}, variant.loads)
+    # With a limit, Hopper's blocks claim tiles as they go, so one that NCCL holds up delays no other's.
+    return Variant.of((keys >= KEY - QUERY).where(placed, HIDDEN))
 
 
 def _part(operand: Tensor, queries: Chunk, keys: Chunk) -> Tensor:

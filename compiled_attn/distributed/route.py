@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from compiled_attn.distributed.chunks import Chunk, chunks_of, rows_in
 from compiled_attn.distributed.place import Place
 from compiled_attn.problem.call import Call
-from compiled_attn.variant.band import evaluate_band
+from compiled_attn.variant.band import Band, evaluate_band
 from compiled_attn.variant.variant import Variant
 
 
 class Route:
     """At step `t`, a rank holds those keys of the rank `t` before it that it or a rank after it will see."""
 
-    def __init__(self, place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> None:
-        ranks, rows = place.ranks, (inputs.query.shape[-2], inputs.key.shape[-2])
-        self._ranks, self._starts, self._length = ranks, starts, ranks * rows[1]
-        self._band = evaluate_band(Variant.parse(inputs.variant).limits, inputs.ints, *(ranks * x for x in rows))
-        self._queries, self._keys = ([chunks_of(rank, ranks, x, place.balanced) for rank in range(ranks)] for x in rows)
+    def __init__(
+        self, ranks: int, balanced: bool, rows: tuple[int, int], band: Band, starts: Sequence[int] | None
+    ) -> None:
+        """`rows` are each rank's queries and keys."""
+        self._ranks, self._band, self._starts, self._length = ranks, band, starts, ranks * rows[1]
+        self._queries, self._keys = ([chunks_of(rank, ranks, x, balanced) for rank in range(ranks)] for x in rows)
         self._held = [self._travels_of(source) for source in range(ranks)]
         self.last_step = max(step for steps in self._held for step, chunks in enumerate(steps) if chunks)
 
@@ -66,6 +68,17 @@ class Route:
             in_band = keys.between(queries.position + self._band.low, queries.end + self._band.high)
             if in_band and (seen := self.in_same_documents(in_band, queries)):
                 yield seen
+
+
+# A route takes time that grows with the square of the ranks, and a model's layers and their backwards have the same.
+_recent_route = functools.lru_cache(maxsize=32)(Route)
+
+
+def route_of(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> Route:
+    ranks, rows = place.ranks, (inputs.query.shape[-2], inputs.key.shape[-2])
+    band = evaluate_band(Variant.parse(inputs.variant).limits, inputs.ints, *(ranks * x for x in rows))
+    is_symbolic = any(isinstance(number, SymInt) for number in (*rows, *band))
+    return (Route if is_symbolic else _recent_route)(ranks, place.balanced, rows, band, starts and tuple(starts))
 
 
 def _hull(chunks: Sequence[Chunk]) -> list[Chunk]:

@@ -10,7 +10,7 @@ import torch
 from compiled_attn import flash
 from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.documents import read_documents, without_padding
-from compiled_attn.distributed.route import Route
+from compiled_attn.distributed.route import route_of
 from compiled_attn.ops.public import composite
 from tests.interfaces.simulated_ring import SimulatedRing
 from tests.support import Backend, assert_matches, eager_attention, outputs_and_gradients
@@ -128,7 +128,9 @@ def test_keys_go_only_as_far_as_they_are_seen(options, sent_rows):
 )
 def test_random_documents(backend, is_known_to_the_host, monkeypatch):
     if not is_known_to_the_host:
-        monkeypatch.setattr(Route, "__init__", functools.partialmethod(without_starts, Route.__init__))
+        monkeypatch.setattr(
+            "compiled_attn.distributed.blocks.route_of", lambda place, inputs, _: route_of(place, inputs, None)
+        )
     draw, length = random.Random(0), 96 if backend.device == "cpu" else 960
     for _ in range(20):
         starts = torch.tensor(sorted(draw.choices(range(0, length + 1, 3), k=draw.randint(1, 7))))
@@ -140,6 +142,17 @@ def test_random_documents(backend, is_known_to_the_host, monkeypatch):
         assert_matches(attend, functools.partial(oracle, attn_mask=backend.put(mask)), *inputs, **options)
 
 
+def test_calls_share_a_route_only_if_their_documents_and_windows_are_the_same():
+    def route(starts, **options):
+        ring = SimulatedRing(4, *torch.zeros(3, 1, 64, 8), cu_seqlens=torch.tensor(starts), **options)
+        return route_of(ring.places[0], ring.inputs[0], ring.starts[0])
+
+    first = route([0, 20, 64], window_left=3)
+    assert route([0, 20, 64], window_left=3) is first
+    assert route([0, 21, 64], window_left=3) is not first
+    assert route([0, 20, 64], window_left=4) is not first
+
+
 @pytest.mark.gpu
 def test_falling_starts_on_a_gpu_give_nan_and_then_raise(default_settings):
     x, starts = torch.ones(2, 32, 16, device="cuda"), torch.tensor([0, 20, 10, 32], device="cuda")
@@ -147,10 +160,6 @@ def test_falling_starts_on_a_gpu_give_nan_and_then_raise(default_settings):
     assert without_padding(x, labels).isnan().all()
     with pytest.raises(ValueError, match="cu_seqlens must stay within the whole sequence"):
         flash(x, x, x)
-
-
-def without_starts(route, initialise, place, inputs, starts):
-    initialise(route, place, inputs, None)
 
 
 def test_one_rank_is_flash():
