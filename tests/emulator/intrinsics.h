@@ -40,6 +40,7 @@ constexpr auto max(auto a, auto b) { return a < b ? b : a; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline float __int_as_float(int bits) { return __uint_as_float(bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline int __float_as_int(float value) { return __float_as_uint(value); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fsub_ru(float a, float b) { return a - b < double(a) - b ? nextafterf(a - b, INFINITY) : a - b; }

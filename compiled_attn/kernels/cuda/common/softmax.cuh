@@ -9,6 +9,13 @@ struct RowValues {
   float of[Scores::ROWS];
 };
 
+// Of this thread's scores in a row.
+INLINE float highest_of(Scores& scores, int r) {
+  float highest = scores(r, 0);
+  UNROLL for (int c = 1; c < Scores::PER_ROW; ++c) highest = fmaxf(highest, scores(r, c));
+  return highest;
+}
+
 class OnlineSoftmax {
  public:
   // A sink of -inf is no sink.
@@ -20,15 +27,18 @@ class OnlineSoftmax {
   }
 
   // Brings the maxima up to date. Returns what everything summed so far must be multiplied by.
-  // With `headroom` they stay that far below the scores, or less where float32 is too coarse. With PENDING_SCALE, a
-  // large one is taken out of the scores here, since `weigh` would round it.
+  // With PENDING_SCALE, a large one is taken out of the scores here, since `weigh` would round it.
   template <bool PENDING_SCALE>
-  INLINE RowValues raise_maxima(Scores& scores, float scale, float headroom = 0.f) {
+  INLINE RowValues raise_maxima(Scores& scores, float scale) {
+    return raise_maxima<PENDING_SCALE>(scores, scale, 0.f, [&](int r) { return highest_of(scores, r); });
+  }
+
+  // With `headroom` the maxima stay that far below the scores, or less where float32 is too coarse.
+  template <bool PENDING_SCALE, typename Highest>
+  INLINE RowValues raise_maxima(Scores& scores, float scale, float headroom, Highest highest_in_row) {
     RowValues correction;
     UNROLL for (int r = 0; r < Scores::ROWS; ++r) {
-      float highest = scores(r, 0);
-      UNROLL for (int c = 1; c < Scores::PER_ROW; ++c) highest = fmaxf(highest, scores(r, c));
-      highest = across_row(highest, [](float a, float b) { return fmaxf(a, b); });
+      float highest = across_row(highest_in_row(r), [](float a, float b) { return fmaxf(a, b); });
       const float old_max = max_[r];
       if constexpr (PENDING_SCALE) highest = __fmul_rn(highest, scale);
       max_[r] = fmaxf(old_max, headroom == 0.f ? highest : __fsub_ru(highest, headroom));
@@ -60,6 +70,9 @@ class OnlineSoftmax {
     }
     return sums;
   }
+
+  // Whether no maximum in the warp is below `bound`.
+  INLINE bool has_reached(float bound) const { return __all_sync(WHOLE_WARP, fminf(max_[0], max_[1]) >= bound); }
 
   // Whether weights with these sums can stand without `raise_maxima`, in the whole warp. They could underflow in a row
   // that has no maximum yet.

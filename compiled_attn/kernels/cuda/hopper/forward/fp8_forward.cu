@@ -13,6 +13,10 @@ constexpr int PIECES = VALUE_COLUMNS / PIECE_COLUMNS;
 // A row's largest weight is 256, near the top of FP8's range, so that small ones survive.
 constexpr float HEADROOM = 8 / LOG2_E;
 
+// Consumers take turns at the exponentials, which are scarcer here than the tensor cores. Beside narrow values, whose
+// products are short, the turn includes the maxima too.
+constexpr bool HAS_LONG_TURNS = VALUE_DIM <= 64;
+
 // Moved at once, within a transposing warp's few registers.
 constexpr int TRANSPOSED_COLUMNS = VALUE_COLUMNS % 32 == 0 ? 32 : 16;
 
@@ -72,6 +76,16 @@ INLINE Weights to_fp8(Scores& scores) {
   return weights;
 }
 
+// The highest of this thread's scores in a row, or if all are negative, any of them. One instruction compares three
+// integers but only two floats, and floats that are not negative have the order of their bits.
+INLINE float highest_unless_negative(Scores& scores, int r) {
+  int highest = max(__float_as_int(scores(r, 0)), __float_as_int(scores(r, 1)));
+  UNROLL for (int c = 2; c < Scores::PER_ROW; c += 2) {
+    highest = max(highest, max(__float_as_int(scores(r, c)), __float_as_int(scores(r, c + 1))));
+  }
+  return __int_as_float(highest);
+}
+
 // Computes its 64 rows of each work item.
 class Consumer {
  public:
@@ -105,12 +119,24 @@ class Consumer {
     const int first_key = work_.first_row_of(iteration);
     Scores scores;
     start_product(scores, queries, 0, channels_.keys.received());
+    // In a long turn, this shortcut's branch costs more than it saves.
+    const bool ignores_negatives = !HAS_LONG_TURNS && !MIXED && softmax_.has_reached(-HEADROOM);
+    if constexpr (HAS_LONG_TURNS) ping_pong_.wait();
     finish<0>(scores);
     channels_.keys.release(leads_warpgroup());
 
     apply_variant<MIXED>(scores, scoring, work_, ping_pong_.consumer * WARPGROUP_ROWS, first_key, channels_.staged);
-    const RowValues correction = softmax_.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale, HEADROOM);
-    await_turn(scores);
+    const auto raise_maxima = [&](auto highest_in_row) {
+      return softmax_.raise_maxima<SCALE_IS_PENDING>(scores, scoring.scale, HEADROOM, highest_in_row);
+    };
+    const RowValues correction = ignores_negatives
+                                     ? raise_maxima([&](int r) { return highest_unless_negative(scores, r); })
+                                     : raise_maxima([&](int r) { return highest_of(scores, r); });
+    if constexpr (HAS_LONG_TURNS) {
+      channels_.transposed.receive();
+    } else {
+      await_turn(scores);
+    }
     softmax_.add(softmax_.weigh<SCALE_IS_PENDING>(scores, scoring.scale, scores));
     Weights weights = to_fp8(scores);
     weights.pin();
@@ -118,8 +144,7 @@ class Consumer {
     accumulate(weights, correction, iteration + 1 < work_.iterations);
   }
 
-  // The turns are at the exponentials, which are scarcer here than the tensor cores. Waiting for the values is a
-  // branch, which keeps ptxas from moving them into another consumer's turn.
+  // Waiting for the values is a branch, which keeps ptxas from moving the exponentials into another consumer's turn.
   INLINE void await_turn(Scores& scores) {
     scores.pin();
     ping_pong_.wait();
