@@ -347,6 +347,16 @@ def test_a_dynamic_integer_of_any_size():
     assert fused.is_fused
 
 
+def test_a_run_time_integer_wraps_beside_eight_bits():
+    def attention(q, k, v, levels, limit):
+        return attend((q @ k.mT).masked_fill(levels[:, None].maximum(levels) < limit, -3), v)
+
+    fused, args = Fused(attention, dynamic=True), (*inputs()[:3], torch.randint(200, (S,), dtype=torch.uint8))
+    for limit in (100, 300):
+        torch.testing.assert_close(fused(*args, limit), attention(*args, limit))
+    assert fused.is_fused
+
+
 DEPENDS_ON_DATA = {
     "a layer": lambda q, k, v, bias, keep: attend(q @ k.mT + bias[keep[0, 0, 0, :3].sum().item()], v),
     "a length": lambda q, k, v, bias, keep: attend(q @ k[:, :, : (n := keep[0, 0, 0].sum().item())].mT, v[:, :, :n]),

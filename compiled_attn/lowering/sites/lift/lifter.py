@@ -221,9 +221,8 @@ class _Arguments:
         if self.kind is not Kind.BOOL or not self.lifter.can_compute_in(dtype):
             raise Decline(f"a comparison is made in {dtype}")
         left, right = (self.lifter.narrow(self._as(name, KINDS[dtype], True), dtype) for name in (first, second))
-        is_wrapped = any(
-            x.is_constant() and x.kind is Kind.INT and not x.bounds.within(_range_of(dtype)) for x in (left, right)
-        )
+        integers = (x for x in (left, right) if x.kind is Kind.INT and x.op in ("constant", "scalar"))
+        is_wrapped = any(not x.bounds.within(_range_of(dtype)) for x in integers)
         if is_wrapped or (
             dtype.itemsize < 4
             and (is_converted or any(x.op == "scalar" for x in left.sources | right.sources if x.kind is Kind.FLOAT))
