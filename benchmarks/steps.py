@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ import report
 import torch
 import torch.nn.functional as F
 from contest import OURS
+from fa3_fwd_interface import flash_attn_func as their_prefill
 from fa3_fwd_interface import flash_attn_with_kvcache as theirs
 from serving import randn, relative_error
 from torch import Tensor
 
 import compiled_attn
 from compiled_attn.diagnostics import timing
+from compiled_attn.flash_attn import flash_attn_func as our_prefill
 from compiled_attn.flash_attn import flash_attn_with_kvcache as ours
 
 Calls = dict[str, Callable[[], Tensor]]
@@ -55,6 +58,14 @@ def steps() -> Iterator[tuple[str, Calls]]:
     yield "latent, 2,048 chosen keys", step([1] * 64, 2048, 128, 1, page_size=1, is_latent=True)
 
 
+def fp8_prefills() -> Iterator[tuple[str, Calls]]:
+    for dim, is_causal in itertools.product((64, 128, 256), (False, True)):
+        inputs = randn(3, 1, 16384, 2048 // dim, dim).to(torch.float8_e4m3fn)
+        prefills = {"FA3": their_prefill, OURS: our_prefill}
+        calls: Calls = {name: functools.partial(each, *inputs, causal=is_causal) for name, each in prefills.items()}
+        yield f"head dim {dim}{', causal' * is_causal}", calls
+
+
 def with_and_without_invariance() -> Iterator[tuple[str, Calls]]:
     inputs = randn(3, 4, 16, 4096, 128)
     calls = {"prefill of 4 x 4,096": functools.partial(compiled_attn.flash, *inputs, is_causal=True)}
@@ -64,9 +75,9 @@ def with_and_without_invariance() -> Iterator[tuple[str, Calls]]:
         yield name, {"usual": call, "invariant": compiled_attn.batch_invariant()(call)}
 
 
-def measure(name: str, calls: Calls) -> dict[str, Any]:
+def measure(name: str, calls: Calls, tolerance: float = 0.01) -> dict[str, Any]:
     """The ratio is the first call's time over the second's."""
-    assert relative_error(*(call() for call in calls.values())) < 0.01, name
+    assert relative_error(*(call() for call in calls.values())) < tolerance, name
     times = timing.milliseconds({contender: timing.captured(call) for contender, call in calls.items()})
     first, second = times.values()
     return {"step": name} | {contender: 1000 * ms for contender, ms in times.items()} | {"ratio": first / second}
@@ -75,4 +86,6 @@ def measure(name: str, calls: Calls) -> dict[str, Any]:
 if __name__ == "__main__":
     out = report.parser_for("steps", __doc__).parse_args().out
     report.write([measure(*each) for each in steps()], out)
+    # Each kernel rounds the weights to FP8 in its own way, which changes the result by 2.6%.
+    report.write([measure(*each, tolerance=0.05) for each in fp8_prefills()], Path(f"{out}_fp8"))
     report.write([measure(*each) for each in with_and_without_invariance()], Path(f"{out}_invariance"))
