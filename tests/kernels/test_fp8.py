@@ -85,10 +85,11 @@ def test_pages_behind_a_window_may_hold_anything(backend, queries):
     assert_near(backend, results, eager_decode(*wide, lengths, **options))
 
 
+@pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("last", [-1, 2])
-def test_scores_that_rise_from_far_below_zero(backend, last):
-    """Hopper compares them as integers once negative ones no longer matter."""
-    q, k, v = (backend.randn(rows, 1, 64, grad=False) for rows in (70, 640, 640))
+def test_scores_that_rise_from_far_below_zero(backend, last, dim):
+    """Past 64 columns, Hopper compares them as integers once negative ones no longer matter."""
+    q, k, v = (backend.randn(rows, 1, dim, grad=False) for rows in (70, 640, 640))
     rising = backend.put(torch.linspace(-4, last, 640))[:, None, None]
     q, k, v = (x.to(FP8) for x in (q / 8 + 1, k + rising, v))
     tables = starts([70], backend.device), starts([640], backend.device)
