@@ -37,6 +37,7 @@ assert_async = torch._assert_async
 assert_scalar = torch.ops.aten._assert_scalar
 disabled_torch_function = torch._C._disabled_torch_function_impl
 empty_on_current_gpu = _empty_strided_cuda
+has_storage = torch._C._has_storage
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_torch_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 make_wrapper_subclass = Tensor._make_wrapper_subclass
@@ -53,7 +54,6 @@ _ORDINARY_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADI
 _UNUSUAL = ~functools.reduce(
     operator.or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _ORDINARY_KEYS.split())
 )
-_has_storage = torch._C._has_storage
 _keys_of, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
 
@@ -69,7 +69,7 @@ def are_ordinary(values: Iterable[Any]) -> bool:
     for value in values:
         if value is None or not isinstance(value, Tensor):
             continue
-        is_plain = type(value) is Tensor and _has_storage(value) and value.data_ptr()  # quicker to learn than its keys
+        is_plain = type(value) is Tensor and has_storage(value) and value.data_ptr()  # quicker to learn than its keys
         if (not is_plain or value.is_neg() or value.is_nested) and _keys_of(value).raw_repr() & _UNUSUAL:
             return False
     return True

@@ -1,7 +1,11 @@
 """Calls that have no backward raise when one reaches them, and run in training code while none does."""
 
+import gc
+import weakref
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import compiled_attn
 from tests.support import eager_attention
@@ -69,26 +73,93 @@ def test_keys_that_an_earlier_call_appended(is_compiled):
         torch.autograd.grad(result, x)
 
 
-@pytest.mark.parametrize(("compiles_append", "compiles_read"), [(True, True), (True, False), (False, True)])
-def test_keys_that_another_graph_appended(compiles_append, compiles_read):
-    """The reading call cannot be linked to them, so it raises itself. Other layers' caches stay free."""
+def append(x, *cache):
+    return compiled_attn.flash_kvcache(rows(ONES), *cache, LENGTHS, key=rows(2 * x), value=rows(ONES))
 
-    def append(x, *cache):
-        return compiled_attn.flash_kvcache(rows(ONES), *cache, LENGTHS, key=rows(2 * x), value=rows(ONES))
 
-    def read(*cache):
-        return compiled_attn.flash_kvcache(rows(ONES), *cache, LENGTHS + 1)
+def read(query, *cache):
+    return compiled_attn.flash_kvcache(rows(query), *cache, LENGTHS + 1)
 
+
+def append_another(y, *cache):
+    return compiled_attn.flash_kvcache(rows(y), *cache, LENGTHS + 1, key=rows(y), value=rows(y))
+
+
+def read_into(y, *cache):
+    return y.add_(read(y, *cache).sum((0, 1, 2)))
+
+
+def read_in_a_checkpoint(y, *cache):
+    return checkpoint(read, y, *cache, use_reentrant=False)
+
+
+def compiled(function, is_compiled=True):
+    return torch.compile(function, backend="aot_eager", fullgraph=True) if is_compiled else function
+
+
+@pytest.mark.parametrize("compiles_append", [False, True])
+@pytest.mark.parametrize("compiles_read", [False, True])
+@pytest.mark.parametrize("later", [read, append_another, read_into, read_in_a_checkpoint])
+def test_keys_that_another_graph_appended(later, compiles_append, compiles_read):
+    """The loss also depends on `x` directly, so autograd would find a gradient without the cache's share."""
     torch.compiler.reset()
-    append, read = torch.compile(append, disable=not compiles_append), torch.compile(read, disable=not compiles_read)
-    layer, other_layer = torch.stack([caches(), caches()])
-    read(*layer)
-    append(torch.rand(16, requires_grad=True), *layer)
+    x, y = (torch.rand(16, requires_grad=True).exp() for _ in range(2))
+    cache, later = caches().unbind(), compiled(later, compiles_read)
+    compiled(append, compiles_append)(x, *cache)
+    for _ in range(2):
+        loss = later(y.clone(), *cache).sum() + x.sum()
+        with pytest.raises(NotImplementedError, match=NO_BACKWARD):
+            torch.autograd.grad(loss, x)
+
+
+def test_keys_in_a_cache_that_a_graph_made():
+    def prefill(x):
+        append(x, *(cache := torch.zeros(2, 2, 2, 32, 16).unbind()))
+        return cache
+
+    x, y = (torch.rand(16, requires_grad=True) for _ in range(2))
+    loss = torch.compile(read)(y, *torch.compile(prefill)(x)).sum() + x.sum()
     with pytest.raises(NotImplementedError, match=NO_BACKWARD):
-        read(*layer)
-    assert read(*other_layer).isfinite().all()
+        torch.autograd.grad(loss, x)
+
+
+@pytest.mark.parametrize("compiles_append", [False, True])
+def test_a_graph_without_a_backward_refuses_keys_that_need_one(compiles_append):
+    """Other layers' caches stay free."""
+    torch.compiler.reset()
+    layer, other_layer = torch.stack([caches(), caches()])
+    compiled_read = torch.compile(read)
+    compiled_read(ONES, *layer)
+    compiled(append, compiles_append)(torch.rand(16, requires_grad=True), *layer)
+    with pytest.raises(NotImplementedError, match=NO_BACKWARD):
+        compiled_read(ONES, *layer)
+    assert read(ONES, *layer).requires_grad and not read(ONES, *other_layer).requires_grad
+    assert compiled_read(ONES, *other_layer).isfinite().all()
     with torch.no_grad():
-        assert read(*layer).isfinite().all()
+        assert compiled_read(ONES, *layer).isfinite().all()
+
+
+def test_a_graph_that_detaches_the_result_trains_beside_such_keys():
+    def loss(y, *cache):
+        return (read(y, *cache).detach() * y).sum()
+
+    (x, y), cache = (torch.rand(16, requires_grad=True) for _ in range(2)), caches().unbind()
+    append(x, *cache)
+    compiled(loss)(y, *cache).backward()
+    torch.testing.assert_close(y.grad, read(y, *cache).sum((0, 1, 2)))
+    assert x.grad is None
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_history_of_a_cache_goes_with_it(is_compiled):
+    torch.compiler.reset()
+    step, cache = compiled(append_another, is_compiled), caches().unbind()
+    for _ in range(3):
+        step(x := torch.rand(16, requires_grad=True), *cache)
+    appended = weakref.ref(x)
+    del x, cache
+    gc.collect()
+    assert appended() is None
 
 
 def test_a_detached_result_leaves_other_gradients_alone():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from compiled_attn.lowering.aliasing.caches import guard_places, separate_caches
+from compiled_attn.lowering.aliasing.history import keeping_history
 from compiled_attn.lowering.aliasing.saved import saving_inputs
 from compiled_attn.torch_internals.compiler import (
     dynamo_backends,
@@ -33,10 +35,8 @@ def install() -> None:
             inputs = [
                 stand_ins.get(*each) for each in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
             ]
-        if not entangled:
-            return theirs(module, inputs, *args, **options)
         guard_places(entangled)
-        with without_autograd_caches():
-            return theirs(module, inputs, *args, **options)  # their keys leave out the offsets too
+        with without_autograd_caches() if entangled else contextlib.nullcontext():  # their keys leave out the offsets
+            return keeping_history(module)(theirs(module, inputs, *args, **options))
 
     dynamo_backends.aot_module_simplified = aot_module_simplified  # type: ignore[assignment]

@@ -82,7 +82,7 @@ def _lower_offsets() -> None:
     register_lowering(torch.ops.aten.sym_storage_offset.default, lambda _: as_number(example_of(V.graph.current_node)))
 
 
-def _takes_caches(node: Node) -> bool:
+def takes_caches(node: Node) -> bool:
     return node.op == "call_function" and str(node.target).startswith(_WITH_CACHES)
 
 
@@ -90,7 +90,7 @@ def _targets(node: Node) -> Collection[Any]:
     """The caches that `node` appends to, and the tensors that its result is copied into."""
     if node.target is auto_functionalized_v2 and node.args[0] is core.cache_append.op:
         return node.kwargs["_all_bases"]  # type: ignore[return-value]
-    if not _takes_caches(node):
+    if not takes_caches(node):
         return ()
     if node.target is core.cache_append.op:
         return node.args[:2]
@@ -104,7 +104,7 @@ def _are_independent(first: Node, second: Node) -> bool:
     if not may_overlap(example_of(first), example_of(second)):
         return True
     users = _users_past_views(first)
-    return users == _users_past_views(second) and all(map(_takes_caches, users))
+    return users == _users_past_views(second) and all(map(takes_caches, users))
 
 
 def _users_past_views(node: Node) -> set[Node]:

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from compiled_attn.kernels.reference.append import append as reference_append
 from compiled_attn.lowering.graph.read import example_of, named_arguments
 from compiled_attn.ops import core
-from compiled_attn.ops.core.signature import NEEDS_GRADIENT, unflatten_append
+from compiled_attn.ops.core.signature import unflatten_append
 from compiled_attn.ops.registration import COMPOSITES
 from compiled_attn.torch_internals.compiler import auto_functionalized_v2, views_written_by
 from compiled_attn.torch_internals.eager import argument_names, schema_of, tree_leaves
@@ -72,7 +72,7 @@ def _wrapped_append_in_plain_ops(op: Any, _all_bases: list[torch.Tensor], **name
     views = views_written_by(op, named, bases)
     caches = {name: view.regenerate_view(bases) for name, view in views.items()}
     named |= {name: cache.clone() for name, cache in caches.items()}
-    results = _append_in_plain_ops(*map(named.__getitem__, argument_names(op)[:NEEDS_GRADIENT]))
+    results = _append_in_plain_ops(*map(named.__getitem__, argument_names(op)))
     for name, cache in caches.items():
         index, place = views[name].base_index, (cache.shape, cache.stride(), cache.storage_offset())
         bases[index] = bases[index].as_strided_scatter(named[name], *place)

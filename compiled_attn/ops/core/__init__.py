@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_attn.kernels import choice, dispatch
 from compiled_attn.kernels.steps import run
-from compiled_attn.ops.core import awaited, batched_gradients, batching_rules, forward_only, gradients, signature
+from compiled_attn.ops.core import batched_gradients, batching_rules, cache_history, forward_only, gradients, signature
 from compiled_attn.ops.core.signature import flatten, flatten_masks, unflatten, unflatten_backward, unflatten_masks
 from compiled_attn.ops.registration import KernelOp
 from compiled_attn.ops.transforms import is_differentiated
@@ -58,7 +58,7 @@ def _fake_tile_map(*args: Any) -> Tensor:
 
 def _forward(*args: Any) -> Results:
     if (call := unflatten(args)).sequences is not None and call.sequences.has_no_gradient:
-        awaited.refuse_any_in(call.key, call.value)
+        cache_history.refuse_any_in(call.key, call.value)
     return dispatch.forward(call)
 
 
@@ -104,8 +104,6 @@ def _append(*args: Any) -> tuple[Tensor, Tensor]:
     needs_mode = any(map(Tensor.is_inference, args[:2])) and not torch.is_inference_mode_enabled()
     results = (torch.inference_mode()(run.append) if needs_mode else run.append)(signature.unflatten_append(args))
     torch.autograd.graph.increment_version(args[:2])
-    if any(args[signature.NEEDS_GRADIENT :]):
-        awaited.note(*args[:2])
     return results
 
 

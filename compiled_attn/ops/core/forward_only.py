@@ -41,8 +41,8 @@ class _Depending(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(out: Tensor, log_sum: Tensor, *sources: Tensor) -> tuple[Tensor, Tensor]:
-        return out.detach(), log_sum.detach()  # an argument that is returned as it is could not be written to
+    def forward(count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.detach() for x in tensors[:count])  # one that is returned as it is could not be written to
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -53,7 +53,6 @@ class _Depending(torch.autograd.Function):
         return refused_gradients(ctx, grads)
 
 
-def depending_on(sources: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """`(out, row_max, log_sum)`, which were computed from detached `sources`."""
-    out, log_sum = _Depending.apply(results[0], results[2], *sources)
-    return out, results[1], log_sum
+def depending_on(sources: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """`results`, which were computed from detached `sources`."""
+    return _Depending.apply(len(results), *results, *sources)

@@ -66,10 +66,8 @@ APPEND = (
     "Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor query, Tensor key, Tensor value, Tensor cache_seqlens, "
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k_new, Tensor? cache_batch_idx, Tensor? cache_leftpad, "
     "Tensor? page_table, Tensor? k_descale, Tensor? v_descale, Tensor? rotary_cos, Tensor? rotary_sin, "
-    "Tensor? rotary_seqlens, bool rotary_interleaved, bool rotary_per_query, bool needs_gradient=False"
+    "Tensor? rotary_seqlens, bool rotary_interleaved, bool rotary_per_query"
 )
-# Its place among those. The arguments before it describe the write.
-NEEDS_GRADIENT = 18
 
 
 def in_slots(tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -125,7 +123,7 @@ def unflatten_append(args: Sequence[Any]) -> Append[Any]:
     lengths, query_starts, key_starts, rows, left_padding, pages, *descales = args[5:13]
     cache = Cache(lengths, rows, left_padding, pages)
     sequences = Sequences(_packed(query_starts, None, "q"), cache, descales=Descales(None, *descales))
-    rotary = rotary_of(*args[13:NEEDS_GRADIENT])
+    rotary = rotary_of(*args[13:])
     return Append._make([*args[:5], sequences, _packed(key_starts, None, "k_new"), rotary])
 
 

@@ -7,23 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from compiled_attn.kernels import dispatch
 from compiled_attn.ops import core
-from compiled_attn.ops.core import awaited
+from compiled_attn.ops.core import cache_history
 from compiled_attn.ops.core.signature import flatten_append
 from compiled_attn.problem.call import Append, Call
 from compiled_attn.torch_internals import compiler, eager
 
-# For the tensor that holds a cache, the last keys or values appended that need a gradient. Autograd cannot record a
-# write to every kind of view.
-_awaiting_gradients = WeakIdKeyDictionary()
 
-
-def after(
-    append: Append[Tensor], call: Call[Tensor], is_ordinary: bool, op: Callable[..., Any], needs_gradient: bool
-) -> Call[Tensor]:
+def after(append: Append[Tensor], call: Call[Tensor], is_ordinary: bool, op: Callable[..., Any]) -> Call[Tensor]:
     """Appends with `op`, and gives the call that then reads the cache."""
     if is_ordinary or not (
         eager.detect_fake_mode(list(call[:3])) or eager.are_transforms_active() or call.query.is_meta
@@ -31,28 +24,12 @@ def after(
         dispatch.check_forward_after(append, call)
     if not is_ordinary and _would_fix_offsets(call.key, call.value):
         op = _append_to_copies
-    # An exported program has no backward, and keeps the argument's default.
-    is_noted = needs_gradient and (is_ordinary or compiler.is_inside_torch_compile())
-    return call.after(append, *op(*flatten_append(append), *[True] * is_noted))
+    return call.after(append, *op(*flatten_append(append)))
 
 
-def are_gradients_awaited() -> bool:
-    return torch.is_grad_enabled() and awaited.are_any()
-
-
-def gradient_sources(
-    tensors: Sequence[Any], key_cache: Tensor, value_cache: Tensor, key: Tensor | None, value: Tensor | None
-) -> list[Tensor]:
+def gradient_sources(tensors: Sequence[Tensor], caches: Sequence[Tensor]) -> list[Tensor]:
     """What needs a gradient through a call with these `tensors`, or was appended to its caches by an earlier one."""
-    if not torch.is_grad_enabled():
-        return []
-    sources = [x for x in tensors if x.requires_grad]
-    for owner, new in ((eager.base_of(key_cache), key), (eager.base_of(value_cache), value)):
-        if new is not None and new.requires_grad:
-            _awaiting_gradients[owner] = new
-        elif owner in _awaiting_gradients:
-            sources.append(_awaiting_gradients[owner])
-    return sources
+    return [x for x in tensors if x.requires_grad] + cache_history.of(caches) if torch.is_grad_enabled() else []
 
 
 def without_sources(call: Call[Tensor]) -> Call[Tensor]:

@@ -16,8 +16,8 @@ from torch import Tensor
 from compiled_attn.kernels import choice, dispatch, table_values
 from compiled_attn.kernels.steps import run
 from compiled_attn.ops import core
+from compiled_attn.ops.core import cache_history
 from compiled_attn.ops.core.signature import flatten
-from compiled_attn.ops.public import appending
 from compiled_attn.ops.public.arguments import autocast_dtype, draw_seed
 from compiled_attn.ops.public.request import Request, numbers_of
 from compiled_attn.ops.transforms import may_have_tangents
@@ -50,7 +50,7 @@ class DirectPath:
         if not (isinstance(query := args[0], Tensor) and eager.is_thread_ordinary()) or may_have_tangents():
             return None
         is_training = torch.is_grad_enabled() and eager.any_requires_grad(out, *args)
-        if self._has_tables and (is_training or appending.are_gradients_awaited()):
+        if self._has_tables and (is_training or (torch.is_grad_enabled() and cache_history.is_any_kept())):
             return None
         if out is not None and _shares_memory(out, args):  # blocks would read what others have overwritten
             out = None

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from compiled_attn.ops import core
-from compiled_attn.ops.core import awaited, forward_only
+from compiled_attn.ops.core import cache_history, forward_only
 from compiled_attn.ops.core.signature import rotary_of
 from compiled_attn.ops.public import appending
 from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
@@ -143,21 +142,20 @@ def read_kvcache(
 
 def attend_kvcache(request: Request, append_op: Callable[..., Any] = core.cache_append) -> Sequence[Tensor]:
     refuse_forward_mode("flash_kvcache")
-    tensors = list(tensors_in(request))
-    new = (request.append.key, request.append.value) if request.append else (None, None)
-    if sources := appending.gradient_sources(tensors, request.key, request.value, *new):
+    tensors, caches, append = list(tensors_in(request)), request[1:3], request.append
+    if sources := appending.gradient_sources(tensors, caches):
         request = map_tensors(lambda x: x.detach() if x.requires_grad else x, request)
     is_ordinary = eager.are_ordinary(tensors)
     call = call_for(request, is_ordinary)
-    if is_ordinary and not sources and torch.is_grad_enabled():
-        awaited.refuse_any_in(call.key, call.value)
     if request.append is not None:
-        needs_gradient = bool(sources) and any(x is not None and x.requires_grad for x in new)
-        call = appending.after(request.append, call, is_ordinary, append_op, needs_gradient)
-    if not sources and not is_ordinary:
-        call = appending.without_sources(call)
-    results = request.with_public_axes(core.attend(call))
-    return forward_only.depending_on(sources, results) if sources else results
+        call = appending.after(request.append, call, is_ordinary, append_op)
+    if not sources:
+        return request.with_public_axes(core.attend(call if is_ordinary else appending.without_sources(call)))
+    if append is not None and (new := [x for x in (append.key, append.value) if x.requires_grad]):
+        cache_history.extend(caches, new)
+    out, row_max, log_sum = request.with_public_axes(core.attend(call))
+    out, log_sum = forward_only.depending_on(sources, (out, log_sum))
+    return out, row_max, log_sum
 
 
 def _with_batch(name: str, tensor: Any, is_packed: bool) -> Any:
