@@ -13,6 +13,7 @@ from compiled_attn.ops import core
 from compiled_attn.ops.public.arguments import Options, Terms, draw_seed
 from compiled_attn.ops.public.direct import DirectPath
 from compiled_attn.ops.public.request import Condition, Request, call_for
+from compiled_attn.problem.call import Call, tensors_in
 from compiled_attn.torch_internals import eager
 from compiled_attn.torch_internals.compiler import hidden_from_dynamo
 from compiled_attn.torch_internals.eager import tree_map_only
@@ -125,7 +126,7 @@ class LazyMask(Tensor):
         if queries != 1 or (batch, 1, 1, key.shape[2]) != self.shape or torch.is_grad_enabled():
             return None
         args = query, key, value, _NO_TERMS, Options(scale=scale), None, None, self._condition
-        return None if self._may_have_changed() else _decode(args)
+        return None if self._may_have_changed() else _direct(args)
 
     @torch.compiler.disable(reason="this mask was made outside the compiled code; compile with fullgraph=False")
     def attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None, scoring: Scoring) -> Tensor:
@@ -140,15 +141,17 @@ class LazyMask(Tensor):
         options = Options(scoring["dropout_p"], scale=scoring["scale"], softcap=scoring["softcap"])
         condition = self._condition if packing is None else self._within_documents(packing, query)
         request = Request(query, key, value, terms, options, condition=condition)
+        is_inference = terms.sinks is sinks and not torch.is_grad_enabled()
         # One query needs no tile map, so the layers have none to share.
-        is_decoding = shape[2] == 1 and terms.sinks is sinks and not torch.is_grad_enabled()
-        if is_decoding and (out := _decode(request)) is not None:
+        if is_inference and shape[2] == 1 and (out := _direct(request)) is not None:
             return out
-        call = call_for(request, eager.are_ordinary([query, key, value, *terms, *condition.tensors]))
         if (ids := tuple(map(id, packing or ()))) not in self._tile_maps:
-            self._tile_maps[ids] = core.with_tile_map(call).tile_map
-        seed = draw_seed(query.device) if call.dropout_p else None
-        out, row_max, log_sum = core.attend(call._replace(seed=seed, tile_map=self._tile_maps[ids]))
+            self._tile_maps[ids] = core.with_tile_map(_call_for(request)).tile_map
+        request = request._replace(condition=condition._replace(tile_map=self._tile_maps[ids]))
+        if is_inference and (out := _direct(request)) is not None:
+            return out
+        call = _call_for(request)
+        out, row_max, log_sum = core.attend(call._replace(seed=draw_seed(query.device) if call.dropout_p else None))
         return with_sinks(out, row_max + log_sum, sinks) if are_per_query(sinks) else out
 
     def _as_varlen(self, packing: Packing, query: Tensor) -> varlen.Attention | None:
@@ -159,15 +162,19 @@ class LazyMask(Tensor):
     def _within_documents(self, packing: Packing, query: Tensor) -> Condition:
         """This mask, which also hides the keys of other documents."""
         if (ids := tuple(map(id, packing))) not in self._conditions:
-            visible, tensors, ints = self._condition
+            visible, tensors, ints, _ = self._condition
             of_query, of_key = loads_by_token(Operands.FIRST_TENSOR + len(tensors))
             condition = Condition(visible & of_query.apply("eq", of_key), (*tensors, packing.documents(query)), ints)
             self._conditions[ids] = condition, packing
         return self._conditions[ids][0]
 
 
+def _call_for(request: Request) -> Call[Tensor]:
+    return call_for(request, eager.are_ordinary(tensors_in(request)))
+
+
 def _has_plain_options(args: Sequence[Any]) -> bool:
     return not any(isinstance(option, Tensor) for option in Request(*args).options)
 
 
-_decode = DirectPath(Request, _has_plain_options, with_lse=False, has_tables=False)
+_direct = DirectPath(Request, _has_plain_options, with_lse=False, has_tables=False)

@@ -97,7 +97,7 @@ class Labels(NamedTuple):
         if mask is not None and not is_by_token(mask):  # the caller has said who sees whom
             return None
         if not is_by_token(labels):
-            if not is_by_token(positions):
+            if not (is_by_token(positions) and _may_start_again(positions)):
                 return None
             labels = _label_by_positions(positions, mask)
         if _is_unread(labels):
@@ -157,6 +157,11 @@ def is_by_token(value: Any) -> TypeGuard[Tensor]:
 def _is_unread(tensor: Tensor) -> bool:
     """Whether the host cannot branch on its values, as under tracing."""
     return is_tracing(tensor) or tensor.is_meta or eager.are_transforms_active()
+
+
+def _may_start_again(positions: Tensor) -> bool:
+    """It spares an ordinary prompt the dozen launches that find the labels."""
+    return _is_unread(positions) or int(positions.diff().min()) <= 0
 
 
 def _label_by_positions(positions: Tensor, padding: Tensor | None) -> Tensor:

@@ -105,7 +105,7 @@ class DirectPath:
             call = call.after(append, *chain.add(program))
         if written := tuple(filter(None, (out, *(append[:2] if append else ())))):
             chain.calls.append(HostCall(torch.autograd.graph.increment_version, (written,)))
-        if mapping := has_tile_map(call) and run.tile_map_program(masks_of(call), kernel):
+        if mapping := call.tile_map is None and has_tile_map(call) and run.tile_map_program(masks_of(call), kernel):
             if not mapping.has_kernels:
                 return _DECLINED
             call = call._replace(tile_map=mapping.results._replace(device=chain.device))

@@ -26,6 +26,7 @@ class Condition(NamedTuple):
     visible: Expr
     tensors: Sequence[Any]
     ints: Sequence[int]
+    tile_map: Any = None  # of the whole call, if an earlier one has made it
 
 
 class Request(NamedTuple):
@@ -50,12 +51,13 @@ class Request(NamedTuple):
         return self.sequences is None or self.sequences.packed_keys is not None
 
     def call(self, numbers: Numbers) -> Call[Any]:
-        """Without its seed and its tile map."""
-        tensors = self.terms.in_slots()
+        """Without its seed."""
+        tensors, tile_map = self.terms.in_slots(), None
         if condition := self.condition:
             tensors, variant = (*tensors, *condition.tensors), _masked(numbers.variant, condition.visible)
             numbers = numbers._replace(ints=(*numbers.ints, *condition.ints), variant=variant)
-        return Call._make([*self[:3], self.terms.sinks, None, None, tensors, *numbers, self.sequences])
+            tile_map = condition.tile_map
+        return Call._make([*self[:3], self.terms.sinks, None, tile_map, tensors, *numbers, self.sequences])
 
     def with_public_axes(self, results: Sequence[Any]) -> Sequence[Any]:
         if not self.is_packed:
