@@ -96,23 +96,27 @@ def hopper_backward(dim: int, value_dim: int) -> list[tuple[HopperPass, ...]]:
 
 
 def ampere_forward(room: int, dim: int) -> list[AmpereTiles]:
-    shapes = [(128, 64, 8), (128, 32, 8), (64, 64, 4), (64, 32, 4)]
+    shapes, held = [(128, 64, 8), (128, 32, 8), (64, 64, 4), (64, 32, 4)], (0, 128, 192)
     if dim <= 128:
-        shapes = [(128, 64, 4), (128, 32, 4), (256, 64, 8), (128, 64, 8), (64, 64, 4), *[(128, 128, 4)] * (dim <= 64)]
-    found = [AmpereTiles(*shape, stages, holds) for shape in shapes for stages in (1, 2) for holds in (False, True)]
-    found = [tiles for tiles in found if not tiles.holds_queries or tiles.queries * dim <= 2048 * tiles.warps]
+        shapes = [(128, 64, 4), (128, 48, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), *[(128, 128, 4)] * (dim <= 64)]
+        held = 0, 32, dim
+    found = [AmpereTiles(*shape, stages, columns) for shape in shapes for stages in (1, 2) for columns in held]
     return [tiles for tiles in found if _fits(tiles, room, dim)]
 
 
 def ampere_backward(room: int, dim: int) -> list[tuple[AmperePass, ...]]:
     """The passes without atomics are not varied."""
-    own_rows = {64: [(128, 64, 64), (128, 128, 64), (256, 64, 32), (256, 32, 32)], 128: [(128, 64, 32), (128, 32, 32)]}
-    shared_rows = [(128, 64, 32), (64, 64, 32)] if dim <= 128 else [(64, 64, 32), (64, 32, 16)]
+    own_rows = {
+        64: [(128, 64, 64, 8), (256, 32, 32, 8), (128, 64, 32, 4), (128, 32, 32, 4)],
+        128: [(128, 64, 32, 8), (128, 32, 32, 8), (64, 64, 32, 4)],
+    }
+    shared_rows = [(128, 64, 32, 8), (64, 64, 32, 4)] if dim <= 128 else [(64, 64, 32, 8), (64, 32, 16, 8)]
     found = [
-        AmperePass("qkv", *shape, 8, stages, shares_rows)
+        AmperePass("qkv", *shape, stages, shares_rows, columns)
         for shares_rows, shapes in ((False, own_rows.get(dim, [])), (True, shared_rows))
         for shape in shapes
         for stages in (1, 2)
+        for columns in range(0, min(dim, 192) + 1, 32)
     ]
     return [(config,) for config in found if _fits(config, room, dim)]
 

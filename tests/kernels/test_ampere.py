@@ -55,6 +55,13 @@ def test_two_strips_in_the_backward_and_heads_that_fill_no_slab(emulated, config
         assert_flash_matches(*emulated.qkv(270, 300, (1, 1), dim=40, value_dim=72), window_left=200)
 
 
+@pytest.mark.parametrize(("dim", "value_dim"), [(24, 64), (72, 40), (64, 104)])
+def test_held_columns_that_end_before_at_and_after_a_head(emulated, dim, value_dim):
+    passes = (AmperePass(name, 64, 32, 32, 4, held_columns=64) for name in ("kv", "q"))
+    with using(AmpereTiles(128, 32, 4, held_columns=64), tuple(passes)):
+        assert_flash_matches(*emulated.qkv(150, 70, (1, 1), dim=dim, value_dim=value_dim), is_causal=True)
+
+
 @pytest.mark.parametrize("levels", [(0, 5, 9, 12, 20), (0, 0, 100, 0, 300), (NEG_INF, NEG_INF, -200, -190)], ids=str)
 def test_weights_are_taken_again_when_the_maximum_is_far_out_of_date(emulated, levels):
     bias = torch.tensor(levels).float().repeat_interleave(64)

@@ -15,22 +15,22 @@ constexpr int OWN_HEAD_COLUMNS = round_up(HEAD_COLUMNS / SHARES, 16),
 constexpr bool STORES_GRADIENTS = SUMS_QUERIES || SHARES_ROWS;
 static_assert(STREAMED_ROWS % (SHARES * SCORE_COLUMNS) == 0 && (KV_STATIONARY || !SHARES_ROWS));
 
-// Keys and values, or queries and the output's gradient. Two sides' `scored` tiles give the scores, and their `paired`
-// tiles the weights' gradients.
-template <int ROWS, bool IS_KEYS>
-struct SideTiles {
-  SharedTile<ROWS, HEAD_DIM> scored;
-  SharedTile<ROWS, VALUE_DIM> paired;
-
-  INLINE void start_loading(const Arguments& args, const Work& work, int first) {
-    if constexpr (IS_KEYS) {
-      scored.start_loading(key_rows(args.key, args.scoring, work, first));
-      paired.start_loading(key_rows(args.value, args.scoring, work, first));
-    } else {
-      scored.start_loading(query_rows(args.query, args.scoring, work, first));
-      paired.start_loading(query_rows(args.grad_out, args.scoring, work, first));
-    }
+// A side is the keys and values, or the queries and the output's gradient. Two sides' `scored` tiles give the scores,
+// and their `paired` tiles the weights' gradients.
+template <bool IS_KEYS, typename Scored, typename Paired>
+INLINE void start_loading_side(Scored& scored, Paired& paired, const Arguments& args, const Work& work, int first) {
+  if constexpr (IS_KEYS) {
+    scored.start_loading(key_rows(args.key, args.scoring, work, first));
+    paired.start_loading(key_rows(args.value, args.scoring, work, first));
+  } else {
+    scored.start_loading(query_rows(args.query, args.scoring, work, first));
+    paired.start_loading(query_rows(args.grad_out, args.scoring, work, first));
   }
+}
+
+struct StreamedSide {
+  SharedTile<STREAMED_ROWS, HEAD_DIM> scored;
+  SharedTile<STREAMED_ROWS, VALUE_DIM> paired;
 };
 
 struct TileStatistics {
@@ -46,15 +46,18 @@ struct TileStatistics {
   }
 };
 
+using PairedTile = StationaryTile<STATIONARY_ROWS, VALUE_DIM>;
 using ScoreStore = SharedTile<STATIONARY_ROWS, STREAMED_ROWS>;
 constexpr int GRADIENT_STORES = STORES_GRADIENTS ? STAGES : 0, WEIGHT_STORES = SHARES_ROWS ? 1 : 0;
 
 struct Shared {
-  SideTiles<STATIONARY_ROWS, KV_STATIONARY> stationary;
-  SideTiles<STREAMED_ROWS, !KV_STATIONARY> streamed[STAGES];
+  SharedTile<STATIONARY_ROWS, HEAD_DIM> scored;
+  StreamedSide streamed[STAGES];
   TileStatistics statistics[KV_STATIONARY ? STAGES : 1];
-  Work work;                                                  // which would take a dozen of each thread's registers
-  Array<ScoreStore, GRADIENT_STORES + WEIGHT_STORES> stores;  // one array, since an empty one takes a byte
+  // An empty array takes a byte, so both stand beside the work item, in its padding.
+  PairedTile::Storage paired;
+  Work work;  // which would take a dozen of each thread's registers
+  Array<ScoreStore, GRADIENT_STORES + WEIGHT_STORES> stores;
 
   INLINE ScoreStore& grad_scores(int stage) { return stores.data()[stage]; }
   INLINE ScoreStore& weights() { return stores.data()[GRADIENT_STORES]; }
@@ -62,11 +65,12 @@ struct Shared {
 
 class Warp {
  public:
-  INLINE Warp(const Arguments& args, Shared& shared) : args_(args), shared_(shared), work_(shared.work) {}
+  INLINE Warp(const Arguments& args, Shared& shared)
+      : args_(args), shared_(shared), work_(shared.work), paired_(shared.paired) {}
 
   INLINE void run(Head head, int tile) {
     begin_head(head, tile);
-    shared_.stationary.start_loading(args_, work_, work_.first_row);
+    start_loading_side<KV_STATIONARY>(shared_.scored, paired_, args_, work_, work_.first_row);
     if constexpr (!KV_STATIONARY) shared_.statistics[0].start_loading(args_, work_, work_.first_row);
     while (true) {
       UNROLL for (int iteration = 0; iteration < STAGES; ++iteration) start_streaming(iteration);
@@ -91,11 +95,11 @@ class Warp {
   // With two STAGES and rows of their own, warps meet only once in a step.
   template <bool MIXED>
   INLINE void step(int iteration) {
-    const int stage = u32(iteration) % STAGES, first_streamed = work_.first_row_of(iteration);
+    const int stage = u32(iteration) % STAGES;
     NO_UNROLL for (int slice = 0; slice < STREAMED_ROWS; slice += SHARES * SCORE_COLUMNS) {
       const int column = slice + share() * SCORE_COLUMNS;
       PackedScores weights[STRIPS], grad_scores[STRIPS];
-      score<MIXED>(stage, first_streamed, column, weights, grad_scores);
+      score<MIXED>(stage, work_.first_row_of(iteration), column, weights, grad_scores);
       if constexpr (STORES_GRADIENTS) store_scores(shared_.grad_scores(stage), column, grad_scores);
       if constexpr (SHARES_ROWS) {
         store_scores(shared_.weights(), column, weights);
@@ -110,7 +114,7 @@ class Warp {
       __syncthreads();
     }
     start_streaming(iteration + STAGES);
-    if constexpr (SUMS_QUERIES) add_to_queries(stage, first_streamed);
+    if constexpr (SUMS_QUERIES) add_to_queries(stage, work_.first_row_of(iteration));
     if constexpr (STAGES == 1) finish_copies();
   }
 
@@ -120,10 +124,8 @@ class Warp {
                     PackedScores (&grad_scores)[STRIPS]) {
     const auto& streamed = shared_.streamed[stage];
     Scores scores[STRIPS] = {}, grads[STRIPS] = {};
-    add_product<HEAD_COLUMNS>(scores, shared_.stationary.scored.left(warp_row()),
-                              streamed.scored.transposed_right(column));
-    add_product<VALUE_COLUMNS>(grads, shared_.stationary.paired.left(warp_row()),
-                               streamed.paired.transposed_right(column));
+    add_product<HEAD_COLUMNS>(scores, shared_.scored.left(warp_row()), streamed.scored.transposed_right(column));
+    add_product<VALUE_COLUMNS>(grads, paired_.left(), streamed.paired.transposed_right(column));
 
     const auto& scoring = localised(args_.scoring, work_.sequence);
     const RowStatistics& statistics =
@@ -161,7 +163,7 @@ class Warp {
       const u32 row = part / PIECES_ACROSS * PART_ROWS, piece = part % PIECES_ACROSS;
       SumPiece::Registers terms[PART_ROWS / 16] = {};
       add_product<TILE_KEYS>(terms, shared_.grad_scores(stage).transposed_left(row),
-                             shared_.stationary.scored.right(0, piece * PIECE_COLUMNS));
+                             shared_.scored.right(0, piece * PIECE_COLUMNS));
       UNROLL for (int strip = 0; strip < PART_ROWS / 16; ++strip) {
         const u32 query = work_.sequence.padded_row(first_query) + row + 16 * strip;
         sums[query / WARPGROUP_ROWS * PIECES_ACROSS + piece].add(query % WARPGROUP_ROWS / 16, terms[strip]);
@@ -172,7 +174,8 @@ class Warp {
   INLINE void start_streaming(int iteration) {
     if (iteration >= work_.iterations) return;
     const int stage = u32(iteration) % STAGES, first = work_.first_row_of(iteration);
-    shared_.streamed[stage].start_loading(args_, work_, first);
+    auto& [scored, paired] = shared_.streamed[stage];
+    start_loading_side<!KV_STATIONARY>(scored, paired, args_, work_, first);
     if constexpr (KV_STATIONARY) shared_.statistics[stage].start_loading(args_, work_, first);
   }
 
@@ -194,11 +197,12 @@ class Warp {
     }
   }
 
-  static INLINE u32 share() { return threadIdx.x / (32 * ROW_WARPS) % SHARES; }
+  static INLINE u32 share() { return SHARES_ROWS ? uniform(threadIdx.x / (32 * ROW_WARPS)) : 0; }
 
   const Arguments& args_;
   Shared& shared_;
   const Work& work_;
+  PairedTile paired_;
   Fragment<OWN_HEAD_COLUMNS> grad_scored_[STRIPS] = {};
   Fragment<OWN_VALUE_COLUMNS> grad_values_[STRIPS] = {};
 };

@@ -10,7 +10,7 @@ from compiled_attn.problem.layout import round_up
 
 WARP_ROWS = 16  # of one strip
 _NARROWEST_SLAB = 32
-_WORK_BYTES = 128  # as a tile's alignment rounds them up
+_SMALL_MEMBER_BYTES = 128  # of the work item, or of an empty array, as a tile's alignment rounds them up
 
 
 class AmpereTiles(NamedTuple):
@@ -20,10 +20,11 @@ class AmpereTiles(NamedTuple):
     keys: int
     warps: int
     stages: int = 1
-    holds_queries: bool = False  # in registers
+    held_columns: int = 0  # of the queries, in registers
 
     def shared_bytes(self, head_dim: int, value_dim: int) -> int:
-        return _tile_bytes(self.queries, head_dim) + self.stages * _tile_bytes(self.keys, head_dim, value_dim)
+        queries = _tile_bytes(self.queries, max(head_dim - self.held_columns, 0)) or _SMALL_MEMBER_BYTES
+        return queries + self.stages * _tile_bytes(self.keys, head_dim, value_dim)
 
 
 class AmperePass(NamedTuple):
@@ -36,6 +37,7 @@ class AmperePass(NamedTuple):
     warps: int
     stages: int = 1
     shares_rows: bool = False  # whether two warps have the same rows, and half of the gradients' columns each
+    held_columns: int = 0  # of the stationary values, or of the output's gradient, in registers
 
     @property
     def kv_stationary(self) -> bool:
@@ -50,7 +52,8 @@ class AmperePass(NamedTuple):
         statistics = (streamed if self.kv_stationary else stationary) * ROW_VECTORS * 4
         stores = (self.sums_queries or self.shares_rows) * self.stages + self.shares_rows
         scores = stores * _tile_bytes(stationary, self.streamed_rows)
-        return _tile_bytes(stationary + streamed, head_dim, value_dim) + statistics + _WORK_BYTES + scores
+        own = _tile_bytes(stationary, head_dim, max(value_dim - self.held_columns, 0))
+        return own + _tile_bytes(streamed, head_dim, value_dim) + statistics + _SMALL_MEMBER_BYTES + scores
 
 
 def architecture_of(device: Device) -> str:

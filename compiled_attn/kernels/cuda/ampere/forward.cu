@@ -5,15 +5,18 @@
 #include "block.cuh"
 #include "results.cuh"
 
+using QueryTile = StationaryTile<TILE_QUERIES, HEAD_DIM>;
+
 struct Shared {
-  SharedTile<TILE_QUERIES, HEAD_DIM> queries;
+  QueryTile::Storage queries;
   SharedTile<TILE_KEYS, HEAD_DIM> keys[STAGES];
   SharedTile<TILE_KEYS, VALUE_DIM> values[STAGES];
 };
 
 class Warp {
  public:
-  INLINE Warp(const Arguments& args, Shared& shared, const Work& work) : args_(args), shared_(shared), work_(work) {
+  INLINE Warp(const Arguments& args, Shared& shared, const Work& work)
+      : args_(args), shared_(shared), work_(work), queries_(shared.queries) {
     const float sink = args.sinks ? args.sinks[work.head.head] : -INF;  // one for all rows, which saves registers
     UNROLL for (OnlineSoftmax& softmax : softmax_) softmax = OnlineSoftmax({sink, sink});
   }
@@ -29,10 +32,9 @@ class Warp {
 
  private:
   INLINE void begin() {
-    shared_.queries.start_loading(query_rows(args_.query, args_.scoring, work_, work_.first_row));
     start_loading(shared_.keys, args_.key, 0);
     if constexpr (STAGES == 2) start_loading(shared_.values, args_.value, 0);
-    if constexpr (HOLDS_QUERIES) hold_queries();
+    queries_.start_loading(query_rows(args_.query, args_.scoring, work_, work_.first_row));
   }
 
   template <bool MIXED>
@@ -46,12 +48,7 @@ class Warp {
       start_loading(shared_.values, args_.value, next);
     }
     Scores scores[STRIPS] = {};
-    const auto keys = shared_.keys[stage].transposed_right(0);
-    if constexpr (HOLDS_QUERIES) {
-      add_product<HEAD_COLUMNS>(scores, held(held_queries_), keys);
-    } else {
-      add_product<HEAD_COLUMNS>(scores, shared_.queries.left(warp_row()), keys);
-    }
+    add_product<HEAD_COLUMNS>(scores, queries_.left(), shared_.keys[stage].transposed_right(0));
     if constexpr (STAGES == 1) {
       finish_copies();
       if (next < work_.iterations) start_loading(shared_.keys, args_.key, next);
@@ -79,19 +76,10 @@ class Warp {
         key_rows(matrix, args_.scoring, work_, work_.first_row_of(iteration)));
   }
 
-  INLINE void hold_queries() {
-    finish_copies();
-    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-      UNROLL for (int depth = 0; depth < HEAD_COLUMNS; depth += MMA_DEPTH) {
-        held_queries_[strip].set_operand(depth / MMA_DEPTH, shared_.queries.left(warp_row())(strip, depth));
-      }
-    }
-  }
-
   const Arguments& args_;
   Shared& shared_;
   const Work work_;
-  PackedFragment<HEAD_COLUMNS> held_queries_[STRIPS];
+  QueryTile queries_;
   OnlineSoftmax softmax_[STRIPS];
   Output out_[STRIPS] = {};
 };

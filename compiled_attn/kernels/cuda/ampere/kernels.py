@@ -23,7 +23,7 @@ def forward_kernel(problem: Problem, tiles: AmpereTiles) -> CudaKernel:
         "STRIPS": tiles.queries // (WARP_ROWS * tiles.warps),
         "SCORE_COLUMNS": tiles.keys,
         "STAGES": tiles.stages,
-        "HOLDS_QUERIES": tiles.holds_queries,
+        "HELD_COLUMNS": tiles.held_columns,
         "SHARED_BYTES": tiles.shared_bytes(problem.head_dim, problem.value_dim),
     }
     return _kernel("forward", problem, constants, ForwardArguments)
@@ -39,6 +39,7 @@ def backward_kernel(problem: Problem, config: AmperePass) -> CudaKernel:
         "SCORE_COLUMNS": config.scored_rows,
         "STAGES": config.stages,
         "SHARES_ROWS": config.shares_rows,
+        "HELD_COLUMNS": config.held_columns,
         "SUMS_QUERIES": config.sums_queries,
         "DIFFERENTIATES_SCORES": True,
         "PIECE_COLUMNS": PIECE_COLUMNS,

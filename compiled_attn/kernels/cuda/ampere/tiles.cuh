@@ -117,6 +117,53 @@ INLINE auto held(const PackedFragment<COLUMNS> (&strips)[COUNT]) {
   return [&](int strip, int depth) { return strips[strip].operand(depth / MMA_DEPTH); };
 }
 
+// Stationary rows, as the left operand of a product. Each warp holds the first HELD_COLUMNS of its own in registers,
+// which spares shared memory both their room and a read in every step.
+template <int ROWS, int WIDTH>
+class StationaryTile {
+  static constexpr int HELD = HELD_COLUMNS < WIDTH ? HELD_COLUMNS : round_up(WIDTH, MMA_DEPTH);
+  using Rest = SharedTile < ROWS, HELD<WIDTH ? WIDTH - HELD : WIDTH>;
+  using Own = Fragment<MMA_DEPTH>;
+
+ public:
+  using Storage = Array<Rest, (HELD < WIDTH)>;
+
+  INLINE explicit StationaryTile(Storage& storage) : rest_(storage.data()) {}
+
+  template <typename RowAt>
+  INLINE void start_loading(RowAt row_at) {
+    if constexpr (HELD < WIDTH) {
+      rest_->start_loading([&](int index) {
+        const Row row = row_at(index);
+        return Row{row.start + HELD, row.exists};
+      });
+    }
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      UNROLL for (int r = 0; r < Own::ROWS; ++r) {
+        hold(strip, r, row_at(strip * STRIP_ROWS + Own::thread_row() + Own::row_offset(r)));
+      }
+    }
+  }
+
+  INLINE auto left() const {
+    return [this](int strip, int depth) {
+      return depth < HELD ? held_[strip][depth / MMA_DEPTH].operand(0) : rest_->left(warp_row())(strip, depth - HELD);
+    };
+  }
+
+ private:
+  INLINE void hold(int strip, int r, Row row) {
+    UNROLL for (int column = 0; column < HELD; column += 8) {
+      const u32* const pair = reinterpret_cast<const u32*>(row.start + Own::thread_column() + column);
+      const bool exists = row.exists && column < WIDTH;
+      held_[strip][column / MMA_DEPTH].pairs[0][column / 8 % 2 * 2 + r] = exists ? __ldg(pair) : 0;
+    }
+  }
+
+  Rest* const rest_;
+  PackedFragment<MMA_DEPTH> held_[STRIPS][HELD ? HELD / MMA_DEPTH : 1];
+};
+
 // `sums += left · right`, for a warp.
 template <int DEPTH, int COLUMNS, int COUNT, typename Left, typename Right>
 INLINE void add_product(Fragment<COLUMNS> (&sums)[COUNT], Left left, Right right) {
