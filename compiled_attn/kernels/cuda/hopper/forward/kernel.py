@@ -57,6 +57,7 @@ def forward_kernel(problem: Problem, tiles: HopperTiles) -> tuple[CudaKernel, St
         "PACKED_HEADS": serving.packed_heads(problem),
         "LOADERS": serving.loaders(problem),
         "GATHERS_KEYS": gathers_keys,
+        "HAS_PAGES_OF_ONE": gathers_keys and bool(problem.key.shape[-2] == 1),
         "PAGED_ROWS": serving.paged_rows(problem, tiles),
     }
     definitions = (

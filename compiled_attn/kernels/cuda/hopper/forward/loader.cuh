@@ -15,12 +15,8 @@ struct Box {
   Corner corner;
 };
 
-// From pages, a tile comes in boxes of PAGED_ROWS that each lie in one. Each lane has one box's place.
-struct PagedBoxes {
-  const TensorMap& tensor;
-  Place place;
-  int keys_left;
-};
+// From pages, a tile comes in boxes of PAGED_ROWS that each lie in one. Each lane has one of them.
+struct PagedBoxes : Box {};
 
 // For one item. It finds a tile's rows before it waits for their slot, since that takes long in pages.
 class Loader {
@@ -48,8 +44,10 @@ class Loader {
   INLINE auto find_keys(const TensorMap& tensor, int iteration) const {
     const int first_key = work_.first_row_of(iteration);
     if constexpr (IN_PAGES) {
-      return PagedBoxes{tensor, place_of(min(first_key + int(threadIdx.x % 32) * PAGED_ROWS, sizes().keys - 1)),
-                        sizes().keys - first_key};
+      const int own_key = min(first_key + int(threadIdx.x % 32) * PAGED_ROWS, sizes().keys - 1);
+      const Place place = place_of(own_key);
+      const Span used = {place.row, min(sizes().keys - own_key, PAGED_ROWS)};
+      return PagedBoxes{tensor, corner_in(used, {0, place.page, key_head_.head}, 0)};
     } else {
       return Box{tensor, key_corner(work_.sequence, key_head_, first_key)};
     }
@@ -77,20 +75,14 @@ class Loader {
 
   template <int WIDTH, typename Ring>
   INLINE void send(Ring& ring, const PagedBoxes& boxes, int first_column = 0) const {
-    constexpr int COUNT = TILE_KEYS / PAGED_ROWS;
-    Place places[COUNT];
-    UNROLL for (int box = 0; box < COUNT; ++box) {
-      places[box] = {__shfl_sync(WHOLE_WARP, boxes.place.page, box), __shfl_sync(WHOLE_WARP, boxes.place.row, box)};
-    }
     auto& tile = ring.reserve();
     Barrier& loaded = ring.publish();
-    if (!is_elected()) return;
-    loaded.arrive_expecting(sizeof(tile));
-    UNROLL for (int box = 0; box < COUNT; ++box) {
-      const Span used = {places[box].row, clamp(boxes.keys_left - box * PAGED_ROWS, 1, PAGED_ROWS)};
-      const Corner corner = corner_in(used, {0, places[box].page, key_head_.head}, 0);
-      tile.load(boxes.tensor, corner, loaded, box * PAGED_ROWS, first_column);
-    }
+    if (is_elected()) loaded.arrive_expecting(sizeof(tile));
+    // The lanes go one after another, in half the instructions of shuffling their corners to one. Each instruction here
+    // holds up the consumers' warps on the same scheduler.
+    const int row = threadIdx.x % 32 * PAGED_ROWS;
+    if (row < TILE_KEYS) tile.load(boxes.tensor, boxes.corner, loaded, row, first_column);
+    __syncwarp();
   }
 
   template <int WIDTH, typename Ring, int ROWS, bool FILLS>
@@ -103,7 +95,9 @@ class Loader {
   INLINE Sizes sizes() const { return localised(call_, work_.sequence).sizes; }
 
   INLINE Place place_of(int j) const {
-    if constexpr (IS_PAGED) return place_in_pages(call_.addressing, work_.sequence, j);
+    Addressing addressing = call_.addressing;
+    if constexpr (HAS_PAGES_OF_ONE) addressing.page_size = 1;  // which spares each key a division
+    if constexpr (IS_PAGED) return place_in_pages(addressing, work_.sequence, j);
     return {IS_RAGGED ? work_.sequence.cache_row : key_head_.batch, work_.sequence.key_row(j)};
   }
 
