@@ -35,10 +35,10 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """As the model's eager attention, except that it gives no weights. Without a mask, as "flash_attention_2"."""
-    if not torch.compiler.is_compiling() and isinstance(attention_mask, LazyMask):
+    if not torch.compiler.is_compiling() and type(attention_mask) is LazyMask:
         is_plain = not dropout and _UNUSED_WITH_A_MASK.issuperset(options)
         if is_plain and (out := attention_mask.decode(query, key, value, scaling)) is not None:
-            return out.transpose(1, 2).contiguous(), None
+            return out, None
     _check_options(module, options)
     sinks = next((options[name] for name in ("s_aux", "sinks") if options.get(name) is not None), None)
     scoring: Scoring = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -121,12 +122,12 @@ class LazyMask(Tensor):
 
     @hidden_from_dynamo
     def decode(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
-        """A short way to `attend` without options, for one query and no gradient. It gives None for other calls."""
+        """A short way to `attend` and to transpose, for one query without options or gradient. Others get None."""
         batch, _, queries, _ = query.shape
         if queries != 1 or (batch, 1, 1, key.shape[2]) != self.shape or torch.is_grad_enabled():
             return None
-        args = query, key, value, _NO_TERMS, Options(scale=scale), None, None, self._condition
-        return None if self._may_have_changed() else _direct(args)
+        args = query, key, value, _NO_TERMS, _scaled_by(scale), None, None, self._condition
+        return None if self._may_have_changed() else _decode(args)
 
     @torch.compiler.disable(reason="this mask was made outside the compiled code; compile with fullgraph=False")
     def attend(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing | None, scoring: Scoring) -> Tensor:
@@ -177,4 +178,16 @@ def _has_plain_options(args: Sequence[Any]) -> bool:
     return not any(isinstance(option, Tensor) for option in Request(*args).options)
 
 
-_direct = DirectPath(Request, _has_plain_options, with_lse=False, has_tables=False)
+class _TransposingRequest(Request):
+    def with_public_axes(self, results: Sequence[Any]) -> Sequence[Any]:
+        return [result.transpose(1, 2) for result in results]
+
+
+@functools.lru_cache(maxsize=16, typed=True)
+def _scaled_by(scale: float | None) -> Options:
+    return Options(scale=scale)
+
+
+_direct, _decode = (
+    DirectPath(read, _has_plain_options, with_lse=False, has_tables=False) for read in (Request, _TransposingRequest)
+)

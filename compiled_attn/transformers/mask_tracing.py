@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import prepare_padding_mask
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask
 
 from compiled_attn.ops import snapshot
 from compiled_attn.problem.validation import KINDS
@@ -21,10 +21,14 @@ from compiled_attn.variant.variant import TENSOR_SLOTS
 def trace_mask(given: dict[str, Any], operands: Operands) -> Expr:
     """Which keys a query sees, by the arguments of `eager_mask`. What that reads is added to `operands`."""
     first_key, key_count = given["kv_offset"], given["kv_length"]
-    indices = BATCH, ZERO, QUERY + operands.read(given["q_offset"]), KEY + operands.read(first_key)
-    visible = operands.read(given["mask_function"](*(MaskValue(x, operands) for x in indices)))
+    if given["mask_function"] is causal_mask_function and given["q_offset"] >= first_key + key_count - 1:
+        visible = TRUE  # as in each step of `generate`, which waits for the host
+    else:
+        indices = BATCH, ZERO, QUERY + operands.read(given["q_offset"]), KEY + operands.read(first_key)
+        visible = operands.read(given["mask_function"](*(MaskValue(x, operands) for x in indices)))
     if (padding := prepare_padding_mask(given.get("attention_mask"), key_count, first_key)) is not None:
-        padding = padding[:, first_key : first_key + key_count]
+        if padding.shape[1] != key_count:
+            padding = padding[:, first_key : first_key + key_count]
         # Where eager would have no mask at all, a model may count on that.
         if not (given.get("allow_is_bidirectional_skip") and visible.is_constant(True) and padding.all()):
             visible &= operands.load(padding, [BATCH, KEY])

@@ -43,6 +43,8 @@ class PackedCall:
         return _has_arrived(self.model_name)
 
 
+# The keywords that may tell of documents, beside the positions.
+_MARKS = frozenset({PackedCall.KEYWORD, "seq_idx", *_STARTS_AND_LENGTHS})
 # Whether a model hands its keywords down is a fact about its code, so compiled code need learn it only while it is
 # traced. A flag on the call would be a side effect, which Dynamo refuses in a checkpointed layer.
 _MODELS_THAT_HAND_DOWN: set[str] = set()
@@ -83,7 +85,9 @@ class PackingHooks:
     def are_watched_in(cls, model: PreTrainedModel) -> bool:
         return any(isinstance(getattr(hook, "__self__", None), cls) for hook in model._forward_pre_hooks.values())
 
-    def before(self, model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Arguments:
+    def before(self, model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Arguments | None:
+        if not args and _MARKS.isdisjoint(keywords) and not is_by_token(keywords.get("position_ids")):
+            return None  # as in each step of `generate`, which waits for the host
         if "input_ids" not in self.parameters:  # a tower, whose tokens are not the text's
             sets_its_own = model.config._attn_implementation == NAME and towers.packs_by_itself(model)
             dropped = PackedCall.KEYWORD, *(_STARTS_AND_LENGTHS if sets_its_own else ())

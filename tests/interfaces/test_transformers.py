@@ -11,6 +11,7 @@ from transformers import masking_utils
 import compiled_attn.transformers
 from compiled_attn.transformers import lazy_mask
 from tests.lowering.test_models import errors
+from tests.support import assert_matches, eager_attention
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 100, "pad_token_id": 0}
 DECODER = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 16}
@@ -156,6 +157,22 @@ def test_generate(name, cache, device):
     ours, eager = (x.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True) for x in models)
     assert torch.equal(ours.sequences, eager.sequences)
     assert_close(ours.logits, eager.logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.interpreted_once
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_prompt_and_the_steps_after_it_on_each_kernel(backend, is_padded):
+    """The last step has a key that its query may not see yet."""
+    for queries, keys, first in ((40, 40, 0), (1, 41, 40), (1, 42, 41), (1, 44, 42)):
+        inputs = [x.detach() for x in backend.qkv(queries, keys, (2, 4), (2, 2))]
+        padding = torch.arange(keys, device=backend.device).expand(2, -1) % 7 != 3 if is_padded else None
+        given = {"batch_size": 2, "q_length": queries, "kv_length": keys, "q_offset": first, "attention_mask": padding}
+        given["device"] = inputs[0].device
+        visible = masking_utils.sdpa_mask(**given, allow_is_causal_skip=False)
+        with torch.no_grad():
+            mask = lazy_mask.make_mask(**given)
+            for _ in range(2):  # layers
+                assert_matches(lambda *x: attend(*x, mask), lambda *x: eager_attention(*x, visible)[0], *inputs)  # noqa: B023
 
 
 def test_steps_over_a_static_cache_get_plain_masks():

@@ -51,6 +51,14 @@ def cached(backend, n):
     return flash_kvcache, (query, *caches, ints(backend, [n - 1, 2])), {"key": key, "value": value}
 
 
+def test_a_packed_result_has_the_ops_strides(backend):
+    function, args, _ = packed(backend, 20)
+    with torch.no_grad():
+        with Watching():
+            expected = function(*args)
+        torch.testing.assert_close(function(*args), expected, check_stride=True)
+
+
 @pytest.mark.parametrize("make", [dense, packed, cached])
 @pytest.mark.parametrize("is_training", [False, True])
 def test_it_gives_what_the_op_does(backend, make, is_training):

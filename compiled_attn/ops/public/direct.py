@@ -25,7 +25,7 @@ from compiled_attn.problem.call import map_tensors, tensors_in
 from compiled_attn.problem.layout import RANK, Layout
 from compiled_attn.problem.pose import allows_tf32, has_tile_map, masks_of
 from compiled_attn.runtime import faults
-from compiled_attn.runtime.launch import BoundProgram, HostCall
+from compiled_attn.runtime.launch import BoundProgram, HostCall, tensors_used
 from compiled_attn.runtime.launcher import Launchers
 from compiled_attn.settings import is_batch_invariant
 from compiled_attn.torch_internals import eager
@@ -119,7 +119,7 @@ class DirectPath:
         if is_training:
             return chain.program(forward, (results, args := flatten(call), _up_to_last_tensor(args)))
         result, row_max, log_sum = request.with_public_axes(results)
-        result = out if forward.results[0] is target else result
+        result = out if forward.results[0] is target else chain.allocated_as(result, forward.results[0])
         return chain.program(
             forward, (result, HostCall(operator.add, (row_max, log_sum))) if self._with_lse else result
         )
@@ -152,6 +152,15 @@ class _Chain:
         self.buffers += program.buffers
         self.calls += program.calls
         return map_tensors(lambda layout: layout._replace(device=self.device), program.results)
+
+    def allocated_as(self, view: Layout, whole: Layout) -> Layout:
+        """`view` has the axes of `whole` in another order. Making that buffer with them saves the host an op."""
+        is_needed_whole = any(x.variable == whole.variable for x in tensors_used(self.calls, by_address=False))
+        if is_needed_whole or whole.is_view:
+            return view
+        own = view._replace(is_view=False)
+        self.buffers = [own if buffer.variable == own.variable else buffer for buffer in self.buffers]
+        return own
 
     def program(self, last: BoundProgram, results: Any) -> BoundProgram:
         return BoundProgram(last.device, self.buffers, self.calls, results, core.attention_forward.name)
