@@ -112,6 +112,25 @@ def test_keys_that_another_graph_appended(later, compiles_append, compiles_read)
             torch.autograd.grad(loss, x)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_steps_with_gradients_on_run_on_a_gpu_until_one_is_asked_for(mode):
+    def two_steps(x, *cache):
+        for length in (lengths, lengths + 1):
+            out = compiled_attn.flash_kvcache(rows(x), *cache, length, key=rows(x), value=rows(x))
+        return out
+
+    lengths, cache = LENGTHS.cuda(), caches().cuda().unbind()
+    x, y = (torch.rand(16, device="cuda", requires_grad=True) for _ in range(2))
+    step = torch.compile(two_steps, mode=mode)
+    for given in (x, y, y, y):
+        torch.compiler.cudagraph_mark_step_begin()
+        expected = two_steps(given.detach(), *(each.clone() for each in cache))
+        torch.testing.assert_close(out := step(given, *cache), expected)
+    with pytest.raises(NotImplementedError, match=NO_BACKWARD):
+        torch.autograd.grad(out.sum() + x.sum(), x)
+
+
 def test_keys_in_a_cache_that_a_graph_made():
     def prefill(x):
         append(x, *(cache := torch.zeros(2, 2, 2, 32, 16).unbind()))

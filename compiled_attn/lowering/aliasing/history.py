@@ -37,7 +37,7 @@ def keeping_history(module: GraphModule) -> Callable[[Any], Any]:
             results = _run_linked(compiled, args, sources[0], earlier) if is_linked else compiled(*args)
             if written:
                 values = *args, *results
-                cache_history.extend((values[place] for place in written), [*(args[at] for at in sources), *earlier])
+                cache_history.extend([values[place] for place in written], [*(args[at] for at in sources), *earlier])
             return results
 
         return run

@@ -20,10 +20,9 @@ from compiled_attn.torch_internals import eager
 _histories = WeakIdKeyDictionary()
 
 
-def extend(caches: Iterable[Tensor], sources: Sequence[Tensor]) -> None:
+def extend(caches: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Notes that these caches now hold what was computed from `sources`, which need a gradient."""
-    caches = list(caches)
-    (history,) = forward_only.depending_on([*sources, *of(caches)], [torch.empty(0, device="cpu")])
+    (history,) = forward_only.depending_on([*sources, *of(caches)], [torch.empty(0, device=caches[0].device)])
     for owner, span in map(_place, caches):
         _histories.setdefault(owner, {})[span] = history
 
