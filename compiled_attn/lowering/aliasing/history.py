@@ -18,7 +18,10 @@ from compiled_attn.torch_internals.eager import tree_leaves
 
 
 def keeping_history(module: GraphModule) -> Callable[[Any], Any]:
-    """A decorator for what `module` is compiled to. It changes nothing unless a call with a cache needs a gradient."""
+    """A decorator for what `module` is compiled to. It changes nothing unless a call with a cache needs a gradient.
+
+    The graph is read now, since compiling may rewrite it.
+    """
     calls = [node for node in module.graph.nodes if _needs_gradient(node) and _reads_cache(node, module)]
     if not calls:
         return lambda compiled: compiled

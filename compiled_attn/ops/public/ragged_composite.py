@@ -142,7 +142,8 @@ def read_kvcache(
 
 def attend_kvcache(request: Request, append_op: Callable[..., Any] = core.cache_append) -> Sequence[Tensor]:
     refuse_forward_mode("flash_kvcache")
-    tensors, caches, append = list(tensors_in(request)), request[1:3], request.append
+    tensors, caches = list(tensors_in(request)), (request.key, request.value)
+    appended = (request.append.key, request.append.value) if request.append else ()  # before they are detached
     if sources := appending.gradient_sources(tensors, caches):
         request = map_tensors(lambda x: x.detach() if x.requires_grad else x, request)
     is_ordinary = eager.are_ordinary(tensors)
@@ -151,7 +152,7 @@ def attend_kvcache(request: Request, append_op: Callable[..., Any] = core.cache_
         call = appending.after(request.append, call, is_ordinary, append_op)
     if not sources:
         return request.with_public_axes(core.attend(call if is_ordinary else appending.without_sources(call)))
-    if append is not None and (new := [x for x in (append.key, append.value) if x.requires_grad]):
+    if new := [x for x in appended if x.requires_grad]:
         cache_history.extend(caches, new)
     out, row_max, log_sum = request.with_public_axes(core.attend(call))
     out, log_sum = forward_only.depending_on(sources, (out, log_sum))
