@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.distributed.chunks import Chunk, chunks_of
-from compiled_attn.distributed.documents import without_labels
+from compiled_attn.distributed.chunks import Chunk, chunks_of, rows_in
+from compiled_attn.distributed.documents import has_labels, with_labels_of, without_labels
 from compiled_attn.distributed.place import Place
 from compiled_attn.distributed.route import route_of
 from compiled_attn.ops import core
@@ -29,6 +29,7 @@ class Block(NamedTuple):
     queries: Chunk
     keys: Chunk
     inputs: Call[Tensor]
+    is_home: bool  # it has all the rank's own queries and keys, so later blocks can add into its results
 
     def of(self, operand: Tensor) -> Tensor:
         """Its part of a tensor that broadcasts to the whole sequence's scores."""
@@ -57,18 +58,12 @@ class Blocks:
         # A block has all of a piece's queries, or none.
         self.query_pieces = [piece for chunk in self._query_chunks for piece in self.route.pieces(chunk)]
         self._variant = _placed(inputs.variant, len(inputs.ints))
-        self._has_positions = not Variant.parse(inputs.variant).mixed_score.sources.isdisjoint([QUERY, KEY])
 
     def at(self, step: int, key: Tensor, value: Tensor) -> Iterator[Block]:
         """For the keys and values of that step. Hidden blocks are left out, and the rest joined if they can be."""
         source = (self.place.rank - step) % self.place.ranks
-        all_pairs = itertools.product(self._query_chunks, self.route.held(source, step))
-        pairs = [pair for each in all_pairs if (pair := self._in_same_documents(*each)) and self._visible(*pair)]
-        if len(pairs) > 1 and not self._has_positions:
-            pairs = self._as_one(pairs) or pairs
-        for index, (queries, keys) in enumerate(pairs):
+        for index, (queries, keys, whole) in enumerate(self._cut(source, step)):
             number = (self.place.rank * self.place.ranks + source) * 4 + index  # of the block among all ranks'
-            whole = without_labels(self.inputs) if self.route.are_one_document(queries, keys) else self.inputs
             inputs = whole._replace(
                 query=queries.of(whole.query),
                 key=keys.of(key),
@@ -79,7 +74,26 @@ class Blocks:
                 ints=self._ints(queries, keys),
                 variant=_placed(whole.variant, len(whole.ints)).text,
             )
-            yield Block(queries, keys, core.with_tile_map(inputs))
+            is_home = step == 0 and (queries.length, keys.length) == (whole.query.shape[-2], key.shape[-2])
+            yield Block(queries, keys, core.with_tile_map(inputs), is_home)
+
+    def _cut(self, source: int, step: int) -> Iterator[tuple[Chunk, Chunk, Call[Tensor]]]:
+        """Each block's queries and keys, and the call whose positions those are."""
+        all_pairs = list(itertools.product(self._query_chunks, self.route.held(source, step)))
+        if step == 0 and self._has_short_documents() and self._as_one(all_pairs):
+            rows = Chunk(0, rows_in(self._query_chunks), 0)
+            yield rows, rows, with_labels_of(self._query_chunks, self.inputs)
+            return
+        pairs = [pair for each in all_pairs if (pair := self._in_same_documents(*each)) and self._visible(*pair)]
+        if len(pairs) > 1 and not _has_positions(self.inputs):
+            pairs = self._as_one(pairs) or pairs
+        for pair in pairs:
+            yield *pair, without_labels(self.inputs) if self.route.are_one_document(*pair) else self.inputs
+
+    def _has_short_documents(self) -> bool:
+        """Whether the rank's own rows need labels, and nothing else that depends on their positions."""
+        are_long = all(self.route.are_one_document(chunk, chunk) for chunk in self._query_chunks)
+        return has_labels(self.inputs) and not are_long and not _has_positions(without_labels(self.inputs))
 
     def _in_same_documents(self, queries: Chunk, keys: Chunk) -> Pair | None:
         seen = self.route.in_same_documents(keys, queries)
@@ -108,6 +122,10 @@ class Blocks:
             for rows, columns in itertools.product(*sides)
         )
         return [(queries, keys)] if is_same else None
+
+
+def _has_positions(call: Call[Tensor]) -> bool:
+    return not Variant.parse(call.variant).mixed_score.sources.isdisjoint([QUERY, KEY])
 
 
 @functools.lru_cache(maxsize=32)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compiled_attn.distributed.chunks import Chunk
 from compiled_attn.kernels import table_values
 from compiled_attn.ops.public.arguments import Terms
 from compiled_attn.ops.public.request import Condition, Request
@@ -61,6 +62,18 @@ def read_documents(cu_seqlens: Tensor, request: Request, ranks: int) -> Document
         starts = _with_chunks(starts, chunk_size) if chunk_size else starts
     on_device = cu_seqlens.to(query.device, non_blocking=not query.is_cpu)
     return Documents(_labels(on_device, rows * ranks, chunk_size or 0), starts)
+
+
+def has_labels(call: Call[Tensor]) -> bool:
+    return len(call.tensors) > _SLOT and call.tensors[_SLOT] is not None
+
+
+def with_labels_of(chunks: Sequence[Chunk], call: Call[Tensor]) -> Call[Tensor]:
+    """The same for a sequence of only these rows."""
+    whole = call.tensors[_SLOT + 1]
+    assert whole is not None
+    labels = torch.cat([whole[chunk.position : chunk.end] for chunk in chunks])
+    return call._replace(tensors=[*call.tensors[:_SLOT], labels[:, None], labels])
 
 
 def without_labels(call: Call[Tensor]) -> Call[Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compiled_attn.distributed.blocks import Blocks
+from compiled_attn.distributed.blocks import Block, Blocks
 from compiled_attn.distributed.chunks import Chunk, overlaps, rows_in, swap_heads_and_rows
 from compiled_attn.distributed.place import Arrival
 from compiled_attn.distributed.sums import accumulate
@@ -19,17 +19,21 @@ class KeyGradients:
 
     def __init__(self, blocks: Blocks) -> None:
         self._place, self._route, self._inputs = blocks.place, blocks.route, blocks.inputs
-        # A row gets at most three terms here, which are not worth a copy in float32.
-        self._own = [torch.zeros_like(x) for x in (self._inputs.key, self._inputs.value)]
+        self._own: Sequence[Tensor] = ()
         self._arrival: Arrival = lambda: self._zeros(self._travelling(self._place.rank - 1))
 
-    def add(self, step: int, terms: Sequence[tuple[Chunk, Sequence[Tensor]]]) -> None:
+    def add(self, step: int, terms: Sequence[tuple[Block, Sequence[Tensor]]]) -> None:
         """Each term is for some of the rows that this rank holds at that step."""
+        if terms and terms[0][0].is_home:
+            self._own = terms[0][1]
+            return
+        if step == 0:  # a row gets at most three terms here, which are not worth a copy in float32
+            self._own = [torch.zeros_like(x) for x in (self._inputs.key, self._inputs.value)]
         source = self._place.rank - step
         held = self._route.held(source, step)
         sums, rows = (self._arrival(), self._travelling(source)) if step else (self._own, held)
-        for keys, grads in terms:
-            _add(sums, rows, grads, _parts_of(keys, held))
+        for block, grads in terms:
+            _add(sums, rows, grads, _parts_of(block.keys, held))
         if step == self._route.last_step > 0:
             self._arrival = self._place.pass_on(sums, rows_in(self._travelling(self._place.rank)), -step)
         elif step:

@@ -32,14 +32,15 @@ def forward(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) ->
         return (swap_heads_and_rows(out), row_max.mT, log_sum.mT) if inputs.heads_inner else results
 
     blocks = Blocks(place, inputs, starts)
-    parts = [PartialResults() for _ in blocks.query_pieces]
+    parts, results = [PartialResults() for _ in blocks.query_pieces], None
     for step, key, value in _circulate(blocks):
         for block in blocks.at(step, key, value):
             partial = core.attend(block.inputs)
+            results = partial if block.is_home else results
             for index, rows in block.pieces_among(blocks.query_pieces):
                 parts[index].add(as_stored(_rows_of(partial, rows)))
 
-    results = core.empty_results(inputs)
+    results = results or core.empty_results(inputs)
     for chunk, found in zip(blocks.query_pieces, parts, strict=True):
         out, row_max, _ = targets = _rows_of(results, chunk)
         if inputs.sinks is not None or found.is_empty():  # a sink is a part that has no value
@@ -47,7 +48,7 @@ def forward(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) ->
             sinks = -math.inf if inputs.sinks is None else inputs.sinks[:, None].to(zeros.dtype)
             found.add(as_stored((torch.zeros_like(out), zeros + sinks, zeros)))
         for target, result in zip(as_stored(targets), found.merged(out.dtype), strict=True):
-            target.copy_(result)
+            target.copy_(result)  # which is free if they are the same rows
     return results
 
 
@@ -67,22 +68,24 @@ def backward(
     def zeros_like(tensor: Any) -> Tensor:
         return torch.zeros_like(tensor, dtype=log_sum.dtype)
 
-    grad_query, delta, key_grads = torch.empty_like(inputs.query), zeros_like(log_sum), KeyGradients(blocks)
-    query_sums = [GradientSum(piece.of(grad_query)) for piece in blocks.query_pieces]
+    grad_query, delta, key_grads = None, zeros_like(log_sum), KeyGradients(blocks)
+    query_sums = [GradientSum() for _ in blocks.query_pieces]
     operands = {slot: zeros_like(inputs.tensors[slot]) for slot in slots_in(grad_slots)}
     for step, key, value in _circulate(blocks):
         terms = []
         for block in blocks.at(step, key, value):
             grads = _block_backward(block.inputs, block.queries, (out, row_max, log_sum), grad_out, grad_slots)
+            grad_query = grads[0] if block.is_home else grad_query
             for index, rows in block.pieces_among(blocks.query_pieces):
                 query_sums[index].add(rows.of(grads[0]))
             block.queries.of(delta, -1).copy_(grads[3])
             for slot, total in operands.items():
                 block.of(total).add_(grads[4 + slot])
-            terms.append((block.keys, grads[1:3]))
+            terms.append((block, grads[1:3]))
         key_grads.add(step, terms)
-    for each in query_sums:
-        each.finish()
+    grad_query = torch.empty_like(inputs.query) if grad_query is None else grad_query
+    for piece, query_sum in zip(blocks.query_pieces, query_sums, strict=True):
+        query_sum.write(piece.of(grad_query))
 
     grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
     grads = grad_query, *key_grads.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))

@@ -150,7 +150,15 @@ def test_only_a_block_with_several_documents_has_a_mask():
     with mock.patch.object(core, "attend", wraps=core.attend) as attend:
         ring.forward()
     masked = [call.args[0] for call in attend.call_args_list if call.args[0].tile_map is not None]
-    assert sorted(call.ints[-2] for call in masked) == [16, 48] and attend.call_count > 8
+    assert len(masked) == 2 and attend.call_count > 8
+
+
+def test_a_rank_attends_to_its_short_documents_in_one_call_and_keeps_its_results():
+    ring = SimulatedRing(2, *CPU.qkv(64), cu_seqlens=torch.tensor([0, 5, 16, 20, 32, 48, 60, 64]), is_causal=True)
+    results, attend = [], core.attend
+    with mock.patch.object(core, "attend", lambda call: results.append(attend(call)) or results[-1]):
+        outs = ring.forward()
+    assert sorted(out.data_ptr() for out in outs) == sorted(out.data_ptr() for out, *_ in results)
 
 
 def test_calls_share_a_route_only_if_their_documents_and_windows_are_the_same():
