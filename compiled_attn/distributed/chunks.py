@@ -61,6 +61,8 @@ def swap_heads_and_rows(tensor: Tensor) -> Tensor:
 
 def joined(chunks: Sequence[Chunk], tensor: Tensor) -> Tensor:
     """Those of its rows, side by side."""
+    if len(chunks) == 1:
+        return chunks[0].of(tensor)
     return swap_heads_and_rows(torch.cat([swap_heads_and_rows(chunk.of(tensor)) for chunk in chunks], -3))
 
 

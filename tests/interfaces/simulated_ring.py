@@ -56,7 +56,9 @@ class SimulatedRing:
         self.grad_slots = as_bits([x is not None and x.requires_grad for x in self.inputs[0].tensors])
 
     def shard(self, whole):
-        return [own_rows(whole.detach(), -2, *place[:3]) for place in self.places]
+        """Each has its heads and rows in the same order in memory as `whole`."""
+        shards = [own_rows(whole.detach(), -2, *place[:3]) for place in self.places]
+        return [torch.empty_like(whole[..., : x.shape[-2], :]).copy_(x) for x in shards]
 
     def gather(self, shards):
         return in_order(torch.stack(list(shards)), -2, self.balanced)
