@@ -40,7 +40,9 @@ def sparse(
 
     functions = {OURS: contest.compiled(written_out, is_fused=True)}
     if peer:
-        blocks = torch.compile(create_block_mask)(lambda b, h, i, j: is_visible(i, j), None, None, length, length)
+        # Compiling it saves memory, but takes minutes for the neighbours.
+        create = create_block_mask if length <= 16384 else torch.compile(create_block_mask)
+        blocks = create(lambda b, h, i, j: is_visible(i, j), None, None, length, length)
         functions["peer"] = contest.compiled(functools.partial(flex_attention, block_mask=blocks), is_fused=False)
     return steps(functions, inputs_for(1, heads, dim, length, length))
 
