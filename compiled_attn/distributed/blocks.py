@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.distributed.chunks import Chunk, chunks_of, rows_in
+from compiled_attn.distributed.chunks import Chunk, chunks_of
 from compiled_attn.distributed.documents import has_labels, with_labels_of, without_labels
 from compiled_attn.distributed.place import Place
 from compiled_attn.distributed.route import route_of
@@ -29,7 +29,7 @@ class Block(NamedTuple):
     queries: Chunk
     keys: Chunk
     inputs: Call[Tensor]
-    is_home: bool  # it has all the rank's own queries and keys, so later blocks can add into its results
+    is_home: bool  # the first step's only block, with all the rank's rows; later ones can add into its results
 
     def of(self, operand: Tensor) -> Tensor:
         """Its part of a tensor that broadcasts to the whole sequence's scores."""
@@ -80,8 +80,8 @@ class Blocks:
     def _cut(self, source: int, step: int) -> Iterator[tuple[Chunk, Chunk, Call[Tensor]]]:
         """Each block's queries and keys, and the call whose positions those are."""
         all_pairs = list(itertools.product(self._query_chunks, self.route.held(source, step)))
-        if step == 0 and self._has_short_documents() and self._as_one(all_pairs):
-            rows = Chunk(0, rows_in(self._query_chunks), 0)
+        if step == 0 and self._needs_only_labels() and self._as_one(all_pairs):
+            rows = Chunk(0, self.inputs.query.shape[-2], 0)  # a sequence of their own
             yield rows, rows, with_labels_of(self._query_chunks, self.inputs)
             return
         pairs = [pair for each in all_pairs if (pair := self._in_same_documents(*each)) and self._visible(*pair)]
@@ -90,7 +90,7 @@ class Blocks:
         for pair in pairs:
             yield *pair, without_labels(self.inputs) if self.route.are_one_document(*pair) else self.inputs
 
-    def _has_short_documents(self) -> bool:
+    def _needs_only_labels(self) -> bool:
         """Whether the rank's own rows need labels, and nothing else that depends on their positions."""
         are_long = all(self.route.are_one_document(chunk, chunk) for chunk in self._query_chunks)
         return has_labels(self.inputs) and not are_long and not _has_positions(without_labels(self.inputs))

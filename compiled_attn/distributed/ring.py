@@ -12,9 +12,9 @@ from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
 from compiled_attn.distributed.chunks import Chunk, joined, overlaps, rows_in, swap_heads_and_rows
-from compiled_attn.distributed.key_gradients import KeyGradients
+from compiled_attn.distributed.gradients import KeyGradients, QueryGradient
 from compiled_attn.distributed.place import Place
-from compiled_attn.distributed.sums import GradientSum, PartialResults, Results
+from compiled_attn.distributed.sums import PartialResults, Results
 from compiled_attn.ops import core
 from compiled_attn.ops.core.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.core.signature import FIRST_SLOT, flatten, unflatten
@@ -23,6 +23,7 @@ from compiled_attn.ops.public.request import Request
 from compiled_attn.problem.call import Call, slots_in
 from compiled_attn.problem.layout import RANK
 from compiled_attn.settings import is_batch_invariant
+from compiled_attn.torch_internals import eager
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
 
@@ -36,7 +37,8 @@ def forward(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) ->
     for step, key, value in _circulate(blocks):
         for block in blocks.at(step, key, value):
             partial = core.attend(block.inputs)
-            results = partial if block.is_home else results
+            if block.is_home and eager.are_ordinary(partial):  # a mode, such as selective checkpointing, may keep them
+                results = partial
             for index, rows in block.pieces_among(blocks.query_pieces):
                 parts[index].add(as_stored(_rows_of(partial, rows)))
 
@@ -68,27 +70,21 @@ def backward(
     def zeros_like(tensor: Any) -> Tensor:
         return torch.zeros_like(tensor, dtype=log_sum.dtype)
 
-    grad_query, delta, key_grads = None, zeros_like(log_sum), KeyGradients(blocks)
-    query_sums = [GradientSum() for _ in blocks.query_pieces]
+    query_grad, key_grads, delta = QueryGradient(blocks), KeyGradients(blocks), zeros_like(log_sum)
     operands = {slot: zeros_like(inputs.tensors[slot]) for slot in slots_in(grad_slots)}
     for step, key, value in _circulate(blocks):
         terms = []
         for block in blocks.at(step, key, value):
             grads = _block_backward(block.inputs, block.queries, (out, row_max, log_sum), grad_out, grad_slots)
-            grad_query = grads[0] if block.is_home else grad_query
-            for index, rows in block.pieces_among(blocks.query_pieces):
-                query_sums[index].add(rows.of(grads[0]))
+            query_grad.add(block, grads[0])
             block.queries.of(delta, -1).copy_(grads[3])
             for slot, total in operands.items():
                 block.of(total).add_(grads[4 + slot])
             terms.append((block, grads[1:3]))
         key_grads.add(step, terms)
-    grad_query = torch.empty_like(inputs.query) if grad_query is None else grad_query
-    for piece, query_sum in zip(blocks.query_pieces, query_sums, strict=True):
-        query_sum.write(piece.of(grad_query))
 
     grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
-    grads = grad_query, *key_grads.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
+    grads = query_grad.total(), *key_grads.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
     return [None if grad is None else grad.to(x) for grad, x in zip(grads, (*inputs[:4], *inputs.tensors), strict=True)]
 
 

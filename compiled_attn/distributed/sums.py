@@ -51,29 +51,27 @@ def _merge(parts: Sequence[Results], dtype: torch.dtype) -> Results:
 
 
 class GradientSum:
-    """It rounds once, but needs float32 only for three terms or more."""
+    """Adds terms into `total`, whose dtype is theirs. It rounds once, but needs float32 only for three or more."""
 
-    def __init__(self) -> None:
-        self._first: Tensor | None = None
+    def __init__(self, total: Tensor) -> None:
+        self._total, self._is_empty = total, True
         self._later: Tensor | None = None
 
     def add(self, term: Tensor) -> None:
-        if self._first is None:
-            self._first = term
+        if self._is_empty:
+            self._total.copy_(term)  # which is free if they are the same rows
         elif self._later is None:
             self._later = term
         else:
             self._later = self._later.to(statistic_dtype(term.dtype))
             accumulate(self._later, term)
+        self._is_empty = False
 
-    def write(self, total: Tensor) -> None:
-        """`total` may be the first term itself, which saves a copy."""
-        if self._first is None:
-            total.zero_()
-        else:
-            total.copy_(self._first)
-        if self._later is not None:
-            accumulate(total, self._later)
+    def finish(self) -> None:
+        if self._is_empty:
+            self._total.zero_()
+        elif self._later is not None:
+            accumulate(self._total, self._later)
 
 
 def accumulate(total: Tensor, term: Tensor) -> None:

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from compiled_attn import batch_invariant, flash, flash_varlen, flash_with_lse
 from compiled_attn.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
@@ -247,6 +248,19 @@ def context(attend, mesh):
 def compiled_context(attend, mesh):
     torch.compiler.reset()
     assert_context_parallel(torch.compile(attend, backend="aot_eager", fullgraph=True), mesh)
+
+
+@case(ring_attention, all_to_all_attention)
+def selective_checkpointing(attend, mesh):
+    """It keeps the forward op's results, which must then stay as they are."""
+    kept = functools.partial(create_selective_checkpoint_contexts, [torch.ops.compiled_attn.attention_forward.default])
+    inputs = [shard_sequence(randn(1, HEADS, LENGTH, DIM), mesh, 2) for _ in range(3)]
+
+    def layer(*inputs):
+        return attend(*inputs, mesh, is_causal=True).sin()
+
+    outs = checkpoint(layer, *inputs, use_reentrant=False, context_fn=kept), layer(*inputs)
+    assert_close(*(torch.autograd.grad(out.sum(), inputs) for out in outs))
 
 
 @case()

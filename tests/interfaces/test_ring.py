@@ -150,15 +150,27 @@ def test_only_a_block_with_several_documents_has_a_mask():
     with mock.patch.object(core, "attend", wraps=core.attend) as attend:
         ring.forward()
     masked = [call.args[0] for call in attend.call_args_list if call.args[0].tile_map is not None]
-    assert len(masked) == 2 and attend.call_count > 8
+    # The documents end inside chunks 2 and 6, which ranks 2 and 1 hold. Each labels all its rows at once.
+    labels = sorted(call.tensors[-1].tolist() for call in masked)
+    assert labels == [[0] * 8 + [21] * 2 + [50] * 6, [0] * 5 + [21] * 11] and attend.call_count > 8
 
 
-def test_a_rank_attends_to_its_short_documents_in_one_call_and_keeps_its_results():
-    ring = SimulatedRing(2, *CPU.qkv(64), cu_seqlens=torch.tensor([0, 5, 16, 20, 32, 48, 60, 64]), is_causal=True)
-    results, attend = [], core.attend
-    with mock.patch.object(core, "attend", lambda call: results.append(attend(call)) or results[-1]):
+@pytest.mark.parametrize("options", [{}, {"cu_seqlens": torch.tensor([0, 5, 20, 27, 40, 60, 64])}])
+def test_a_rank_adds_other_ranks_terms_into_the_results_of_its_first_call(options):
+    ring, addresses = SimulatedRing(2, *CPU.qkv(64), is_causal=True, **options), {}
+
+    def noting(op):
+        def call(*args):
+            results = op(*args)
+            addresses.update({x.data_ptr(): x for x in results[:3]})
+            return results
+
+        return call
+
+    with mock.patch.multiple(core, attend=noting(core.attend), attention_backward=noting(core.attention_backward)):
         outs = ring.forward()
-    assert sorted(out.data_ptr() for out in outs) == sorted(out.data_ptr() for out, *_ in results)
+        totals = [*outs, *itertools.chain(*ring.backward(outs)[:3])]
+    assert len(totals) == 8 and all(x.data_ptr() in addresses for x in totals)
 
 
 def test_calls_share_a_route_only_if_their_documents_and_windows_are_the_same():

@@ -1,7 +1,8 @@
-"""The gradients of a ring's keys and values, which follow those round the ranks and then go straight home."""
+"""A rank's gradients of its queries, keys and values. The terms of a home block become the totals without a copy."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,25 +11,54 @@ from torch import Tensor
 from compiled_attn.distributed.blocks import Block, Blocks
 from compiled_attn.distributed.chunks import Chunk, overlaps, rows_in, swap_heads_and_rows
 from compiled_attn.distributed.place import Arrival
-from compiled_attn.distributed.sums import accumulate
+from compiled_attn.distributed.sums import GradientSum, accumulate
 from compiled_attn.problem.records import statistic_dtype
 
 
+class QueryGradient:
+    def __init__(self, blocks: Blocks) -> None:
+        self._query, self._pieces = blocks.inputs.query, blocks.query_pieces
+
+    @functools.cached_property
+    def _total(self) -> Tensor:
+        return torch.empty_like(self._query)
+
+    @functools.cached_property
+    def _sums(self) -> list[GradientSum]:
+        return [GradientSum(piece.of(self._total)) for piece in self._pieces]
+
+    def add(self, block: Block, term: Tensor) -> None:
+        if block.is_home:
+            self._total = term
+        for index, rows in block.pieces_among(self._pieces):
+            self._sums[index].add(rows.of(term))
+
+    def total(self) -> Tensor:
+        for each in self._sums:
+            each.finish()
+        return self._total
+
+
 class KeyGradients:
-    """A rank keeps its own terms. The sums that travel have only the rows that its keys had when they left."""
+    """A rank keeps its own terms. The others' sums follow the keys round the ranks, and then go straight back.
+
+    They have only the rows that the keys had when they left.
+    """
 
     def __init__(self, blocks: Blocks) -> None:
         self._place, self._route, self._inputs = blocks.place, blocks.route, blocks.inputs
-        self._own: Sequence[Tensor] = ()
         self._arrival: Arrival = lambda: self._zeros(self._travelling(self._place.rank - 1))
+
+    @functools.cached_property
+    def _own(self) -> Sequence[Tensor]:
+        """A row gets at most three terms here, which are not worth a copy in float32."""
+        return [torch.zeros_like(x) for x in (self._inputs.key, self._inputs.value)]
 
     def add(self, step: int, terms: Sequence[tuple[Block, Sequence[Tensor]]]) -> None:
         """Each term is for some of the rows that this rank holds at that step."""
-        if terms and terms[0][0].is_home:
+        if len(terms) == 1 and terms[0][0].is_home:
             self._own = terms[0][1]
             return
-        if step == 0:  # a row gets at most three terms here, which are not worth a copy in float32
-            self._own = [torch.zeros_like(x) for x in (self._inputs.key, self._inputs.value)]
         source = self._place.rank - step
         held = self._route.held(source, step)
         sums, rows = (self._arrival(), self._travelling(source)) if step else (self._own, held)
