@@ -80,6 +80,8 @@ def gather_sequence(tensor: Tensor, mesh: DeviceMesh, dim: int, *, balanced: boo
 
 
 def _place(mesh: DeviceMesh) -> tuple[str, int, int]:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, such as init_device_mesh gives, got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f"mesh must have one dimension, such as mesh['context'], got {mesh.ndim}")
     return mesh.get_group().group_name, mesh.get_local_rank(), mesh.size()

@@ -339,6 +339,8 @@ def bad_input_raises_on_every_rank(mesh):
     ):
         with pytest.raises(ValueError, match=message):
             call()
+    with pytest.raises(TypeError, match=r"mesh must be a DeviceMesh.*got ProcessGroup"):
+        ring_attention(x, x, x, mesh.get_group())
     with pytest.raises(NotImplementedError, match="ring_attention does not work under the transforms"):
         torch.vmap(lambda x: ring_attention(x, x, x, mesh))(x)
 
