@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.chunks import Chunk, chunks_of
-from compiled_attn.distributed.documents import has_labels, with_labels_of, without_labels
+from compiled_attn.distributed.documents import has_labels, with_own_labels, without_labels
 from compiled_attn.distributed.place import Place
 from compiled_attn.distributed.route import route_of
 from compiled_attn.ops import core
@@ -82,7 +82,7 @@ class Blocks:
         all_pairs = list(itertools.product(self._query_chunks, self.route.held(source, step)))
         if step == 0 and self._needs_only_labels() and self._as_one(all_pairs):
             rows = Chunk(0, self.inputs.query.shape[-2], 0)  # a sequence of their own
-            yield rows, rows, with_labels_of(self._query_chunks, self.inputs)
+            yield rows, rows, with_own_labels(self.place, self.inputs)
             return
         pairs = [pair for each in all_pairs if (pair := self._in_same_documents(*each)) and self._visible(*pair)]
         if len(pairs) > 1 and not _has_positions(self.inputs):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_attn.distributed.chunks import Chunk
+from compiled_attn.distributed.chunks import own_rows
+from compiled_attn.distributed.place import Place
 from compiled_attn.kernels import table_values
 from compiled_attn.ops.public.arguments import Terms
 from compiled_attn.ops.public.request import Condition, Request
@@ -68,11 +69,11 @@ def has_labels(call: Call[Tensor]) -> bool:
     return len(call.tensors) > _SLOT and call.tensors[_SLOT] is not None
 
 
-def with_labels_of(chunks: Sequence[Chunk], call: Call[Tensor]) -> Call[Tensor]:
-    """The same for a sequence of only these rows."""
+def with_own_labels(place: Place, call: Call[Tensor]) -> Call[Tensor]:
+    """The same for a sequence of only the rank's rows."""
     whole = call.tensors[_SLOT + 1]
     assert whole is not None
-    labels = torch.cat([whole[chunk.position : chunk.end] for chunk in chunks])
+    labels = own_rows(whole, 0, place.rank, place.ranks, place.balanced)
     return call._replace(tensors=[*call.tensors[:_SLOT], labels[:, None], labels])
 
 
