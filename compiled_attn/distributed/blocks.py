@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.chunks import Chunk, chunks_of
-from compiled_attn.distributed.documents import has_labels, with_own_labels, without_labels
+from compiled_attn.distributed.documents import for_own_rows, has_labels, without_labels
 from compiled_attn.distributed.place import Place
 from compiled_attn.distributed.route import route_of
 from compiled_attn.ops import core
@@ -71,9 +71,11 @@ class Blocks:
                 sinks=None,
                 seed=None if whole.seed is None else whole.seed ^ number,
                 tensors=[None if x is None else _part(x, queries, keys) for x in whole.tensors],
-                ints=self._ints(queries, keys),
-                variant=_placed(whole.variant, len(whole.ints)).text,
             )
+            if whole.sequences is None:  # packed documents count from their own starts
+                inputs = inputs._replace(
+                    ints=self._ints(queries, keys), variant=_placed(whole.variant, len(whole.ints)).text
+                )
             is_home = step == 0 and (queries.length, keys.length) == (whole.query.shape[-2], key.shape[-2])
             yield Block(queries, keys, core.with_tile_map(inputs), is_home)
 
@@ -82,7 +84,7 @@ class Blocks:
         all_pairs = list(itertools.product(self._query_chunks, self.route.held(source, step)))
         if step == 0 and self._needs_only_labels() and self._as_one(all_pairs):
             rows = Chunk(0, self.inputs.query.shape[-2], 0)  # a sequence of their own
-            yield rows, rows, with_own_labels(self.place, self.inputs)
+            yield rows, rows, for_own_rows(self.place, self.inputs, self.route.count_documents(self._query_chunks))
             return
         pairs = [pair for each in all_pairs if (pair := self._in_same_documents(*each)) and self._visible(*pair)]
         if len(pairs) > 1 and not _has_positions(self.inputs):

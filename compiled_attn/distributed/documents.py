@@ -9,15 +9,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from compiled_attn.distributed.chunks import own_rows
 from compiled_attn.distributed.place import Place
 from compiled_attn.kernels import table_values
+from compiled_attn.kernels.plan import why_no_gpu_kernel
 from compiled_attn.ops.public.arguments import Terms
 from compiled_attn.ops.public.request import Condition, Request
 from compiled_attn.ops.registration import KernelOp
-from compiled_attn.problem.call import Call
+from compiled_attn.problem.call import Call, Packed, Sequences
+from compiled_attn.problem.pose import problem_of
 from compiled_attn.runtime import faults
 from compiled_attn.torch_internals import eager
 from compiled_attn.variant.expression import KEY, QUERY, ZERO, load, substitute
@@ -29,6 +32,7 @@ _PADDING, _FAULTY = -1, -2
 _SLOT = len(Terms().in_slots())
 _OF_QUERY, _OF_KEY = load(_SLOT, Kind.INT, (QUERY, ZERO)), load(_SLOT + 1, Kind.INT, (KEY,))
 _SAME_DOCUMENT = _OF_QUERY.apply("eq", _OF_KEY) & (_OF_KEY >= 0)
+_LEAST_MEAN_LENGTH = 256  # of documents that are worth packing
 
 
 class Documents(NamedTuple):
@@ -69,12 +73,32 @@ def has_labels(call: Call[Tensor]) -> bool:
     return len(call.tensors) > _SLOT and call.tensors[_SLOT] is not None
 
 
-def with_own_labels(place: Place, call: Call[Tensor]) -> Call[Tensor]:
-    """The same for a sequence of only the rank's rows."""
-    whole = call.tensors[_SLOT + 1]
+def for_own_rows(place: Place, call: Call[Tensor], documents: int | None) -> Call[Tensor]:
+    """`call` as a sequence of only the rank's rows, which lie in so many `documents` if the host knows.
+
+    Where that is faster, the documents are packed rather than masked, and so need no tile map.
+    """
+    whole, plain = call.tensors[_SLOT + 1], without_labels(call)
     assert whole is not None
     labels = own_rows(whole, 0, place.rank, place.ranks, place.balanced)
-    return call._replace(tensors=[*call.tensors[:_SLOT], labels[:, None], labels])
+    if documents is None or not (_can_be_packed(plain) and _gains_from_packing(plain, documents)):
+        return call._replace(tensors=[*plain.tensors, labels[:, None], labels])
+    changes = F.pad(labels, (1, 1), value=_PADDING).diff()  # there are none if all rows are padding
+    packed = Packed(changes.nonzero_static(size=documents + 1, fill_value=0).flatten().int())
+    return plain._replace(sequences=Sequences(packed, packed))
+
+
+def _can_be_packed(call: Call[Tensor]) -> bool:
+    return call.query.shape[:-3] == (1,) and call.query.numel() > 0 and all(x is None for x in call.tensors)
+
+
+def _gains_from_packing(call: Call[Tensor], documents: int) -> bool:
+    """The reference would pad each document to the longest, and a GPU kernel's scratch pads each by a tile.
+
+    `use_kernel` has no say, since a backward must decide alike in order to draw the same dropout mask.
+    """
+    are_long = call.query.shape[-2] >= documents * _LEAST_MEAN_LENGTH
+    return are_long and call.query.is_cuda and not why_no_gpu_kernel(problem_of(call))
 
 
 def without_labels(call: Call[Tensor]) -> Call[Tensor]:

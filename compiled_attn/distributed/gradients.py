@@ -1,4 +1,4 @@
-"""A rank's gradients of its queries, keys and values. The terms of a home block become the totals without a copy."""
+"""A rank's gradients of its keys and values. The terms of a home block become the totals without a copy."""
 
 from __future__ import annotations
 
@@ -11,32 +11,8 @@ from torch import Tensor
 from compiled_attn.distributed.blocks import Block, Blocks
 from compiled_attn.distributed.chunks import Chunk, overlaps, rows_in, swap_heads_and_rows
 from compiled_attn.distributed.place import Arrival
-from compiled_attn.distributed.sums import GradientSum, accumulate
+from compiled_attn.distributed.sums import add_gradients
 from compiled_attn.problem.records import statistic_dtype
-
-
-class QueryGradient:
-    def __init__(self, blocks: Blocks) -> None:
-        self._query, self._pieces = blocks.inputs.query, blocks.query_pieces
-
-    @functools.cached_property
-    def _total(self) -> Tensor:
-        return torch.empty_like(self._query)
-
-    @functools.cached_property
-    def _sums(self) -> list[GradientSum]:
-        return [GradientSum(piece.of(self._total)) for piece in self._pieces]
-
-    def add(self, block: Block, term: Tensor) -> None:
-        if block.is_home:
-            self._total = term
-        for index, rows in block.pieces_among(self._pieces):
-            self._sums[index].add(rows.of(term))
-
-    def total(self) -> Tensor:
-        for each in self._sums:
-            each.finish()
-        return self._total
 
 
 class KeyGradients:
@@ -94,5 +70,4 @@ def _parts_of(keys: Chunk, held: Sequence[Chunk]) -> list[Chunk]:
 
 def _add(totals: Sequence[Tensor], rows: Sequence[Chunk], terms: Sequence[Tensor], term_rows: Sequence[Chunk]) -> None:
     for in_total, in_term in overlaps(rows, term_rows):
-        for total, term in zip(totals, terms, strict=True):
-            accumulate(in_total.of(total), in_term.of(term))
+        add_gradients(list(map(in_total.of, totals)), list(map(in_term.of, terms)))

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from compiled_attn.distributed.blocks import Blocks
-from compiled_attn.distributed.chunks import Chunk, joined, overlaps, rows_in, swap_heads_and_rows
-from compiled_attn.distributed.gradients import KeyGradients, QueryGradient
+from compiled_attn.distributed.chunks import Chunk, joined, overlaps, rows_in
+from compiled_attn.distributed.gradients import KeyGradients
 from compiled_attn.distributed.place import Place
-from compiled_attn.distributed.sums import PartialResults, Results
+from compiled_attn.distributed.sums import QuerySums, Term, add_gradients, add_results, rows_of
 from compiled_attn.ops import core
 from compiled_attn.ops.core.gradients import as_bits, sink_gradient, sink_weights
 from compiled_attn.ops.core.signature import FIRST_SLOT, flatten, unflatten
@@ -27,38 +27,29 @@ from compiled_attn.torch_internals import eager
 from compiled_attn.variant.variant import TENSOR_SLOTS
 
 
-def forward(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> Results:
-    def as_stored(results: Results) -> Results:
-        out, row_max, log_sum = results
-        return (swap_heads_and_rows(out), row_max.mT, log_sum.mT) if inputs.heads_inner else results
-
+def forward(place: Place, inputs: Call[Tensor], starts: Sequence[int] | None) -> Term:
+    """(out, row_max, log_sum)."""
     blocks = Blocks(place, inputs, starts)
-    parts, results = [PartialResults() for _ in blocks.query_pieces], None
+    results = QuerySums(blocks.query_pieces, lambda: core.empty_results(inputs), add_results)
     for step, key, value in _circulate(blocks):
         for block in blocks.at(step, key, value):
             partial = core.attend(block.inputs)
-            if block.is_home and eager.are_ordinary(partial):  # a mode, such as selective checkpointing, may keep them
-                results = partial
-            for index, rows in block.pieces_among(blocks.query_pieces):
-                parts[index].add(as_stored(_rows_of(partial, rows)))
+            may_be_kept = not eager.are_ordinary(partial)  # by a mode, such as selective checkpointing
+            results.add(block._replace(is_home=False) if may_be_kept else block, partial)
 
-    results = results or core.empty_results(inputs)
-    for chunk, found in zip(blocks.query_pieces, parts, strict=True):
-        out, row_max, _ = targets = _rows_of(results, chunk)
-        if inputs.sinks is not None or found.is_empty():  # a sink is a part that has no value
-            zeros = torch.zeros_like(row_max)
-            sinks = -math.inf if inputs.sinks is None else inputs.sinks[:, None].to(zeros.dtype)
-            found.add(as_stored((torch.zeros_like(out), zeros + sinks, zeros)))
-        for target, result in zip(as_stored(targets), found.merged(out.dtype), strict=True):
-            target.copy_(result)  # which is free if they are the same rows
-    return results
+    for piece in results.by_piece:
+        if inputs.sinks is not None or not piece.count:  # a sink is a part that has no value
+            out, row_max, log_sum = map(torch.zeros_like, piece.total)
+            sinks = -math.inf if inputs.sinks is None else inputs.sinks[:, None].to(row_max.dtype)
+            piece.add((out, row_max + sinks, log_sum))
+    return results.finish()
 
 
 def backward(
     place: Place,
     inputs: Call[Tensor],
     starts: Sequence[int] | None,
-    results: Results,
+    results: Term,
     grad_out: Tensor,
     grad_slots: int,
 ) -> list[Any]:
@@ -70,39 +61,36 @@ def backward(
     def zeros_like(tensor: Any) -> Tensor:
         return torch.zeros_like(tensor, dtype=log_sum.dtype)
 
-    query_grad, key_grads, delta = QueryGradient(blocks), KeyGradients(blocks), zeros_like(log_sum)
+    query_grad = QuerySums(blocks.query_pieces, lambda: [torch.empty_like(inputs.query)], add_gradients)
+    key_grads, delta = KeyGradients(blocks), zeros_like(log_sum)
     operands = {slot: zeros_like(inputs.tensors[slot]) for slot in slots_in(grad_slots)}
     for step, key, value in _circulate(blocks):
         terms = []
         for block in blocks.at(step, key, value):
             grads = _block_backward(block.inputs, block.queries, (out, row_max, log_sum), grad_out, grad_slots)
-            query_grad.add(block, grads[0])
-            block.queries.of(delta, -1).copy_(grads[3])
+            query_grad.add(block, grads[:1])
+            if inputs.sinks is not None:
+                block.queries.of(delta, -1).copy_(grads[3])
             for slot, total in operands.items():
                 block.of(total).add_(grads[4 + slot])
             terms.append((block, grads[1:3]))
         key_grads.add(step, terms)
 
     grad_sinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, row_max, log_sum, delta)
-    grads = query_grad.total(), *key_grads.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
+    grads = *query_grad.finish(), *key_grads.totals(), grad_sinks, *map(operands.get, range(len(inputs.tensors)))
     return [None if grad is None else grad.to(x) for grad, x in zip(grads, (*inputs[:4], *inputs.tensors), strict=True)]
 
 
-def _rows_of(results: Results, rows: Chunk) -> Results:
-    out, row_max, log_sum = results
-    return rows.of(out), rows.of(row_max, -1), rows.of(log_sum, -1)
-
-
-def _block_backward(inputs: Call[Tensor], rows: Chunk, results: Results, grad_out: Tensor, grad_slots: int) -> Any:
+def _block_backward(inputs: Call[Tensor], rows: Chunk, results: Term, grad_out: Tensor, grad_slots: int) -> Any:
     """`results` and `grad_out` are the rank's, over all keys. The block has these `rows` of them."""
-    return core.attention_backward(rows.of(grad_out), None, *_rows_of(results, rows), grad_slots, *flatten(inputs))
+    return core.attention_backward(rows.of(grad_out), None, *rows_of(results, rows), grad_slots, *flatten(inputs))
 
 
 def _is_summed(operand: Any) -> bool:
     return operand.ndim < 2 or any(size == 1 for size in operand.shape[-2:])
 
 
-def _with_exact_delta(blocks: Blocks, results: Results, grad_out: Tensor) -> Tensor:
+def _with_exact_delta(blocks: Blocks, results: Term, grad_out: Tensor) -> Tensor:
     """The output in float32, moved along `grad_out` until each row's score gradients add up to zero.
 
     The kernels correct dO·O only in a call that has the whole row, so here the keys go round once more for it.

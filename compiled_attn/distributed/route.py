@@ -44,6 +44,13 @@ class Route:
         starts = self._starts
         return starts is not None and starts[0] <= first < starts[-1] and end <= self._document_at(first)[1]
 
+    def count_documents(self, chunks: Sequence[Chunk]) -> int | None:
+        """Those that have a row in any of them, if that is known."""
+        if (starts := self._starts) is None:
+            return None
+        spans = ((max(bisect.bisect(starts, x.position) - 1, 0), bisect.bisect_left(starts, x.end)) for x in chunks)
+        return len({start for first, end in spans for start in starts[first:end]} - {starts[-1]})
+
     def pieces(self, chunk: Chunk) -> list[Chunk]:
         """It is cut where its first document ends and its last starts, since only those reach other chunks."""
         if self._starts is None or not chunk.length:

@@ -1,80 +1,92 @@
-"""What a ring adds up for some of its queries, from the blocks that have them: results, and gradients."""
+"""What a ring adds up for a rank's queries, from the blocks that have them: results, and gradients."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
+from compiled_attn.distributed.blocks import Block
+from compiled_attn.distributed.chunks import Chunk
+from compiled_attn.kernels.reference import merge as reference
 from compiled_attn.kernels.steps import run
-from compiled_attn.ops.merge import merge
 from compiled_attn.ops.transforms import is_differentiated
 from compiled_attn.problem.records import statistic_dtype
 from compiled_attn.torch_internals import eager
 
-Results = Sequence[Tensor]  # (out, row_max, log_sum)
-
-# Merging costs a pass over float32 sums, so parts wait until there are this many.
-_PARTS_AT_ONCE = 8
+Term = Sequence[Tensor]  # a matrix, and then any statistics of its rows
+AddInto = Callable[[Term, Term], None]
 
 
-class PartialResults:
-    """Results of the same queries for different keys."""
+class Sum:
+    """Adds terms into `total`, whose dtypes are theirs. It rounds once, but needs float32 only for three or more."""
 
-    def __init__(self) -> None:
-        self._waiting: list[Results] = []
-        self._sums: list[Results] = []  # at most one, in float32
+    def __init__(self, total: Term, add_into: AddInto) -> None:
+        self.total, self.count, self._add_into = total, 0, add_into
+        self._later: Term = ()  # the sum of all but the first
 
-    def is_empty(self) -> bool:
-        return not (self._waiting or self._sums)
-
-    def add(self, part: Results) -> None:
-        if len(self._waiting) > _PARTS_AT_ONCE:
-            self._sums, self._waiting = [self.merged(part[1].dtype)], []
-        self._waiting.append(part)
-
-    def merged(self, dtype: torch.dtype) -> Results:
-        if not self._sums:
-            return self._waiting[0] if len(self._waiting) == 1 else _merge(self._waiting, dtype)
-        return _merge([*self._sums, _merge(self._waiting, self._sums[0][0].dtype)], dtype)
-
-
-def _merge(parts: Sequence[Results], dtype: torch.dtype) -> Results:
-    """The maxima stay apart from the sums, which float32 would lose beside a fill."""
-    outs, maxima, log_sums = map(torch.stack, zip(*parts, strict=True))
-    row_max = maxima.masked_fill(log_sums == -math.inf, -math.inf).amax(0)
-    row_max = row_max.masked_fill(row_max == -math.inf, 0)
-    out, log_sum = merge(outs, maxima - row_max + log_sums, out_dtype=dtype)
-    return out, row_max, log_sum
-
-
-class GradientSum:
-    """Adds terms into `total`, whose dtype is theirs. It rounds once, but needs float32 only for three or more."""
-
-    def __init__(self, total: Tensor) -> None:
-        self._total, self._is_empty = total, True
-        self._later: Tensor | None = None
-
-    def add(self, term: Tensor) -> None:
-        if self._is_empty:
-            self._total.copy_(term)  # which is free if they are the same rows
-        elif self._later is None:
+    def add(self, term: Term) -> None:
+        self.count += 1
+        if self.count == 1:
+            for target, source in zip(self.total, term, strict=True):
+                target.copy_(source)  # which is free if they are the same rows
+        elif self.count == 2:
             self._later = term
         else:
-            self._later = self._later.to(statistic_dtype(term.dtype))
-            accumulate(self._later, term)
-        self._is_empty = False
+            if self.count == 3:
+                self._later = [x.to(statistic_dtype(x.dtype), copy=True) for x in self._later]
+            self._add_into(self._later, term)
 
     def finish(self) -> None:
-        if self._is_empty:
-            self._total.zero_()
-        elif self._later is not None:
-            accumulate(self._total, self._later)
+        if self._later:
+            self._add_into(self.total, self._later)
+        elif not self.count:
+            for target in self.total:
+                target.zero_()
 
 
-def accumulate(total: Tensor, term: Tensor) -> None:
-    """A compiler does better with torch's own op, which it can fuse."""
-    is_direct = eager.are_ordinary([total, term]) and not is_differentiated([total, term])
-    (run.accumulate if is_direct else Tensor.add_)(total, term)
+class QuerySums:
+    """A `Sum` for each piece of a rank's queries. A home block's term becomes the total without a copy."""
+
+    def __init__(self, pieces: Sequence[Chunk], allocate: Callable[[], Term], add_into: AddInto) -> None:
+        self._pieces, self._allocate, self._add_into = pieces, allocate, add_into
+
+    @functools.cached_property
+    def _total(self) -> Term:
+        return self._allocate()
+
+    @functools.cached_property
+    def by_piece(self) -> list[Sum]:
+        return [Sum(rows_of(self._total, piece), self._add_into) for piece in self._pieces]
+
+    def add(self, block: Block, term: Term) -> None:
+        if block.is_home:
+            self._total = term
+        for index, rows in block.pieces_among(self._pieces):
+            self.by_piece[index].add(rows_of(term, rows))
+
+    def finish(self) -> Term:
+        for each in self.by_piece:
+            each.finish()
+        return self._total
+
+
+def rows_of(term: Term, rows: Chunk) -> Term:
+    matrix, *statistics = term
+    return rows.of(matrix), *(rows.of(x, -1) for x in statistics)
+
+
+def add_gradients(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+    for total, term in zip(totals, terms, strict=True):
+        (run.accumulate if _are_direct([total, term]) else Tensor.add_)(total, term)
+
+
+def add_results(total: Term, part: Term) -> None:
+    """Overwrites `total`. Each is (out, row_max, log_sum) of the same queries, for different keys."""
+    (run.merge_into if _are_direct([*total, *part]) else reference.merge_into)(total, part)
+
+
+def _are_direct(tensors: Sequence[Tensor]) -> bool:
+    """A compiler does better with torch's own ops, which it can fuse."""
+    return eager.are_ordinary(tensors) and not is_differentiated(tensors)

@@ -10,6 +10,7 @@ import json
 import sys
 import tempfile
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -280,7 +281,7 @@ def a_ring_refuses_a_gradient_penalty(mesh):
         torch.autograd.grad(grad.square().sum() + x.sum(), x)
 
 
-def assert_packed_like_flash_varlen(attend, mesh, balanced, **options):
+def assert_packed_like_flash_varlen(attend, mesh, balanced, has_batch=False, **options):
     """Documents cross ranks, one is empty, and the padding holds NaN."""
     starts, whole_inputs = torch.tensor([0, 3, 3, 21, 27], dtype=torch.int32), [randn(32, h, DIM) for h in (4, 2, 2)]
     grad, sinks = torch.randn(32, 4, DIM, dtype=torch.float64), randn(4).detach()
@@ -289,7 +290,8 @@ def assert_packed_like_flash_varlen(attend, mesh, balanced, **options):
     expected = flash_varlen(*whole_inputs, starts, starts, sinks=sinks, **options)
 
     def share(tensor):
-        return shard_sequence(tensor.detach().transpose(0, 1), mesh, 1, balanced=balanced)
+        own = shard_sequence(tensor.detach().transpose(0, 1), mesh, 1, balanced=balanced)
+        return own[None] if has_batch else own
 
     inputs = [share(x).requires_grad_() for x in whole_inputs]
     out = attend(*inputs, mesh, balanced=balanced, cu_seqlens=starts, sinks=sinks, **options)
@@ -303,6 +305,8 @@ def packed_documents(attend, mesh):
         assert_packed_like_flash_varlen(attend, mesh, balanced)
         assert_packed_like_flash_varlen(attend, mesh, balanced, is_causal=True, window_left=2)
         assert_packed_like_flash_varlen(attend, mesh, balanced, is_causal=True, chunk_size=5)
+        with mock.patch("compiled_attn.distributed.documents._gains_from_packing", lambda *_: True):  # as on a GPU
+            assert_packed_like_flash_varlen(attend, mesh, balanced, has_batch=True, is_causal=True, chunk_size=5)
     torch.compiler.reset()
     compiled = torch.compile(attend, backend="aot_eager_decomp_partition", fullgraph=True)  # as Inductor partitions
     for balanced in (True, False):  # some ranks then send nothing, or only zeros

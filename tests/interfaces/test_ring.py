@@ -10,12 +10,14 @@ import torch
 
 from compiled_attn import flash
 from compiled_attn.distributed.blocks import Blocks
+from compiled_attn.distributed.chunks import Chunk
 from compiled_attn.distributed.documents import read_documents, without_padding
 from compiled_attn.distributed.route import route_of
+from compiled_attn.distributed.sums import add_results, rows_of
 from compiled_attn.ops import core
 from compiled_attn.ops.public import composite
 from tests.interfaces.simulated_ring import SimulatedRing
-from tests.support import Backend, assert_matches, eager_attention, outputs_and_gradients
+from tests.support import NEG_INF, Backend, assert_matches, eager_attention, outputs_and_gradients
 
 pytestmark = pytest.mark.interpreted_once
 
@@ -124,6 +126,17 @@ def test_keys_go_only_as_far_as_they_are_seen(options, sent_rows):
     assert [place.sent_rows for place in ring.places] == sent_rows
 
 
+def mask_of(starts, length):
+    documents = torch.searchsorted(starts, torch.arange(length), right=True)
+    return (documents[:, None] == documents) & (documents > 0) & (documents < len(starts))
+
+
+@pytest.fixture
+def packs_wherever_it_can(monkeypatch):
+    monkeypatch.setattr("compiled_attn.distributed.documents._gains_from_packing", lambda *_: True)
+
+
+@pytest.mark.usefixtures("packs_wherever_it_can")
 @pytest.mark.parametrize("is_known_to_the_host", [True, False])
 @pytest.mark.parametrize(
     "backend", ["reference-cpu-float32", pytest.param("hopper-cuda-bfloat16", marks=pytest.mark.gpu)], indirect=True
@@ -134,25 +147,84 @@ def test_random_documents(backend, is_known_to_the_host, monkeypatch):
             "compiled_attn.distributed.blocks.route_of", lambda place, inputs, _: route_of(place, inputs, None)
         )
     draw, length = random.Random(0), 96 if backend.device == "cpu" else 960
-    for _ in range(20):
+    for batch in [1, 1, 2] * 10:
         starts = torch.tensor(sorted(draw.choices(range(0, length + 1, 3), k=draw.randint(1, 7))))
         options = draw.choice([{}, {"is_causal": True}, {"window_left": 20, "window_right": 3}])
-        documents = torch.searchsorted(starts, torch.arange(length), right=True)
-        mask = (documents[:, None] == documents) & (documents > 0) & (documents < len(starts))
         attend = through_ring(draw.choice([1, 3, 4]), balanced=draw.random() < 0.5, cu_seqlens=starts)
-        inputs = backend.qkv(length, lead=(1, 2), key_lead=(1, 1))
-        assert_matches(attend, functools.partial(oracle, attn_mask=backend.put(mask)), *inputs, **options)
+        inputs = backend.qkv(length, lead=(batch, 2), key_lead=(batch, 1))
+        masked = functools.partial(oracle, attn_mask=backend.put(mask_of(starts, length)))
+        assert_matches(attend, masked, *inputs, **options)
 
 
-def test_only_a_block_with_several_documents_has_a_mask():
-    starts = torch.tensor([0, 21, 50, 64])
-    ring = SimulatedRing(4, *torch.randn(3, 1, 1, 64, 8), cu_seqlens=starts, is_causal=True)
+def forward_calls(batch, unit=1, **settings):
+    """The documents end inside chunks 2 and 6, which ranks 2 and 1 hold."""
+    inputs, starts = torch.randn(3, batch, 1, 64 * unit, 16, **settings), torch.tensor([0, 21, 50, 64]) * unit
+    ring = SimulatedRing(4, *inputs, cu_seqlens=starts, is_causal=True)
     with mock.patch.object(core, "attend", wraps=core.attend) as attend:
         ring.forward()
-    masked = [call.args[0] for call in attend.call_args_list if call.args[0].tile_map is not None]
-    # The documents end inside chunks 2 and 6, which ranks 2 and 1 hold. Each labels all its rows at once.
-    labels = sorted(call.tensors[-1].tolist() for call in masked)
-    assert labels == [[0] * 8 + [21] * 2 + [50] * 6, [0] * 5 + [21] * 11] and attend.call_count > 8
+    assert attend.call_count > 8
+    return [call.args[0] for call in attend.call_args_list]
+
+
+@pytest.mark.usefixtures("packs_wherever_it_can")
+def test_only_a_block_with_several_documents_has_a_mask():
+    labels = sorted(call.tensors[-1].tolist() for call in forward_calls(batch=2) if call.tile_map is not None)
+    assert labels == [[0] * 8 + [21] * 2 + [50] * 6, [0] * 5 + [21] * 11]
+
+
+@pytest.mark.usefixtures("packs_wherever_it_can")
+def test_in_a_batch_of_one_a_ranks_own_documents_are_packed_instead():
+    calls = forward_calls(batch=1)
+    starts = sorted(call.sequences.queries.starts.tolist() for call in calls if call.sequences)
+    assert starts == [[0, 5, 16], [0, 8, 10, 16]] and all(call.tile_map is None for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "unit", "is_packed"),
+    [
+        ("cpu", torch.bfloat16, 64, False),
+        pytest.param("cuda", torch.bfloat16, 64, True, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, 8, False, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.float64, 64, False, marks=pytest.mark.gpu),
+    ],
+)
+def test_documents_are_not_packed_where_padding_them_would_take_much_memory(device, dtype, unit, is_packed):
+    assert any(call.sequences for call in forward_calls(1, unit, device=device, dtype=dtype)) == is_packed
+
+
+@pytest.mark.usefixtures("packs_wherever_it_can")
+def test_documents_without_heads():
+    x = torch.ones(1, 0, 16, 4)
+    assert through_ring(2, cu_seqlens=torch.tensor([0, 3, 16]))(x, x, x).shape == x.shape
+
+
+@pytest.mark.usefixtures("packs_wherever_it_can")
+@pytest.mark.parametrize("heads_inner", [False, True])
+def test_documents_with_sinks_and_padding_at_both_ends(backend, heads_inner):
+    unit = 20 if backend.device == "cuda" else 1
+    starts = torch.tensor([3, 9, 9, 30, 41, 70]) * unit
+    inputs = backend.qkv(80 * unit, lead=(1, 2), key_lead=(1, 1))
+    if heads_inner:
+        inputs = [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in inputs]
+    masked = functools.partial(oracle, attn_mask=backend.put(mask_of(starts, 80 * unit)))
+    assert_matches(through_ring(2, cu_seqlens=starts), masked, *inputs, is_causal=True, sinks=backend.randn(2))
+
+
+@pytest.mark.parametrize("width", [5, 72])
+def test_results_merge_into_a_slice_and_keep_their_sums_beside_a_fill(backend, width):
+    """Rows have no key on one side, on the other or on both; only fills; and a log-sum too large for `exp`."""
+    outs, (maxima, log_sums) = backend.randn(2, 3, 21, width, grad=False), torch.randn(2, 2, 3, 21).double()
+    log_sums[0, :, 1], log_sums[1, :, 2], log_sums[..., 3] = NEG_INF, NEG_INF, NEG_INF
+    maxima[..., 4], log_sums[..., 5] = -1e9, log_sums[..., 5] + 200
+    maxima, log_sums = (backend.put(x, dtype=torch.float32) for x in (maxima, log_sums))
+    lses = maxima.double() + log_sums
+    expected = (lses.softmax(0).nan_to_num()[..., None] * outs).sum(0).to(outs.dtype), lses.logsumexp(0)
+    for wanted, before in zip(expected, (outs, lses), strict=True):
+        wanted[:, 0], wanted[:, 20] = before[0, :, 0], before[0, :, 20]
+    outs[lses == NEG_INF] = torch.nan
+    add_results(*(rows_of(part, Chunk(1, 19, 0)) for part in zip(outs, maxima, log_sums, strict=True)))
+    torch.testing.assert_close(outs[0], expected[0])
+    torch.testing.assert_close(maxima[0].double() + log_sums[0], expected[1], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"cu_seqlens": torch.tensor([0, 5, 20, 27, 40, 60, 64])}])

@@ -155,7 +155,7 @@ def test_tritons_kernels_need_no_cache_of_tritons(directory, tmp_path):
 import torch
 from tests.kernels.compile_for_gpu import problem_for
 from compiled_attn.problem.layout import Layout
-from compiled_attn.kernels.steps.copies import describe_accumulation
+from compiled_attn.kernels.steps.in_place import describe_accumulation
 from compiled_attn.kernels.triton_common import compiler
 device = problem_for("", "sm86", torch.float16, [8]).scores.device
 (launch,) = describe_accumulation(*[Layout.packed(torch.float32, (9, 8))] * 2, device).steps
@@ -174,7 +174,7 @@ import os, torch
 from tests.kernels.compile_for_gpu import problem_for
 from triton.backends.nvidia import compiler as nvidia
 from compiled_attn.problem.layout import Layout
-from compiled_attn.kernels.steps.copies import describe_accumulation
+from compiled_attn.kernels.steps.in_place import describe_accumulation
 from compiled_attn.kernels.triton_common import compiler
 device = problem_for("", "sm86", torch.float16, [8]).scores.device
 (launch,) = describe_accumulation(*[Layout.packed(torch.float32, (9, 8))] * 2, device).steps

@@ -1,4 +1,4 @@
-"""Copies and sums between the layouts and dtypes that users have and those that the kernels need."""
+"""Copies from the layouts that users have to those that the kernels need."""
 
 import math
 
@@ -13,9 +13,8 @@ from compiled_attn.kernels.arguments import (
 )
 from compiled_attn.kernels.triton_common.kernel import TritonKernel
 from compiled_attn.kernels.triton_common.spec import Spec
-from compiled_attn.kernels.triton_common.tiles import head_at, padded_width, row_address
-from compiled_attn.problem.device import Device
-from compiled_attn.problem.layout import ALIGNMENT, Layout, ceil_div, padded_shape, round_up
+from compiled_attn.kernels.triton_common.tiles import head_at, row_address
+from compiled_attn.problem.layout import ALIGNMENT, Layout, ceil_div, round_up
 from compiled_attn.runtime.launch import Constant, Integer, Pointer, Program
 
 
@@ -34,14 +33,6 @@ def add_aligned_copy(program: Program, view: Layout, variable: str) -> Layout:
     return program.buffers[variable]._replace(shape=view.shape)
 
 
-def describe_accumulation(total: Layout, term: Layout, device: Device) -> Program:
-    program, spec = Program(device), Spec(rows=16, width=total.shape[-1])
-    blocks = math.prod(total.shape[:-2]) * ceil_div(total.shape[-2], spec.rows.value)
-    args = matrix(total), matrix(term), Sizes(*padded_shape(total.shape)), Constant(spec)
-    program.launch(TritonKernel(triton_accumulate), blocks, *args)
-    return program
-
-
 @triton.jit
 def triton_aligned_copy(source: Strided, target: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
     """For TMA. Neighbouring programs take the same tile of different heads, which are often adjacent in the source."""
@@ -54,13 +45,3 @@ def triton_aligned_copy(source: Strided, target: Matrix, sizes: Sizes, spec: tl.
     values = tl.load(start + i * strides[3] + j * strides[4], (i < sizes.queries) & (j < sizes.keys), 0)
     padded_keys = tl.cdiv(sizes.keys, spec.alignment) * spec.alignment
     tl.store(row_address(target, head, i) + j, values, (i < sizes.queries) & (j < padded_keys))
-
-
-@triton.jit
-def triton_accumulate(total: Matrix, term: Matrix, sizes: Sizes, spec: tl.constexpr) -> None:
-    tiles = tl.cdiv(sizes.queries, spec.rows)
-    head = head_at(tl.program_id(0) // tiles, sizes.batch, sizes.heads)
-    row = tl.program_id(0) % tiles * spec.rows + tl.arange(0, spec.rows)[:, None]
-    column = tl.arange(0, padded_width(spec.width))[None, :]
-    target, exists = row_address(total, head, row) + column, (row < sizes.queries) & (column < spec.width)
-    tl.store(target, tl.load(target, exists) + tl.load(row_address(term, head, row) + column, exists), exists)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -59,6 +59,11 @@ def tangents(given: Tangents[Tensor], call: Call[Tensor]) -> tuple[Tensor, Tenso
 def accumulate(total: Tensor, term: Tensor) -> None:
     """`total += term`, for gradients of one shape. torch's kernel for two dtypes does not use wide loads."""
     _accumulate(total, term, choice.forced_kernel())
+
+
+def merge_into(total: Sequence[Tensor], part: Sequence[Tensor]) -> None:
+    """Joins the results of the same queries for other keys to `total`. Each is (out, row_max, log_sum)."""
+    _merge_into(tuple(total), tuple(part), choice.forced_kernel())
 
 
 def copying(form: KernelForm) -> list[HostCall]:
@@ -174,13 +179,31 @@ def _accumulate(total: Layout, term: Layout, kernel: str | None) -> BoundProgram
     device = describe_device(total.device)
 
     def describe() -> Program:
-        from compiled_attn.kernels.steps.copies import describe_accumulation
+        from compiled_attn.kernels.steps.in_place import describe_accumulation
 
         return describe_accumulation(with_known_width(total), term, device)
 
-    is_matrix = total.has_plain_rows and term.has_plain_rows and total.shape[-1] <= MAX_GPU_HEAD_DIM
-    has_kernel = helps_with_triton(device, kernel, total.dtype) and all(total.shape) and is_matrix
+    has_kernel = _adds_with_triton(total, term, device, kernel)
     return _bound(Program.on_host(Tensor.add_, total, term), describe if has_kernel else None, kernel)
+
+
+@Launchers
+def _merge_into(total: tuple[Layout, ...], part: tuple[Layout, ...], kernel: str | None) -> BoundProgram:
+    out, *statistics = total
+    device = describe_device(out.device)
+
+    def describe() -> Program:
+        from compiled_attn.kernels.steps.in_place import describe_merge_into
+
+        return describe_merge_into((with_known_width(out), *statistics), part, device)
+
+    has_kernel = _adds_with_triton(out, part[0], device, kernel)
+    return _bound(Program.on_host(reference_merge.merge_into, total, part), describe if has_kernel else None, kernel)
+
+
+def _adds_with_triton(total: Layout, term: Layout, device: Device, kernel: str | None) -> bool:
+    is_matrix = total.has_plain_rows and term.has_plain_rows and total.shape[-1] <= MAX_GPU_HEAD_DIM
+    return helps_with_triton(device, kernel, total.dtype) and all(total.shape) and is_matrix
 
 
 _tile_map, _append = Launchers(tile_map_program), Launchers(append_program)
