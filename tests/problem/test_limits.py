@@ -95,8 +95,9 @@ def test_ten_thousand_lengths_grow_neither_memory_nor_the_kernels():
     random.Random(0).shuffle(lengths)
 
     def usage_after(lengths):
-        for length in lengths:
-            torch.autograd.grad(flash(*(x[..., :length, :] for x in whole), is_causal=True).sum(), whole)
+        with torch.autograd.set_multithreading_enabled(False):  # or its thread may still hold the last gradients
+            for length in lengths:
+                torch.autograd.grad(flash(*(x[..., :length, :] for x in whole), is_causal=True).sum(), whole)
         kernels = compile_cuda.cache_info().currsize + compile_cubin.cache_info().currsize
         gc.collect()
         return kernels, torch.cuda.memory_allocated(), len(gc.get_objects())
