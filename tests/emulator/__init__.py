@@ -27,7 +27,10 @@ from compiled_attn.runtime.driver import Clear
 from compiled_attn.runtime.launch import HostCall, Pointer, TensorMap
 from compiled_attn.runtime.packing import format_of, number_in, pack
 
-FLAGS = "-std=c++20 -O1 -w -Wno-psabi -fpermissive -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+HEADERS = Path(__file__).parent
+# A test's kernel takes longer to build than to run, hence -Og. Without unique symbols, its statics stay its own.
+COMPILER = """g++ -std=c++20 -Og -w -Wno-psabi -fpermissive -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE
+    -fPIC -fno-gnu-unique -fno-semantic-interposition -fvisibility-inlines-hidden"""
 MAIN = """
 #include "clusters.h"
 #include "{file}"
@@ -120,7 +123,6 @@ def bind(kernel, blocks, args, device):
 @functools.cache
 def load(kernel):
     files = {name: with_functions(text) for name, text in files_of(kernel.source, kernel.generated).items()}
-    files |= {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.h"))}
     together = 2 if "__cluster_dims__" in files[kernel.source.file] else 1
     files["main.cpp"] = MAIN.format(
         file=kernel.source.file,
@@ -135,15 +137,22 @@ def load(kernel):
         def build():
             for name, text in files.items():
                 Path(folder, name).write_text(text)
-            # Without unique symbols, each kernel's static variables stay its own.
-            command = ["g++", *FLAGS.split(), "-shared", "-fPIC", "-fno-gnu-unique", "main.cpp", "-o", library]
+            command = [*COMPILER.split(), "-I", precompiled_headers().name, "-shared", "main.cpp", "-o", library]
             subprocess.run(command, cwd=folder, check=True)
             return library.read_bytes()
 
-        library.write_bytes(cached(json.dumps([files, FLAGS]), build))
+        headers = [path.read_text() for path in sorted(HEADERS.glob("*.h"))]
+        library.write_bytes(cached(json.dumps([files, headers, COMPILER]), build))
         launch = ctypes.CDLL(str(library)).launch
     launch.restype = ctypes.c_char_p
     return launch
+
+
+@functools.cache
+def precompiled_headers():
+    folder = tempfile.TemporaryDirectory()
+    subprocess.run([*COMPILER.split(), HEADERS / "clusters.h", "-o", Path(folder.name, "clusters.h.gch")], check=True)
+    return folder
 
 
 def with_functions(source):
